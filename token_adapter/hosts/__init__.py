@@ -1,0 +1,1 @@
+"""Running transformer blocks, reduced or not, whichever library their weights belong to."""

@@ -1,0 +1,75 @@
+"""The project's own blocks. They hold weights, under the official names, and little else."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+
+import torch
+from torch import Tensor, nn
+
+from token_adapter.hosts.swin import SwinView, run_block
+from token_adapter.ops.windows import relative_position_index
+
+
+class Mlp(nn.Sequential):
+    fc1: nn.Linear
+    fc2: nn.Linear
+
+    def __init__(self, width: int, hidden: int) -> None:
+        fc1, fc2 = nn.Linear(width, hidden), nn.Linear(hidden, width)
+        super().__init__(OrderedDict(fc1=fc1, act=nn.GELU(), fc2=fc2))
+
+
+class WindowAttentionWeights(nn.Module):
+    def __init__(self, width: int, heads: int, window: int, qkv_bias: bool) -> None:
+        super().__init__()
+        self.relative_position_bias_table = nn.Parameter(
+            0.02 * torch.randn((2 * window - 1) ** 2, heads)
+        )
+        # Never read. It keeps the state dict equal to the official one.
+        index = relative_position_index((window, window), torch.device("cpu"))
+        self.register_buffer("relative_position_index", index.clone())
+        self.qkv = nn.Linear(width, 3 * width, bias=qkv_bias)
+        self.proj = nn.Linear(width, width)
+
+
+class SwinBlock(nn.Module):
+    """A block whose window never shrinks, even on a grid that is smaller."""
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        window: int,
+        shifted: bool,
+        mlp_ratio: float = 4.0,
+        qkv_bias: bool = True,
+        scale: float | None = None,
+        drop_path: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.window, self.shift = window, window // 2 if shifted else 0
+        self.scale, self.drop_path = scale, drop_path
+        self.norm1 = nn.LayerNorm(width)
+        self.attn = WindowAttentionWeights(width, heads, window, qkv_bias)
+        self.norm2 = nn.LayerNorm(width)
+        self.mlp = Mlp(width, int(width * mlp_ratio))
+
+    def view(self) -> SwinView:
+        return SwinView(
+            norm1=self.norm1,
+            qkv=self.attn.qkv,
+            projection=self.attn.proj,
+            norm2=self.norm2,
+            fc1=self.mlp.fc1,
+            fc2=self.mlp.fc2,
+            bias_table=self.attn.relative_position_bias_table,
+            window=(self.window, self.window),
+            shift=(self.shift, self.shift),
+            scale=self.scale,
+            drop_path=self.drop_path if self.training else 0.0,
+        )
+
+    def forward(self, grid: Tensor) -> Tensor:
+        """Map (B, H, W, C) to the same shape."""
+        return run_block(grid, self.view())

@@ -1,0 +1,1 @@
+"""The operations that take the time. `backend` picks the implementation of each."""

@@ -1,0 +1,65 @@
+"""The one place that decides which implementation of an operation runs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+REDUCTION_LABEL = "token_adapter.reduction"
+
+
+def is_recording() -> bool:
+    """Whether a graph is being captured, for compilation, export or counting FLOPs."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def is_tuned_cpu(tensor: Tensor) -> bool:
+    """Whether to work in cache-sized pieces, with operations that have no gradient."""
+    return tensor.device.type == "cpu" and not torch.is_grad_enabled() and not is_recording()
+
+
+def uses_onednn(weight: Tensor) -> bool:
+    """Whether a linear layer goes to oneDNN, which on AMD processors is twice as fast as MKL."""
+    return (
+        is_tuned_cpu(weight)
+        and not torch.is_autocast_enabled("cpu")
+        and torch.backends.mkldnn.enabled
+        and weight.dtype in _onednn_dtypes()
+    )
+
+
+@functools.cache
+def _onednn_dtypes() -> set[torch.dtype]:
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not (is_x86 and torch.backends.mkldnn.is_available()):
+        return set()
+    has_bf16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return {torch.float32, torch.bfloat16} if has_bf16 else {torch.float32}
+
+
+def shape_cache(build: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Cache tensors that depend on sizes alone. A captured graph builds its own."""
+
+    @functools.lru_cache(maxsize=64)
+    def build_once(*args: Any, **kwargs: Any) -> _Result:
+        with torch.inference_mode(False):  # training may use the same entry later
+            return build(*args, **kwargs)
+
+    @functools.wraps(build)
+    def lookup(*args: Any, **kwargs: Any) -> _Result:
+        return build(*args, **kwargs) if is_recording() else build_once(*args, **kwargs)
+
+    return lookup
+
+
+def reduction_work() -> AbstractContextManager[Any]:
+    """Mark shrinking and restoring for the profiler, so that benchmarks can state their cost."""
+    return nullcontext() if is_recording() else torch.profiler.record_function(REDUCTION_LABEL)

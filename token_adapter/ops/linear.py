@@ -1,0 +1,67 @@
+"""Linear layers and convolutions. Each runs in the precision of its weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from token_adapter.ops.backend import is_tuned_cpu, uses_onednn
+
+Activation = Literal["none", "relu", "gelu"]
+
+PIECE_ROWS = 1728  # enough for an efficient matrix product; its temporaries stay in cache
+
+
+class Dense(NamedTuple):
+    """The tensors of a linear layer that is not a module of its own."""
+
+    weight: Tensor  # (out, in)
+    bias: Tensor | None = None
+
+
+def linear(x: Tensor, layer: nn.Linear | Dense, activation: Activation = "none") -> Tensor:
+    """Map (..., in) to (..., out)."""
+    weight, bias = layer.weight, layer.bias
+    x = x.to(weight.dtype)
+    if uses_onednn(weight) and x.numel():
+        variant = "none" if activation == "gelu" else ""  # the exact GELU, not tanh
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], variant)
+    x = F.linear(x, weight, bias)
+    if activation == "none":
+        return x
+    return F.gelu(x) if activation == "gelu" else F.relu(x)
+
+
+def convolve(grid: Tensor, layer: nn.Conv2d) -> Tensor:
+    """Map (B, H, W, in) to (B, H', W', out)."""
+    if layer.kernel_size == layer.stride == (1, 1):
+        return linear(grid, Dense(layer.weight.flatten(1), layer.bias))
+    return layer(grid.to(layer.weight.dtype).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+def in_pieces(function: Callable[..., Tensor], *tables: Tensor, rows: int = PIECE_ROWS) -> Tensor:
+    """Apply a per-token function to tables (B, N, ...), on CPU a cache-sized piece at a time."""
+    batch, count = tables[0].shape[:2]
+    if not is_tuned_cpu(tables[0]) or batch * count <= rows:
+        return function(*tables)
+    pieces = -(-batch * count // rows)
+    step = -(-count // pieces)
+    first = function(*(table[:, :step] for table in tables))
+    result = first.new_empty(batch, count, *first.shape[2:])
+    result[:, :step] = first
+    for start in range(step, count, step):
+        piece = slice(start, start + step)
+        result[:, piece] = function(*(table[:, piece] for table in tables))
+    return result
+
+
+def set_precision(module: nn.Module, dtype: torch.dtype) -> None:
+    """Cast the linear layers and convolutions. Norms and residual streams stay in float32."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            for parameter in layer.parameters(recurse=False):
+                parameter.data = parameter.data.to(dtype)

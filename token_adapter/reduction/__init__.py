@@ -1,0 +1,1 @@
+"""Shrinking and restoring a set of tokens, as pure tensor functions."""

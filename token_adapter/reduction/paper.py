@@ -1,0 +1,105 @@
+"""The published injector and ejector, on a batch of independent grids.
+
+Shapes: G grids of h x w = N tokens with C channels, of which kh x kw = K are kept.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from token_adapter.reduction.rows import sum_rows, take_rows
+
+NORMAL, UNIQUE, REPRESENTATIVE = 0, 1, 2
+_NO_MATCH = -2.0  # below every cosine
+
+
+@dataclass(frozen=True)
+class Injection:
+    tokens: Tensor  # (G, kh, kw, C)
+    labels: Tensor  # (G, h, w): NORMAL, UNIQUE or REPRESENTATIVE
+    destination: Tensor  # (G, N): the reduced token that each original one went into
+    similarity: Tensor  # (G, N, K): cosine of each original token and each reduced one
+
+
+def kept_lines(lines: int, ratio: float) -> int:
+    return max(1, lines - round(lines * ratio))
+
+
+def inject(
+    grids: Tensor, r: tuple[float, float], rp: tuple[float, float], real: Tensor | None = None
+) -> Injection:
+    """Remove the lowest-scoring rows and columns of `grids` (G, h, w, C).
+
+    `real` (G, h, w) is false on padding, which must be whole lines at the bottom and right.
+    """
+    count, height, width, channels = map(int, grids.shape)
+    if real is None:
+        real = grids.new_ones(count, height, width, dtype=torch.bool)
+    scores = grids.detach().amax(dim=3).masked_fill(~real, -torch.inf)
+    row_labels, rows = _label_lines(scores.amax(dim=2), r[0], rp[0])
+    column_labels, columns = _label_lines(scores.amax(dim=1), r[1], rp[1])
+    labels = torch.minimum(row_labels[:, :, None], column_labels[:, None, :])
+    kept = (rows[:, :, None] * width + columns[:, None, :]).flatten(1)  # (G, K)
+
+    tokens, real, flat_labels = grids.flatten(1, 2).float(), real.flatten(1), labels.flatten(1)
+    survivors, kept_real = take_rows(tokens, kept), real.gather(1, kept)
+    receives = kept_real & (flat_labels.gather(1, kept) == REPRESENTATIVE)
+    nearest = _cosine(tokens, survivors, receives).argmax(dim=2)
+    own = torch.arange(kept.shape[1], device=grids.device).expand_as(kept)
+    destination = nearest.scatter(1, kept, own)
+
+    # Padding is summed into a spare row, which is then dropped.
+    spare = int(kept.shape[1])
+    target = destination.masked_fill(~real, spare)
+    sizes = sum_rows(torch.ones_like(tokens[..., :1]), target, spare + 1)[:, :spare]
+    reduced = sum_rows(tokens, target, spare + 1)[:, :spare] / sizes.clamp(min=1)
+    return Injection(
+        reduced.to(grids.dtype).view(count, rows.shape[1], columns.shape[1], channels),
+        labels,
+        destination,
+        _cosine(tokens, reduced, kept_real),
+    )
+
+
+def eject(outputs: Tensor, injection: Injection, threshold: float = 1.0) -> Tensor:
+    """Restore `outputs` (G, kh, kw, C) to (G, h, w, C).
+
+    Each position takes its most similar reduced token or, with a threshold below 1, the mean of
+    that token and all others that reach the threshold.
+    """
+    table, similarity = outputs.flatten(1, 2), injection.similarity
+    if similarity.shape[1] == similarity.shape[2]:
+        # Nothing was removed. Matching would swap equal tokens, whose outputs differ by position.
+        restored = take_rows(table, injection.destination)
+    elif threshold >= 1:
+        restored = take_rows(table, similarity.argmax(dim=2))
+    else:
+        chosen = (similarity >= threshold).to(table.dtype)
+        chosen = chosen.scatter(2, similarity.argmax(dim=2, keepdim=True), 1.0)
+        restored = (chosen / chosen.sum(dim=2, keepdim=True)) @ table
+    return restored.view(*injection.labels.shape, -1)
+
+
+def _label_lines(scores: Tensor, ratio: float, representative: float) -> tuple[Tensor, Tensor]:
+    """Map line scores (G, n) to their labels (G, n) and the kept lines in order (G, k)."""
+    lines = int(scores.shape[1])
+    keep = kept_lines(lines, ratio)
+    index = torch.arange(lines, device=scores.device)
+    # Counting the lines ahead is a stable sort that also exports to ONNX.
+    mine, other = scores[:, :, None], scores[:, None, :]
+    rank = ((other > mine) | ((other == mine) & (index < index[:, None]))).sum(dim=2)
+    labels = (rank < keep).long() + (rank < max(1, round(keep * representative))).long()
+    kept_so_far = (rank < keep).long().cumsum(dim=1)
+    return labels, (kept_so_far[:, None, :] <= index[:keep, None]).sum(dim=2)
+
+
+def _cosine(tokens: Tensor, targets: Tensor, allowed: Tensor) -> Tensor:
+    """Compare (G, N, C) with those of (G, K, C) that are `allowed` (G, K). Returns (G, N, K)."""
+    tokens, targets = tokens.detach(), targets.detach()
+    with torch.autocast(tokens.device.type, enabled=False):
+        products = tokens @ torch.nn.functional.normalize(targets, dim=2).transpose(1, 2)
+    lengths = torch.linalg.vector_norm(tokens, dim=2, keepdim=True).clamp(min=1e-12)
+    return (products / lengths).masked_fill(~allowed[:, None, :], _NO_MATCH)
