@@ -1,0 +1,1 @@
+"""MaskDINO, with the official parameter names. Only `meta_arch` needs Detectron2."""

@@ -1,0 +1,210 @@
+"""Query selection and the transformer decoder, for Q queries of C channels and K classes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from token_adapter.ops.deformable import Levels
+from token_adapter.ops.linear import Dense, in_pieces, linear
+from token_adapter.projects.maskdino.boxes import enclose, inverse_sigmoid
+from token_adapter.projects.maskdino.encoder import cell_centres
+from token_adapter.projects.maskdino.layers import DeformableAttention, Mlp, sine_embedding
+from token_adapter.projects.maskdino.pixel_decoder import Encoded
+
+HEADS = 8  # the official NHEADS reaches only the encoder
+BOX_STYLES = ("no", "bitmask", "mask2box")
+
+
+class Prediction(NamedTuple):
+    logits: Tensor  # (B, Q, K)
+    boxes: Tensor  # (B, Q, 4), relative to the padded image
+    mask_embeddings: Tensor  # (B, Q, M); mask logits are their products with the mask features
+
+
+class Proposals(NamedTuple):
+    """The encoder tokens with the best class scores."""
+
+    index: Tensor  # (B, Q) into the memory, best first
+    content: Tensor  # (B, Q, C)
+    anchors: Tensor  # (B, Q, 4) logits
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, width: int, hidden: int, levels: int, dropout: float) -> None:
+        super().__init__()
+        self.cross_attn = DeformableAttention(width, HEADS, levels)
+        self.norm1 = nn.LayerNorm(width)
+        self.self_attn = nn.MultiheadAttention(width, HEADS, dropout=dropout)
+        self.norm2 = nn.LayerNorm(width)
+        self.linear1 = nn.Linear(width, hidden)
+        self.linear2 = nn.Linear(hidden, width)
+        self.norm3 = nn.LayerNorm(width)
+        self.dropout = nn.Dropout(dropout)
+        for layer in (self.linear1, self.linear2, self.self_attn.out_proj):
+            nn.init.xavier_uniform_(layer.weight)
+
+    def forward(
+        self, x: Tensor, position: Tensor, boxes: Tensor, encoded: Encoded, visible: Tensor | None
+    ) -> Tensor:
+        x = self.norm2(x + self.dropout(self._attend_to_queries(x, position, visible)))
+        # The decoder's weights expect the levels in the reverse of the encoder's order.
+        attend = self.cross_attn.bind(encoded.memory, encoded.levels[::-1], int(x.shape[1]))
+        x = self.norm1(x + self.dropout(attend(x + position, boxes)))
+        hidden = self.dropout(linear(x, self.linear1, "relu"))
+        return self.norm3(x + self.dropout(linear(hidden, self.linear2)))
+
+    def _attend_to_queries(self, x: Tensor, position: Tensor, visible: Tensor | None) -> Tensor:
+        weights = self.self_attn.in_proj_weight.chunk(3), self.self_attn.in_proj_bias.chunk(3)
+        placed = x + position
+        q, k, v = (
+            linear(source, Dense(weight, bias)).unflatten(2, (HEADS, -1)).transpose(1, 2)
+            for source, weight, bias in zip((placed, placed, x), *weights, strict=True)
+        )
+        dropout = self.dropout.p if self.training else 0.0
+        attended = F.scaled_dot_product_attention(q, k, v, visible, dropout)
+        return linear(attended.transpose(1, 2).flatten(2), self.self_attn.out_proj)
+
+
+class _Stack(nn.Module):
+    """Holds the layers under their official names."""
+
+    def __init__(self, layers: list[DecoderLayer], norm: nn.LayerNorm, box_head: Mlp) -> None:
+        super().__init__()
+        width = norm.normalized_shape[0]
+        self.layers = nn.ModuleList(layers)
+        self.norm = norm
+        self.ref_point_head = Mlp([2 * width, width, width])
+        self.bbox_embed = nn.ModuleList([box_head] * len(layers))
+
+
+class Decoder(nn.Module):
+    def __init__(
+        self,
+        classes: int = 80,
+        *,
+        queries: int = 300,
+        levels: int = 5,
+        width: int = 256,
+        hidden: int = 2048,
+        depth: int = 9,
+        mask_width: int = 256,
+        two_stage: bool = True,
+        learn_content: bool = False,
+        box_style: str = "bitmask",
+        no_object_class: bool = False,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.queries, self.two_stage, self.box_style = queries, two_stage, box_style
+        self.query_feat = nn.Embedding(queries, width) if learn_content or not two_stage else None
+        if two_stage:
+            self.enc_output = nn.Linear(width, width)
+            self.enc_output_norm = nn.LayerNorm(width)
+        else:
+            self.query_embed = nn.Embedding(queries, 4)
+        self.class_embed = nn.Linear(width, classes + no_object_class)
+        self.label_enc = nn.Embedding(classes, width)
+        self.mask_embed = Mlp([width, width, width, mask_width])
+        self.decoder_norm = nn.LayerNorm(width)
+        box_head = Mlp([width, width, width, 4])
+        for parameter in box_head.layers[-1].parameters():
+            nn.init.zeros_(parameter)
+        layers = [DecoderLayer(width, hidden, levels, dropout) for _ in range(depth)]
+        self.decoder = _Stack(layers, self.decoder_norm, box_head)
+        # Official checkpoints store the one box head under all of these names.
+        self._bbox_embed, self.bbox_embed = box_head, self.decoder.bbox_embed
+
+    def forward(self, encoded: Encoded) -> Prediction:
+        content, boxes = self.first_queries(encoded, self.propose(encoded))
+        *_, (content, boxes) = self.refine(content, boxes, encoded)
+        return self.predict(content, boxes)
+
+    def propose(self, encoded: Encoded) -> Proposals | None:
+        if not self.two_stage:
+            return None
+        memory = encoded.memory
+        anchors, usable = _anchors(encoded.levels, memory.device)
+
+        def embed(tokens: Tensor, usable: Tensor) -> Tensor:
+            return self.enc_output_norm(linear(tokens * usable, self.enc_output))
+
+        def score(tokens: Tensor, usable: Tensor) -> Tensor:
+            return linear(embed(tokens, usable), self.class_embed).amax(dim=2)
+
+        with torch.no_grad():
+            scores = in_pieces(score, memory, usable[None])
+        index = scores.topk(min(self.queries, int(memory.shape[1])), dim=1).indices
+        chosen = memory.gather(1, index[..., None].expand(-1, -1, memory.shape[2]))
+        return Proposals(index, embed(chosen, usable[index]), anchors[index])
+
+    def proposal_boxes(self, proposals: Proposals) -> Tensor:
+        return (self._bbox_embed(proposals.content) + proposals.anchors).sigmoid()
+
+    def first_queries(self, encoded: Encoded, proposals: Proposals | None) -> tuple[Tensor, Tensor]:
+        """Return the content (B, Q, C) and the boxes (B, Q, 4) that enter the first layer."""
+        batch = encoded.memory.shape[0]
+        if proposals is None:
+            boxes = self.query_embed.weight.sigmoid().expand(batch, -1, -1)
+        else:
+            with torch.no_grad():
+                boxes = self._first_boxes(proposals, encoded.mask_features)
+        if self.query_feat is not None:
+            return self.query_feat.weight[: boxes.shape[1]].expand(batch, -1, -1), boxes
+        assert proposals is not None
+        return proposals.content.detach(), boxes
+
+    def _first_boxes(self, proposals: Proposals, mask_features: Tensor) -> Tensor:
+        if self.box_style == "no":
+            return self.proposal_boxes(proposals)
+        embeddings = self.mask_embed(self.decoder_norm(proposals.content))
+        pairs = zip(mask_features.unbind(), embeddings.unbind(), strict=True)
+        boxes = [
+            enclose(linear(pixels, Dense(rows))[None], self.box_style) for pixels, rows in pairs
+        ]
+        return inverse_sigmoid(torch.cat(boxes)).sigmoid()
+
+    def refine(
+        self, content: Tensor, boxes: Tensor, encoded: Encoded, visible: Tensor | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each layer's output and the boxes that it started from.
+
+        `visible` (Q, Q) says which queries each query may attend to.
+        """
+        anchor = boxes
+        for index, layer in enumerate(self.decoder.layers):
+            if index:
+                boxes = (self._bbox_embed(content) + inverse_sigmoid(anchor)).sigmoid()
+                anchor = boxes.detach()
+            x, y, width, height = sine_embedding(anchor, int(content.shape[2]) // 2).unbind(dim=2)
+            position = self.decoder.ref_point_head(torch.cat([y, x, width, height], dim=2))
+            content = layer(content, position, anchor, encoded, visible)
+            yield content, boxes
+
+    def predict(self, content: Tensor, boxes: Tensor) -> Prediction:
+        """Read one layer's output. As in the original, classes and masks are normalised twice."""
+        content = self.decoder_norm(content)
+        return self.describe(
+            content, (self._bbox_embed(content) + inverse_sigmoid(boxes)).sigmoid()
+        )
+
+    def describe(self, content: Tensor, boxes: Tensor) -> Prediction:
+        """Add classes and masks to queries whose boxes are final."""
+        content = self.decoder_norm(content)
+        return Prediction(linear(content, self.class_embed), boxes, self.mask_embed(content))
+
+
+def _anchors(levels: Levels, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return each token's anchor logits (S, 4), and whether it is clear of the border (S, 1)."""
+    boxes = torch.cat(
+        [
+            F.pad(cell_centres(level, device), (0, 2), value=0.05 * 2 ** (len(levels) - 1 - index))
+            for index, level in enumerate(levels)
+        ]
+    )
+    usable = ((boxes > 0.01) & (boxes < 0.99)).all(dim=1, keepdim=True)
+    return torch.where(usable, (boxes / (1 - boxes)).log(), torch.inf), usable

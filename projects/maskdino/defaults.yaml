@@ -1,0 +1,108 @@
+# The keys that the official MaskDINO configs add to Detectron2's, with the official defaults.
+Default_loading: true
+INPUT:
+  DATASET_MAPPER_NAME: MaskDINO_semantic
+  COLOR_AUG_SSD: false
+  CROP: {SINGLE_CATEGORY_MAX_AREA: 1.0}
+  SIZE_DIVISIBILITY: -1
+  IMAGE_SIZE: 1024
+  MIN_SCALE: 0.1
+  MAX_SCALE: 2.0
+SOLVER:
+  OPTIMIZER: ADAMW
+  BACKBONE_MULTIPLIER: 0.1
+  WEIGHT_DECAY_EMBED: 0.0
+  POLY_LR_POWER: 0.9
+  POLY_LR_CONSTANT_ENDING: 0.0
+MODEL:
+  SWIN:
+    EMBED_DIM: 96
+    DEPTHS: [2, 2, 6, 2]
+    NUM_HEADS: [3, 6, 12, 24]
+    WINDOW_SIZE: 7
+    PATCH_SIZE: 4
+    PATCH_NORM: true
+    MLP_RATIO: 4.0
+    QKV_BIAS: true
+    QK_SCALE: null
+    APE: false
+    PRETRAIN_IMG_SIZE: 224
+    OUT_FEATURES: [res2, res3, res4, res5]
+    DROP_RATE: 0.0
+    ATTN_DROP_RATE: 0.0
+    DROP_PATH_RATE: 0.3
+    USE_CHECKPOINT: false
+  SEM_SEG_HEAD:
+    PIXEL_DECODER_NAME: MaskDINOEncoder
+    DEFORMABLE_TRANSFORMER_ENCODER_IN_FEATURES: [res3, res4, res5]
+    TOTAL_NUM_FEATURE_LEVELS: 4
+    FEATURE_ORDER: high2low
+    TRANSFORMER_ENC_LAYERS: 0
+    DIM_FEEDFORWARD: 1024
+    MASK_DIM: 256
+    # These have no effect, in the original either. The last seven come from DeepLab.
+    NUM_FEATURE_LEVELS: 3
+    DEFORMABLE_TRANSFORMER_ENCODER_N_HEADS: 8
+    DEFORMABLE_TRANSFORMER_ENCODER_N_POINTS: 4
+    LOSS_TYPE: hard_pixel_mining
+    PROJECT_FEATURES: [res2]
+    PROJECT_CHANNELS: [48]
+    ASPP_CHANNELS: 256
+    ASPP_DILATIONS: [6, 12, 18]
+    ASPP_DROPOUT: 0.1
+    USE_DEPTHWISE_SEPARABLE_CONV: false
+  RESNETS:  # DeepLab's too
+    RES4_DILATION: 1
+    RES5_MULTI_GRID: [1, 2, 4]
+    STEM_TYPE: deeplab
+  MaskDINO:
+    TRANSFORMER_DECODER_NAME: MaskDINODecoder
+    SIZE_DIVISIBILITY: 32
+    HIDDEN_DIM: 256
+    NHEADS: 8
+    DIM_FEEDFORWARD: 2048
+    DEC_LAYERS: 6
+    NUM_OBJECT_QUERIES: 100
+    TWO_STAGE: true
+    LEARN_TGT: false
+    INITIALIZE_BOX_TYPE: "no"
+    ENFORCE_INPUT_PROJ: false
+    SEMANTIC_CE_LOSS: false
+    TEST:
+      INSTANCE_ON: false
+      PANOPTIC_ON: false
+      SEMANTIC_ON: true
+      OBJECT_MASK_THRESHOLD: 0.0
+      OVERLAP_THRESHOLD: 0.0
+      PANO_TRANSFORM_EVAL: true
+      PANO_TEMPERATURE: 0.06
+      SEM_SEG_POSTPROCESSING_BEFORE_INFERENCE: false
+      TEST_FOUCUS_ON_BOX: false
+    # Training
+    DROPOUT: 0.1
+    DEEP_SUPERVISION: true
+    INITIAL_PRED: true
+    DN: seg
+    DN_NUM: 100
+    DN_NOISE_SCALE: 0.4
+    BOX_LOSS: true
+    PANO_BOX_LOSS: false
+    NO_OBJECT_WEIGHT: 0.1
+    CLASS_WEIGHT: 4.0
+    MASK_WEIGHT: 5.0
+    DICE_WEIGHT: 5.0
+    BOX_WEIGHT: 5.0
+    GIOU_WEIGHT: 2.0
+    COST_CLASS_WEIGHT: 4.0
+    COST_MASK_WEIGHT: 5.0
+    COST_DICE_WEIGHT: 5.0
+    COST_BOX_WEIGHT: 5.0
+    COST_GIOU_WEIGHT: 2.0
+    TRAIN_NUM_POINTS: 12544
+    OVERSAMPLE_RATIO: 3.0
+    IMPORTANCE_SAMPLE_RATIO: 0.75
+    # No effect, in the original either
+    ENC_LAYERS: 0
+    PRE_NORM: false
+    PRED_CONV: false
+    EVAL_FLAG: 1

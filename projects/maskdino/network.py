@@ -1,0 +1,41 @@
+"""MaskDINO's parts put together, up to the raw outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from token_adapter.projects.maskdino.decoder import Decoder, Prediction
+from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
+
+
+class Head(nn.Module):
+    def __init__(self, pixel_decoder: PixelDecoder, predictor: Decoder) -> None:
+        super().__init__()
+        self.pixel_decoder = pixel_decoder
+        self.predictor = predictor
+
+    def forward(self, features: Mapping[str, Tensor]) -> tuple[Prediction, Tensor]:
+        """Return the last layer's prediction and the mask features (B, H / 4, W / 4, M)."""
+        encoded = self.pixel_decoder(features)
+        return self.predictor(encoded), encoded.mask_features
+
+
+class Network(nn.Module):
+    """The whole model as a function of tensors."""
+
+    def __init__(self, backbone: nn.Module, head: Head) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.sem_seg_head = head
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        """Map normalised (B, 3, H, W) to class logits, boxes and mask logits at stride 4."""
+        prediction, features = self.sem_seg_head(self.backbone(images))
+        masks = prediction.mask_embeddings @ features.flatten(1, 2).transpose(1, 2)
+        return {
+            "pred_logits": prediction.logits,
+            "pred_boxes": prediction.boxes,
+            "pred_masks": masks.unflatten(2, features.shape[1:3]),
+        }

@@ -1,0 +1,111 @@
+"""From one image's raw outputs to instances, a panoptic map and semantic scores.
+
+Shapes: Q queries, K classes, and an output of H x W.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from token_adapter.ops.linear import Dense, linear
+from token_adapter.projects.maskdino.boxes import to_corners
+from token_adapter.projects.maskdino.masks import Masks
+
+
+class Detections(NamedTuple):
+    scores: Tensor  # (n,)
+    classes: Tensor  # (n,)
+    boxes: Tensor  # (n, 4): x0, y0, x1, y1 in output pixels, not clipped
+    masks: Tensor  # (n, H, W) boolean
+
+
+@dataclass(frozen=True)
+class Postprocessor:
+    things: frozenset[int] | None = None  # in a panoptic model, the classes that have instances
+    detections: int = 100
+    score_by_mask: bool = True
+    object_threshold: float = 0.25
+    overlap_threshold: float = 0.8
+    temperature: float | None = 0.06
+    no_object_class: bool = False
+    resize_scores: bool = False  # combine the classes first and resize them, not the masks
+
+    def instances(self, logits: Tensor, boxes: Tensor, masks: Masks) -> Detections:
+        """Keep the best (query, class) pairs of `logits` (Q, K)."""
+        scores, pairs = logits.sigmoid().flatten().topk(min(self.detections, logits.numel()))
+        if self.things is not None:
+            things = pairs.new_tensor(sorted(self.things))
+            is_thing = torch.isin(pairs % logits.shape[1], things)
+            scores, pairs = scores[is_thing], pairs[is_thing]
+        queries, classes = pairs // logits.shape[1], pairs % logits.shape[1]
+
+        distinct, repeat = queries.unique(return_inverse=True)
+        binary = logits.new_empty(len(queries), *masks.output, dtype=torch.bool)
+        area, confidence = logits.new_zeros(2, len(distinct))
+        for rows, band in masks.bands(distinct):
+            inside = band.sign().clamp_(min=0)
+            binary[:, rows] = inside.bool().index_select(0, repeat)
+            area += inside.sum(dim=(1, 2))
+            confidence += band.sigmoid_().mul_(inside).sum(dim=(1, 2))
+        if self.score_by_mask:
+            scores = scores * (confidence / (area + 1e-6))[repeat]
+
+        height, width = (masks.output[i] * masks.padded[i] / masks.unpadded[i] for i in (0, 1))
+        corners = to_corners(boxes[queries]) * boxes.new_tensor([width, height, width, height])
+        return Detections(scores, classes, corners, binary)
+
+    def panoptic(self, logits: Tensor, masks: Masks) -> tuple[Tensor, list[dict[str, Any]]]:
+        """Return segment ids (H, W), with 0 for void, and a description of each segment."""
+        assert self.things is not None
+        queries = (logits.sigmoid().amax(dim=1) > self.object_threshold).nonzero()[:, 0]
+        count = len(queries)
+        if not count:
+            return logits.new_zeros(masks.output, dtype=torch.int32), []
+        weights, classes = self._class_weights(logits[queries]).max(dim=1)
+
+        owner = queries.new_empty(masks.output)  # `count` where the winner does not cover the pixel
+        won, covered = queries.new_zeros(2, count)
+        for rows, band in masks.bands(queries):
+            inside = band.sigmoid_() >= 0.5
+            winner = band.mul_(weights[:, None, None]).max(dim=0).indices
+            won += winner.flatten().bincount(minlength=count)
+            covered += inside.sum(dim=(1, 2))
+            owner[rows] = torch.where(inside.gather(0, winner[None])[0], winner, count)
+        painted = owner.flatten().bincount(minlength=count + 1)[:count]
+        kept = (painted > 0) & (won.double() / covered >= self.overlap_threshold)
+
+        segments: list[dict[str, Any]] = []
+        ids, stuff_ids = [0] * (count + 1), dict[int, int]()
+        for query, (keep, category) in enumerate(zip(kept.tolist(), classes.tolist(), strict=True)):
+            if not keep:
+                continue
+            is_thing, new_id = category in self.things, len(segments) + 1
+            ids[query] = new_id if is_thing else stuff_ids.setdefault(category, new_id)
+            if ids[query] == new_id:
+                segments.append({"id": new_id, "isthing": is_thing, "category_id": category})
+        return owner.new_tensor(ids, dtype=torch.int32)[owner], segments
+
+    def semantic(self, logits: Tensor, masks: Masks) -> Tensor:
+        """Return class scores (K, H, W)."""
+        if self.no_object_class:
+            weights = logits.softmax(dim=1)[:, :-1]
+        else:
+            weights = self._class_weights(logits)
+        source = replace(masks, output=masks.unpadded) if self.resize_scores else masks
+        scores = logits.new_empty(weights.shape[1], *source.output)
+        layer = Dense(weights.t().contiguous())
+        for rows, band in source.bands(slice(None)):
+            scores[:, rows] = linear(band.sigmoid_().permute(1, 2, 0), layer).permute(2, 0, 1)
+        if source.output == masks.output:
+            return scores
+        return F.interpolate(scores[None], masks.output, mode="bilinear")[0]
+
+    def _class_weights(self, logits: Tensor) -> Tensor:
+        if self.temperature is None:
+            return logits.sigmoid()
+        return (logits.sigmoid() / self.temperature).softmax(dim=1)

@@ -1,0 +1,124 @@
+"""The Swin backbone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from token_adapter.hosts.modules import SwinBlock
+from token_adapter.ops.linear import Dense, in_pieces, linear
+
+
+class PatchEmbedding(nn.Module):
+    def __init__(self, patch: int, width: int, normalise: bool) -> None:
+        super().__init__()
+        self.patch = patch
+        self.proj = nn.Conv2d(3, width, patch, stride=patch)
+        self.norm = nn.LayerNorm(width) if normalise else nn.Identity()
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Map (B, 3, H, W) to (B, H / patch, W / patch, C)."""
+        side = self.patch
+        images = F.pad(images, (0, -images.shape[3] % side, 0, -images.shape[2] % side))
+        patches = images.unflatten(3, (-1, side)).unflatten(2, (-1, side))
+        patches = patches.permute(0, 2, 4, 1, 3, 5).flatten(3)
+        layer = Dense(self.proj.weight.flatten(1), self.proj.bias)
+        tokens = in_pieces(lambda x: self.norm(linear(x, layer).float()), patches.flatten(1, 2))
+        return tokens.unflatten(1, patches.shape[1:3])
+
+
+class PatchMerging(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
+        self.norm = nn.LayerNorm(4 * width)
+
+    def forward(self, grid: Tensor) -> Tensor:
+        """Map (B, H, W, C) to (B, H / 2, W / 2, 2 C)."""
+        if grid.shape[1] % 2 or grid.shape[2] % 2:
+            grid = F.pad(grid, (0, 0, 0, grid.shape[2] % 2, 0, grid.shape[1] % 2))
+        # The weights expect each 2 x 2 cell column by column.
+        cells = grid.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).permute(0, 1, 3, 4, 2, 5)
+        return in_pieces(
+            lambda rows: linear(self.norm(rows.flatten(3)), self.reduction).float(), cells, rows=8
+        )
+
+
+class Stage(nn.Module):
+    def __init__(self, blocks: Sequence[SwinBlock], downsample: PatchMerging | None) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+        self.downsample = downsample
+
+
+class Swin(nn.Module):
+    """Swin as dense-prediction models use it. The defaults are Swin-T."""
+
+    def __init__(
+        self,
+        embed_dim: int = 96,
+        depths: Sequence[int] = (2, 2, 6, 2),
+        num_heads: Sequence[int] = (3, 6, 12, 24),
+        window_size: int = 7,
+        *,
+        patch_size: int = 4,
+        mlp_ratio: float = 4.0,
+        qkv_bias: bool = True,
+        qk_scale: float | None = None,
+        drop_path_rate: float = 0.0,
+        patch_norm: bool = True,
+        ape: bool = False,
+        pretrain_img_size: int = 224,
+        use_checkpoint: bool = False,
+    ) -> None:
+        super().__init__()
+        self.use_checkpoint = use_checkpoint
+        self.channels = {f"res{i + 2}": embed_dim * 2**i for i in range(len(depths))}
+        self.strides = {name: patch_size * 2**i for i, name in enumerate(self.channels)}
+        self.patch_embed = PatchEmbedding(patch_size, embed_dim, patch_norm)
+        side = pretrain_img_size // patch_size
+        self.absolute_pos_embed = (
+            nn.Parameter(0.02 * torch.randn(1, embed_dim, side, side)) if ape else None
+        )
+        rates = iter(torch.linspace(0, drop_path_rate, sum(depths)).tolist())
+        stages = []
+        for index, (depth, heads) in enumerate(zip(depths, num_heads, strict=True)):
+            width = embed_dim * 2**index
+            blocks = [
+                SwinBlock(
+                    width,
+                    heads,
+                    window_size,
+                    i % 2 == 1,
+                    mlp_ratio,
+                    qkv_bias,
+                    qk_scale,
+                    next(rates),
+                )
+                for i in range(depth)
+            ]
+            stages.append(Stage(blocks, PatchMerging(width) if index + 1 < len(depths) else None))
+        self.layers = nn.ModuleList(stages)
+        for index, width in enumerate(self.channels.values()):
+            self.add_module(f"norm{index}", nn.LayerNorm(width))
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        """Map normalised (B, 3, H, W) to `res2` ... `res5`, each (B, C, h, w), channels last."""
+        grid = self.patch_embed(images)
+        if self.absolute_pos_embed is not None:
+            position = F.interpolate(self.absolute_pos_embed, grid.shape[1:3], mode="bicubic")
+            grid = grid + position.permute(0, 2, 3, 1)
+        recompute = self.use_checkpoint and torch.is_grad_enabled()
+        features = {}
+        for index, (name, stage) in enumerate(zip(self.channels, self.layers, strict=True)):
+            assert isinstance(stage, Stage)
+            for block in stage.blocks:
+                grid = checkpoint(block, grid, use_reentrant=False) if recompute else block(grid)
+            features[name] = getattr(self, f"norm{index}")(grid).permute(0, 3, 1, 2)
+            if stage.downsample is not None:
+                grid = stage.downsample(grid)
+        return features

@@ -1,0 +1,31 @@
+"""The `token-adapter` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from token_adapter.cli.console import short_errors
+
+COMMANDS = {
+    "benchmark": "time a config, unreduced beside reduced; needs no data or weights",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="token-adapter",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog="commands:\n" + "\n".join(f"  {name:12}{text}" for name, text in COMMANDS.items()),
+    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
+    name = parser.parse_args(arguments[:1]).command
+    with short_errors():
+        # Imported late: a command that needs only torch must work without Detectron2.
+        command = import_module(f"token_adapter.cli.{name.replace('-', '_')}")
+        parser = argparse.ArgumentParser(f"token-adapter {name}", description=COMMANDS[name])
+        command.add_arguments(parser)
+        command.run(parser.parse_intermixed_args(arguments[1:]))

@@ -1,0 +1,19 @@
+"""Token Adapter inside Detectron2: configs, models, datasets and evaluation."""
+
+from importlib import import_module
+from importlib.util import find_spec
+
+if find_spec("detectron2") is None:
+    raise ModuleNotFoundError(
+        "this needs Detectron2. Run `make env` in a checkout of Token Adapter, "
+        "or `conda install -c conda-forge detectron2`.",
+        name="detectron2",
+    )
+
+from token_adapter.d2.config import add_token_adapter_config, load_config
+from token_adapter.d2.hook import attach
+from token_adapter.d2.models import load_model
+
+import_module("token_adapter.projects.maskdino.meta_arch")  # fills Detectron2's registries
+
+__all__ = ["add_token_adapter_config", "attach", "load_config", "load_model"]

@@ -1,0 +1,99 @@
+"""Finding and reading checkpoint files, without running any code that they hold."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+from zipfile import is_zipfile
+
+import numpy as np
+import safetensors.torch
+import torch
+from detectron2.utils.file_io import PathManager
+from torch import Tensor
+
+from token_adapter.errors import InputError
+
+# What pickles of numpy scalars and arrays refer to, under the names of numpy 1 and of numpy 2.
+_NUMPY: dict[str, Any] = {"numpy.ndarray": np.ndarray, "numpy.dtype": np.dtype}
+for _core in ("numpy.core", "numpy._core"):
+    _NUMPY[f"{_core}.multiarray.scalar"] = np.float64(0).__reduce__()[0]
+    _NUMPY[f"{_core}.multiarray._reconstruct"] = np.zeros(0).__reduce__()[0]
+    _NUMPY[f"{_core}.numeric._frombuffer"] = np.zeros(1).__reduce_ex__(5)[0]
+_DTYPES = [type(np.dtype(code)) for code in "?bBhHiIlLefd"]
+
+
+class _DataUnpickler(pickle.Unpickler):
+    """Reads Detectron2's `.pkl` files, which hold numpy arrays or torch tensors."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        path = f"{module}.{name}"
+        if path in _NUMPY:
+            return _NUMPY[path]
+        if path == "torch.storage._load_from_bytes":
+            return _load_storage
+        if path in ("collections.OrderedDict", "_codecs.encode", "torch._utils._rebuild_tensor_v2"):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it holds a Python object, {path}")
+
+
+def _load_storage(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def locate(source: str) -> Path:
+    """Return the file that `source` names, downloading a URL into Detectron2's cache once."""
+    if not source:
+        raise InputError("MODEL.WEIGHTS is empty: name a checkpoint file or URL")
+    if "://" not in source:
+        path = Path(source).expanduser()
+        if not path.is_file():
+            raise InputError(f"MODEL.WEIGHTS: no such file: {source}")
+        return path
+    PathManager.set_logging(False)  # iopath's telemetry prints a traceback
+    try:
+        return Path(PathManager.get_local_path(source))
+    except OSError as error:
+        raise InputError(
+            f"cannot download {source} ({error}). Fetch it another way and set MODEL.WEIGHTS to it"
+        ) from error
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Return the file's contents, with the weights under `model`."""
+    try:
+        contents = _read(path)
+    except Exception as error:  # a damaged file can fail anywhere in a decoder
+        raise InputError(f"cannot read the checkpoint {path}: {_cause(error)}") from error
+    if not isinstance(contents, dict):
+        raise InputError(f"the checkpoint {path} holds a {type(contents).__name__}, not weights")
+    if not isinstance(contents.get("model"), dict):
+        contents = {"model": contents}
+    contents["model"] = {
+        key.removeprefix("module."): torch.as_tensor(value)
+        for key, value in contents["model"].items()
+        if isinstance(value, Tensor | np.ndarray)
+    }
+    return contents
+
+
+def _read(path: Path) -> Any:
+    if path.suffix == ".safetensors":
+        return safetensors.torch.load_file(path)
+    if path.suffix == ".pkl":
+        with path.open("rb") as file:
+            return _DataUnpickler(file, encoding="latin1").load()
+    with torch.serialization.safe_globals([*_DTYPES, *((v, k) for k, v in _NUMPY.items())]):
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+
+
+def _cause(error: Exception) -> str:
+    refused = re.search(r"GLOBAL (\S+)", str(error))
+    if refused:
+        return f"it holds a Python object, {refused[1]}"
+    if "Python object" in str(error):
+        return str(error)
+    return f"it is cut short or not a checkpoint ({type(error).__name__})"

@@ -1,0 +1,88 @@
+"""Building a checked config from a YAML file and overrides."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, get_cfg
+
+from token_adapter.d2.hook import spans_from_config
+from token_adapter.d2.overrides import flatten, merge, pair_up
+from token_adapter.d2.yaml_files import read_with_bases, read_yaml
+from token_adapter.errors import InputError
+
+PACKAGE = Path(__file__).parents[1]
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+# Registries refuse duplicates, so ours have names that can live beside the original package's.
+_BACKBONES = {
+    "D2SwinTransformer": "TokenAdapterSwin",
+    "build_resnet_backbone": "TokenAdapterResNet",
+}
+_DATASETS = {
+    f"coco_2017_{split}_panoptic_with_sem_seg": f"coco_2017_{split}_panoptic"
+    for split in ("train", "val")
+}
+
+
+def add_token_adapter_config(cfg: CfgNode) -> None:
+    """Add the keys of Token Adapter and of its models. Keys that `cfg` has keep their values."""
+    for folder in ("d2", "projects/maskdino"):
+        _add_missing(cfg, read_yaml(PACKAGE / folder / "defaults.yaml"))
+
+
+def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
+    """Read a config of this project or an official one, then `KEY, value, ...` overrides.
+
+    `path` is a file, or the name of a packaged config such as `coco/instance/swin_large`.
+    """
+    cfg = get_cfg()
+    add_token_adapter_config(cfg)
+    cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+    for layer in read_with_bases(find_config(path)):
+        merge(cfg, list(flatten(layer)))
+    merge(cfg, pair_up(overrides))
+
+    if cfg.MODEL.META_ARCHITECTURE in ("MaskDINO", "TokenAdapterMaskDINO"):
+        cfg.MODEL.META_ARCHITECTURE = "TokenAdapterMaskDINO"
+        cfg.MODEL.BACKBONE.NAME = _BACKBONES.get(cfg.MODEL.BACKBONE.NAME, cfg.MODEL.BACKBONE.NAME)
+    for split in ("TRAIN", "TEST"):
+        cfg.DATASETS[split] = tuple(_DATASETS.get(name, name) for name in cfg.DATASETS[split])
+    cfg.MODEL.PRECISION = cfg.MODEL.PRECISION.lower()
+    require_choice(cfg, "MODEL.PRECISION", PRECISIONS)
+    spans_from_config(cfg)
+    return cfg
+
+
+def find_config(path: str | Path) -> Path:
+    if Path(path).exists():
+        return Path(path)
+    name = str(path).removeprefix("configs/").removesuffix(".yaml")
+    packaged = PACKAGE / "configs" / f"{name}.yaml"
+    if not packaged.is_file():
+        raise InputError(f"no config file {path}, and no packaged config of that name")
+    return packaged
+
+
+def with_overrides(cfg: CfgNode, overrides: Mapping[str, Any]) -> CfgNode:
+    changed = cfg.clone()
+    merge(changed, list(overrides.items()))
+    return changed
+
+
+def require_choice(cfg: CfgNode, key: str, choices: Collection[Any]) -> None:
+    value = reduce(getattr, key.split("."), cfg)
+    if value not in choices:
+        raise InputError(f"{key} must be {' or '.join(map(str, choices))}, got {value!r}")
+
+
+def _add_missing(node: CfgNode, values: Mapping[str, Any]) -> None:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            _add_missing(node.setdefault(key, CfgNode()), value)
+        else:
+            node.setdefault(key, value)

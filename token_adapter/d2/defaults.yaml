@@ -1,0 +1,16 @@
+# The keys that Token Adapter adds. docs/config.md describes them.
+MODEL:
+  PRECISION: fp32
+  TOKEN_ADAPTER:
+    METHOD: paper
+    STAGE: 3
+    L_B: 0
+    L_M: 0
+    R_H: 0.3
+    R_W: 0.3
+    RP_H: 0.9
+    RP_W: 1.0
+    EJECT_THRESHOLD: 1.0
+    MORE_SPANS: []
+TEST:
+  MAX_IMAGES: 0

@@ -1,0 +1,80 @@
+"""Loading weights into a model, refusing any that do not fit."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from token_adapter.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+# Derived from the config, or read only in training.
+_OPTIONAL = (
+    "relative_position_index",
+    "num_batches_tracked",
+    "criterion.empty_weight",
+    "label_enc.weight",
+)
+
+
+class Fit(NamedTuple):
+    """How a checkpoint compares with a model."""
+
+    usable: dict[str, Tensor]
+    missing: list[str]
+    misshapen: list[str]
+    unused: list[str]
+
+
+def compare_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Fit:
+    """A tensor that the model has under several names needs only one of them."""
+    own = model.state_dict(keep_vars=True)
+    aliases = defaultdict(list)
+    for key, tensor in own.items():
+        aliases[id(tensor)].append(key)
+    unused = [key for key in weights if key not in own and not key.endswith(_OPTIONAL)]
+    fit = Fit({}, [], [], unused)
+    for keys in aliases.values():
+        key = next((key for key in keys if key in weights), None)
+        if key is None:
+            if not keys[0].endswith(_OPTIONAL):
+                fit.missing.append(keys[0])
+        elif weights[key].shape == own[key].shape:
+            fit.usable[key] = weights[key]
+        else:
+            found, needed = list(weights[key].shape), list(own[key].shape)
+            fit.misshapen.append(f"{key} is {found} where the config needs {needed}")
+    return fit
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
+    fit = compare_weights(model, weights)
+    faults = [
+        f"{len(keys)} {fault} ({first_few(keys)})"
+        for fault, keys in (("missing", fit.missing), ("mis-shaped", fit.misshapen))
+        if keys
+    ]
+    if faults:
+        raise InputError(f"the checkpoint {source} does not fit the config: {'; '.join(faults)}")
+    if fit.unused:
+        logger.warning(
+            "%d tensors of %s are not used: %s", len(fit.unused), source, first_few(fit.unused)
+        )
+    copy_weights(model, fit.usable)
+
+
+def copy_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    own = model.state_dict()
+    with torch.no_grad():
+        for key, value in weights.items():
+            own[key].copy_(value)
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:2]) + (", ..." if len(names) > 2 else "")

@@ -1,0 +1,56 @@
+"""Reading Detectron2's YAML files without running any code that they hold."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from token_adapter.errors import InputError
+
+# The one expression that the official ADE20K and Cityscapes configs pass to `eval`.
+_SIZE_LIST = re.compile(r"\[int\(x \* ([\d.]+) \* (\d+)\) for x in range\((\d{1,3}), (\d{1,3})\)\]")
+
+
+class _Loader(yaml.SafeLoader):
+    """The safe loader, with the two Python tags that official files use."""
+
+
+def _size_list(loader: _Loader, node: yaml.SequenceNode) -> list[int]:
+    expression = " ".join(map(str, loader.construct_sequence(node)))
+    match = _SIZE_LIST.fullmatch(expression)
+    if match is None:
+        raise yaml.YAMLError(f"configs cannot run code; write out the value of {expression}")
+    return [int(x * float(match[1]) * int(match[2])) for x in range(int(match[3]), int(match[4]))]
+
+
+_Loader.add_constructor("tag:yaml.org,2002:python/object/apply:eval", _size_list)
+_Loader.add_constructor(
+    "tag:yaml.org,2002:python/tuple", lambda loader, node: tuple(loader.construct_sequence(node))
+)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise InputError(f"cannot read the config {path}: {error.strerror}") from error
+    except yaml.YAMLError as error:
+        raise InputError(f"cannot read the config {path}: {error}") from error
+    if not isinstance(values, dict):
+        raise InputError(f"the config {path} holds no `KEY: value` lines")
+    return values
+
+
+def read_with_bases(path: Path, children: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
+    """Read a file and those that its `_BASE_` names, in the order in which they apply."""
+    if path.resolve() in children:
+        raise InputError(f"the config {path} is its own _BASE_")
+    values = read_yaml(path)
+    bases, layers = values.pop("_BASE_", []), []
+    for base in bases if isinstance(bases, list) else [bases]:
+        base_path = path.parent / Path(str(base)).expanduser()
+        layers += read_with_bases(base_path, (*children, path.resolve()))
+    return [*layers, values]

@@ -1,0 +1,86 @@
+"""Wall-clock time, with the device synchronised around every reading."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+Key = TypeVar("Key")
+
+WARM_UP_IMAGES = 5
+
+
+class Latency(NamedTuple):
+    """Seconds per pass."""
+
+    median: float
+    fastest: float
+    slowest: float
+
+
+def clock() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def time_in_turns(
+    passes: Mapping[Key, Callable[[], object]], repeats: int, warm_up: int = 1
+) -> dict[Key, Latency]:
+    """Time the functions in turns, so that drift in the machine's speed hits them alike."""
+    seconds: dict[Key, list[float]] = {key: [] for key in passes}
+    turns = [item for _ in range(warm_up + repeats) for item in passes.items()]
+    with torch.no_grad():
+        for key, run in tqdm(turns, "timing", unit="pass", leave=False):
+            start = clock()
+            run()
+            seconds[key].append(clock() - start)
+    timed = {key: values[warm_up:] for key, values in seconds.items()}
+    return {key: Latency(statistics.median(v), min(v), max(v)) for key, v in timed.items()}
+
+
+class PartTimer:
+    """While active, records each pass of a meta-architecture by part.
+
+    `postprocessing` is all that is neither backbone nor head, so it includes normalising the input.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        head = model.get_submodule("sem_seg_head")
+        self._parts = {"backbone": model.get_submodule("backbone"), "head": head, "total": model}
+        self._current = dict.fromkeys(self._parts, 0.0)
+        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self.passes: list[dict[str, float]] = []
+
+    def __enter__(self) -> PartTimer:
+        for name, part in self._parts.items():
+            self._hooks.append(part.register_forward_pre_hook(partial(self._start, name)))
+            self._hooks.append(part.register_forward_hook(partial(self._stop, name)))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _start(self, name: str, *_: object) -> None:
+        self._current[name] -= clock()
+
+    def _stop(self, name: str, *_: object) -> None:
+        self._current[name] += clock()
+        if name == "total":
+            done, self._current = self._current, dict.fromkeys(self._parts, 0.0)
+            rest = done["total"] - done["backbone"] - done["head"]
+            self.passes.append({**done, "postprocessing": rest})
+
+
+def mean_after_warm_up(passes: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Average all passes but the first five, or of a short run the second half."""
+    timed = passes[min(WARM_UP_IMAGES, len(passes) // 2) :]
+    return {part: statistics.fmean(one[part] for one in timed) for part in passes[0]}
