@@ -34,7 +34,7 @@ class EncoderLayer(nn.Module):
             tokens = self.norm1(tokens + self.dropout(attend(tokens + positions, centres)))
             return self.norm2(tokens + self.feed_forward(tokens))
 
-        return in_pieces(update, tokens, positions, centres)
+        return in_pieces(update, tokens, positions, centres, reuse=True)
 
 
 class DeformableEncoder(nn.Module):
@@ -48,7 +48,7 @@ class DeformableEncoder(nn.Module):
         self.encoder.layers = nn.ModuleList(layers)
 
     def forward(self, tokens: Tensor, levels: Levels) -> Tensor:
-        """Map (B, S, C) to the same shape."""
+        """Map (B, S, C) to the same shape. Without gradients, `tokens` may be overwritten."""
         embedded = zip(levels, self.level_embed, strict=True)
         positions = torch.cat([_positions(*pair) for pair in embedded]).expand_as(tokens)
         centres = torch.cat([cell_centres(level, tokens.device) for level in levels])

@@ -27,7 +27,7 @@ def profile_pass(network: nn.Module, run: Callable[[], object]) -> Profile:
         held_before = torch.cuda.memory_allocated()
 
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
-    profiler = profile(activities=activities, profile_memory=not on_gpu, acc_events=on_gpu)
+    profiler = profile(activities=activities, profile_memory=not on_gpu, acc_events=True)
     with torch.no_grad(), profiler, record_function(_PASS_LABEL):
         run()
 

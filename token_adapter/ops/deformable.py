@@ -136,7 +136,7 @@ class Canvas:
         limits, origins = _canvas_points(self.levels, heads, points // len(self.levels))
         # Half a pixel on, coordinates count from the centre of the border's first pixel.
         x, y = (x + 0.5).clamp_min_(0), (y + 0.5).clamp_min_(0)
-        x, y = torch.fmin(x, limits[1], out=x), torch.fmin(y, limits[0], out=y)
+        x, y = x.clamp_max_(limits[1]), y.clamp_max_(limits[0])
         index = x.int().add_(y.int(), alpha=self.pitch)
         index = torch.add(origins, index, alpha=heads, out=index)
         if batch > 1:

@@ -43,15 +43,20 @@ def convolve(grid: Tensor, layer: nn.Conv2d) -> Tensor:
     return layer(grid.to(layer.weight.dtype).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
-def in_pieces(function: Callable[..., Tensor], *tables: Tensor, rows: int = PIECE_ROWS) -> Tensor:
-    """Apply a per-token function to tables (B, N, ...), on CPU a cache-sized piece at a time."""
+def in_pieces(
+    function: Callable[..., Tensor], *tables: Tensor, rows: int = PIECE_ROWS, reuse: bool = False
+) -> Tensor:
+    """Apply a per-token function to tables (B, N, ...), on CPU a cache-sized piece at a time.
+
+    With `reuse` the result may overwrite the first table: fresh memory costs a fault per page.
+    """
     batch, count = tables[0].shape[:2]
     if not is_tuned_cpu(tables[0]) or batch * count <= rows:
         return function(*tables)
     pieces = -(-batch * count // rows)
     step = -(-count // pieces)
     first = function(*(table[:, :step] for table in tables))
-    result = first.new_empty(batch, count, *first.shape[2:])
+    result = tables[0] if reuse else first.new_empty(batch, count, *first.shape[2:])
     result[:, :step] = first
     for start in range(step, count, step):
         piece = slice(start, start + step)
