@@ -43,7 +43,7 @@ def test_matches_the_original(test_data, name):
     torch.backends.cudnn.allow_tf32 = False
     model = build_untrained(load_config(f"{stem}.yaml", ["MODEL.DEVICE", device]))
     load_weights(model, make_weights(manifest, int(expected["seed"])), name)
-    assert model.state_dict().keys() | {"criterion.empty_weight"} == manifest.keys()
+    assert model.state_dict().keys() == manifest.keys()
 
     height, width = expected["output_size"].tolist()
     image = torch.from_numpy(expected["image"]).permute(2, 0, 1)

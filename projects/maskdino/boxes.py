@@ -40,3 +40,17 @@ def enclose(logits: Tensor, style: str) -> Tensor:
         near.append(first / size)
         far.append(last / size)
     return from_corners(torch.stack(near + far, dim=-1))
+
+
+def generalised_iou(first: Tensor, second: Tensor) -> Tensor:
+    """Compare boxes whose shapes broadcast. Returns (...), from -1 to 1."""
+    a, b = to_corners(first), to_corners(second)
+    shared = torch.minimum(a[..., 2:], b[..., 2:]) - torch.maximum(a[..., :2], b[..., :2])
+    around = torch.maximum(a[..., 2:], b[..., 2:]) - torch.minimum(a[..., :2], b[..., :2])
+    overlap, hull = _area(shared.clamp(min=0)), _area(around)
+    union = _area(first[..., 2:]) + _area(second[..., 2:]) - overlap
+    return overlap / union.clamp(min=1e-9) - (hull - union) / hull.clamp(min=1e-9)
+
+
+def _area(sides: Tensor) -> Tensor:
+    return sides[..., 0] * sides[..., 1]

@@ -108,6 +108,7 @@ class Decoder(nn.Module):
         else:
             self.query_embed = nn.Embedding(queries, 4)
         self.class_embed = nn.Linear(width, classes + no_object_class)
+        nn.init.constant_(self.class_embed.bias, -4.6)  # 1%, so that focal loss starts calmly
         self.label_enc = nn.Embedding(classes, width)
         self.mask_embed = Mlp([width, width, width, mask_width])
         self.decoder_norm = nn.LayerNorm(width)

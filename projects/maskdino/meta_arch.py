@@ -9,13 +9,16 @@ from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, Backbone, build_backbone
-from detectron2.structures import Boxes, ImageList, Instances
+from detectron2.structures import BitMasks, Boxes, ImageList, Instances
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import default_collate
 
 from token_adapter.d2.config import PRECISIONS, require_choice
 from token_adapter.d2.hook import attach
 from token_adapter.errors import InputError
 from token_adapter.ops.linear import set_precision
+from token_adapter.projects.maskdino.boxes import from_corners
 from token_adapter.projects.maskdino.decoder import BOX_STYLES, Decoder
 from token_adapter.projects.maskdino.masks import Masks
 from token_adapter.projects.maskdino.network import Head, Network
@@ -23,6 +26,8 @@ from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 from token_adapter.projects.maskdino.postprocess import Postprocessor
 from token_adapter.projects.maskdino.resnet import BLOCKS_PER_STAGE, ResNet
 from token_adapter.projects.maskdino.swin import Swin
+from token_adapter.projects.maskdino.training.criterion import DENOISING_MODES, Criterion, Recipe
+from token_adapter.projects.maskdino.training.losses import PointSampling, Target, Weights
 
 
 class _Described(Backbone):
@@ -83,6 +88,16 @@ class TokenAdapterMaskDINO(nn.Module):
         self.postprocessor = _build_postprocessor(cfg)
         shapes = self.backbone.output_shape()
         self.sem_seg_head = _build_head(cfg, shapes)
+        self.criterion = Criterion(
+            cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES, _build_recipe(cfg), dino.NO_OBJECT_WEIGHT
+        )
+        self.boxed_classes = _thing_classes(cfg) if dino.PANO_BOX_LOSS else None
+        self.freeze_at = cfg.MODEL.BACKBONE.FREEZE_AT
+        for module in self._frozen():
+            module.requires_grad_(False)
+        if self.freeze_at:  # an absolute position embedding goes with the stem
+            for parameter in self.backbone.parameters(recurse=False):
+                parameter.requires_grad_(False)
         self.instance_on = dino.TEST.INSTANCE_ON
         self.panoptic_on = dino.TEST.PANOPTIC_ON
         self.semantic_on = dino.TEST.SEMANTIC_ON
@@ -98,12 +113,52 @@ class TokenAdapterMaskDINO(nn.Module):
     def device(self) -> torch.device:
         return self.pixel_mean.device
 
+    def train(self, mode: bool = True) -> TokenAdapterMaskDINO:
+        super().train(mode)
+        for module in self._frozen():
+            module.eval()
+        return self
+
+    def _frozen(self) -> list[nn.Module]:
+        parts = self.backbone.parts()[: self.freeze_at] if self.freeze_at else []
+        return [module for part in parts for module in part]
+
+    def _losses(self, batched_inputs: list[dict[str, Any]], images: Tensor) -> dict[str, Tensor]:
+        if "features" in batched_inputs[0]:  # from the feature cache, channels last
+            stored = default_collate([item["features"] for item in batched_inputs])
+            features = {k: v.to(self.device).float().permute(0, 3, 1, 2) for k, v in stored.items()}
+        else:
+            trains = any(parameter.requires_grad for parameter in self.backbone.parameters())
+            with torch.set_grad_enabled(trains and torch.is_grad_enabled()):
+                features = self.backbone(images)
+        targets = [self._target(item["instances"], images) for item in batched_inputs]
+        head = self.sem_seg_head
+        return self.criterion(head.predictor, head.pixel_decoder(features), targets)
+
+    def _target(self, instances: Instances, images: Tensor) -> Target:
+        instances, (height, width) = instances.to(self.device), images.shape[2:]
+        classes, corners = instances.gt_classes, instances.gt_boxes.tensor
+        masks = instances.gt_masks
+        masks = masks.tensor if isinstance(masks, BitMasks) else masks
+        has_box = torch.ones_like(classes, dtype=torch.bool)
+        if self.boxed_classes is not None:
+            has_box = torch.isin(classes, classes.new_tensor(sorted(self.boxed_classes)))
+        return Target(
+            classes,
+            from_corners(corners / corners.new_tensor([width, height, width, height])),
+            F.pad(masks, (0, width - masks.shape[2], 0, height - masks.shape[1])),
+            has_box,
+        )
+
     def network(self) -> Network:
         """Return the model without its pre- and post-processing. The weights are shared."""
         return Network(self.backbone, self.sem_seg_head)
 
     def forward(self, batched_inputs: list[dict[str, Any]]) -> Any:
+        """Return one result per image or, in training, the losses."""
         images = self.preprocess(batched_inputs)
+        if self.training:
+            return self._losses(batched_inputs, images.tensor)
         with torch.no_grad():
             prediction, features = self.sem_seg_head(self.backbone(images.tensor))
             padded = tuple(images.tensor.shape[2:])
@@ -180,6 +235,24 @@ def _build_head(cfg: CfgNode, shapes: dict[str, ShapeSpec]) -> Head:
         no_object_class=_has_no_object_class(cfg),
     )
     return Head(pixel_decoder, decoder)
+
+
+def _build_recipe(cfg: CfgNode) -> Recipe:
+    dino = cfg.MODEL.MaskDINO
+    require_choice(cfg, "MODEL.MaskDINO.DN", DENOISING_MODES)
+    terms = "CLASS", "BOX", "GIOU", "MASK", "DICE"
+    return Recipe(
+        weights=Weights(*(dino[f"{term}_WEIGHT"] for term in terms)),
+        costs=Weights(*(dino[f"COST_{term}_WEIGHT"] for term in terms)),
+        points=PointSampling(
+            dino.TRAIN_NUM_POINTS, dino.OVERSAMPLE_RATIO, dino.IMPORTANCE_SAMPLE_RATIO
+        ),
+        deep_supervision=dino.DEEP_SUPERVISION,
+        supervise_first_queries=dino.INITIAL_PRED,
+        denoising=dino.DN,
+        denoising_queries=dino.DN_NUM,
+        denoising_noise=dino.DN_NOISE_SCALE,
+    )
 
 
 def _has_no_object_class(cfg: CfgNode) -> bool:

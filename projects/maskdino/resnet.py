@@ -76,6 +76,10 @@ class ResNet(nn.Module):
                 source = target
             self.add_module(name, stage)
 
+    def parts(self) -> list[list[nn.Module]]:
+        """Return the stem and each stage, for freezing."""
+        return [[part] for part in self.children()]
+
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """Map normalised (B, 3, H, W) to `res2` ... `res5`, each (B, C, h, w), channels last."""
         x = self.stem(images.contiguous(memory_format=torch.channels_last))

@@ -106,6 +106,11 @@ class Swin(nn.Module):
         for index, width in enumerate(self.channels.values()):
             self.add_module(f"norm{index}", nn.LayerNorm(width))
 
+    def parts(self) -> list[list[nn.Module]]:
+        """Return the stem and each stage, for freezing."""
+        stages = [[stage, getattr(self, f"norm{i}")] for i, stage in enumerate(self.layers)]
+        return [[self.patch_embed], *stages]
+
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """Map normalised (B, 3, H, W) to `res2` ... `res5`, each (B, C, h, w), channels last."""
         grid = self.patch_embed(images)

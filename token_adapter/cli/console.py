@@ -24,7 +24,7 @@ def short_errors() -> Iterator[None]:
     """End with one line and a non-zero status on faults that are not the program's."""
     try:
         yield
-    except (InputError, OSError, ModuleNotFoundError) as error:
+    except (InputError, OSError, FloatingPointError, ModuleNotFoundError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

@@ -10,10 +10,13 @@ from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.engine import default_argument_parser
+from detectron2.utils import comm
+from torch import nn
 
 from token_adapter.cli.console import headline_metrics, logging_to, print_table, short_errors
 from token_adapter.d2 import load_config, load_model
 from token_adapter.d2.evaluation import Evaluation
+from token_adapter.d2.training.trainer import Trainer
 from token_adapter.errors import InputError
 from token_adapter.files import write_json, write_text
 
@@ -29,22 +32,45 @@ def main(argv: Sequence[str] | None = None) -> None:
 def run(args: argparse.Namespace) -> None:
     if not args.config_file:
         raise InputError("name a config with --config-file")
-    if not args.eval_only:
-        raise InputError("training is not available: pass --eval-only")
     cfg = load_config(args.config_file, args.opts)
-    with logging_to(Path(cfg.OUTPUT_DIR, "log.txt")):
-        logger.info("Config:\n%s", cfg.dump())
-        evaluate(cfg)
-
-
-def evaluate(cfg: CfgNode) -> None:
-    """Score every test set, write `results.json` and print the table."""
-    if not cfg.DATASETS.TEST:
-        raise InputError("DATASETS.TEST is empty")
     output = Path(cfg.OUTPUT_DIR)
-    evaluations = [Evaluation(cfg, name, output / "inference" / name) for name in cfg.DATASETS.TEST]
-    model = load_model(cfg)
-    results = [evaluation.run(model) for evaluation in evaluations]
+    with logging_to(output / "log.txt"):
+        logger.info("Config:\n%s", cfg.dump())
+        if args.eval_only and not cfg.DATASETS.TEST:
+            raise InputError("DATASETS.TEST is empty")
+        folder = output / "inference"
+        evaluations = [Evaluation(cfg, name, folder / name) for name in cfg.DATASETS.TEST]
+        if not args.eval_only:
+            _train(cfg, evaluations, args.resume)
+        if (args.resume or not args.eval_only) and (output / "last_checkpoint").exists():
+            cfg.MODEL.WEIGHTS = str(output / (output / "last_checkpoint").read_text().strip())
+        if evaluations:
+            model = load_model(cfg)
+            _report(cfg, [evaluation.run(model) for evaluation in evaluations])
+
+
+def _train(cfg: CfgNode, evaluations: list[Evaluation], resume: bool) -> None:
+    def evaluate(model: nn.Module) -> dict[str, float]:
+        return {
+            f"{evaluation.dataset}/{name}": value
+            for evaluation in evaluations
+            for name, value in headline_metrics(evaluation.run(model)).items()
+        }
+
+    output = Path(cfg.OUTPUT_DIR)
+    if not resume and (output / "last_checkpoint").exists():
+        raise InputError(f"{output} holds an earlier run: pass --resume, or set another OUTPUT_DIR")
+    trainer = Trainer(cfg, evaluate)
+    trainer.resume_or_load(resume)
+    write_text(output / "config.yaml", cfg.dump())
+    if trainer.start_iter < trainer.max_iter:
+        trainer.train()
+    comm.synchronize()
+
+
+def _report(cfg: CfgNode, results: list[dict[str, Any]]) -> None:
+    """Write `results.json` and print the table."""
+    output = Path(cfg.OUTPUT_DIR)
     first, *others = results
     write_text(output / "config.yaml", cfg.dump())
     write_json(output / "results.json", {**first, "more_datasets": others} if others else first)

@@ -10,10 +10,15 @@ if find_spec("detectron2") is None:
         name="detectron2",
     )
 
+from detectron2.utils.file_io import PathManager
+
 from token_adapter.d2.config import add_token_adapter_config, load_config
 from token_adapter.d2.hook import attach
 from token_adapter.d2.models import load_model
+from token_adapter.d2.sample_data import register_sample
 
 import_module("token_adapter.projects.maskdino.meta_arch")  # fills Detectron2's registries
+register_sample()
+PathManager.set_logging(False)  # iopath's telemetry fails with a traceback
 
 __all__ = ["add_token_adapter_config", "attach", "load_config", "load_model"]

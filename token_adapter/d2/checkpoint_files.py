@@ -15,7 +15,10 @@ import torch
 from detectron2.utils.file_io import PathManager
 from torch import Tensor
 
+from token_adapter.d2.config import PACKAGE
 from token_adapter.errors import InputError
+
+PACKAGED = "token-adapter://"  # files beside the packaged configs
 
 # What pickles of numpy scalars and arrays refer to, under the names of numpy 1 and of numpy 2.
 _NUMPY: dict[str, Any] = {"numpy.ndarray": np.ndarray, "numpy.dtype": np.dtype}
@@ -44,21 +47,22 @@ def _load_storage(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
-def locate(source: str) -> Path:
+def locate(source: str, key: str = "MODEL.WEIGHTS") -> Path:
     """Return the file that `source` names, downloading a URL into Detectron2's cache once."""
     if not source:
-        raise InputError("MODEL.WEIGHTS is empty: name a checkpoint file or URL")
+        raise InputError(f"{key} is empty: name a checkpoint file or URL")
+    if source.startswith(PACKAGED):
+        source = str(PACKAGE / "configs" / source.removeprefix(PACKAGED))
     if "://" not in source:
         path = Path(source).expanduser()
         if not path.is_file():
-            raise InputError(f"MODEL.WEIGHTS: no such file: {source}")
+            raise InputError(f"{key}: no such file: {source}")
         return path
-    PathManager.set_logging(False)  # iopath's telemetry prints a traceback
     try:
         return Path(PathManager.get_local_path(source))
     except OSError as error:
         raise InputError(
-            f"cannot download {source} ({error}). Fetch it another way and set MODEL.WEIGHTS to it"
+            f"cannot download {source} ({error}). Fetch it another way and set {key} to it"
         ) from error
 
 

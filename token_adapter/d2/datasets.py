@@ -13,9 +13,9 @@ from detectron2.data.build import build_detection_test_loader
 from numpy.typing import NDArray
 from PIL import Image
 
+from token_adapter.d2.coco_format import Record
 from token_adapter.errors import InputError
-
-Record = dict[str, Any]
+from token_adapter.panoptic_png import read_segment_ids
 
 _FILE_KEYS = ("file_name", "pan_seg_file_name", "sem_seg_file_name")
 _WHERE = "Datasets are read from $DETECTRON2_DATASETS, or else from ./datasets"
@@ -27,14 +27,12 @@ def load_records(name: str, limit: int = 0) -> list[Record]:
         raise InputError(f"no dataset is registered as {name!r}")
     if limit < 0:
         raise InputError(f"TEST.MAX_IMAGES must be 0 (all) or more, got {limit}")
-    metadata = MetadataCatalog.get(name)
-    for key in ("panoptic_json", "json_file", "image_root", "panoptic_root", "sem_seg_root"):
-        if metadata.get(key) and not Path(metadata.get(key)).exists():
-            raise InputError(f"the dataset {name} needs {metadata.get(key)}. {_WHERE}")
     try:
         records = DatasetCatalog.get(name)[: limit or None]
-    except (AssertionError, KeyError, json.JSONDecodeError) as error:
+    except (OSError, AssertionError, KeyError, json.JSONDecodeError) as error:
+        _check_locations(name)
         raise InputError(f"cannot load the dataset {name}: {error!r}") from error
+    _check_locations(name)
     if not records:
         raise InputError(f"the dataset {name} has no images")
     files = (record[key] for record in records for key in _FILE_KEYS if key in record)
@@ -42,6 +40,29 @@ def load_records(name: str, limit: int = 0) -> list[Record]:
     if absent:
         raise InputError(f"the dataset {name} lacks {len(absent)} files, such as {absent[0]}")
     return records
+
+
+def _check_locations(name: str) -> None:
+    metadata = MetadataCatalog.get(name)
+    for key in ("panoptic_json", "json_file", "image_root", "panoptic_root", "sem_seg_root"):
+        if metadata.get(key) and not Path(metadata.get(key)).exists():
+            raise InputError(f"the dataset {name} needs {metadata.get(key)}. {_WHERE}")
+
+
+def check_class_count(cfg: CfgNode, name: str) -> None:
+    metadata, predicted = MetadataCatalog.get(name), cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES
+    stuff = metadata.get("stuff_classes")
+    classes = len(stuff or metadata.thing_classes)
+    if cfg.MODEL.MaskDINO.TEST.PANOPTIC_ON and not stuff:
+        # A panoptic model can be scored on instances alone.
+        predicted = len(
+            MetadataCatalog.get(cfg.DATASETS.TRAIN[0]).thing_dataset_id_to_contiguous_id
+        )
+    if predicted != classes:
+        raise InputError(
+            f"the model has {predicted} classes (MODEL.SEM_SEG_HEAD.NUM_CLASSES), "
+            f"but the dataset {name} has {classes}"
+        )
 
 
 def build_test_loader(cfg: CfgNode, records: list[Record]) -> Any:
@@ -52,18 +73,6 @@ def build_test_loader(cfg: CfgNode, records: list[Record]) -> Any:
     return build_detection_test_loader(
         inputs, mapper=DatasetMapper(cfg, is_train=False), num_workers=workers
     )
-
-
-def read_segment_ids(path: str | Path) -> NDArray[np.int32]:
-    """Decode one of COCO's panoptic images to (H, W)."""
-    with Image.open(path) as image:
-        colours = np.asarray(image.convert("RGB"), dtype=np.int32)
-    return colours[..., 0] + (colours[..., 1] << 8) + (colours[..., 2] << 16)
-
-
-def segment_id_image(ids: NDArray[np.integer]) -> Image.Image:
-    """Encode segment ids (H, W) as COCO's panoptic images do."""
-    return Image.fromarray(np.stack([ids, ids >> 8, ids >> 16], axis=2).astype(np.uint8))
 
 
 def read_semantic_labels(record: Record, ignore: int) -> NDArray[np.int64]:

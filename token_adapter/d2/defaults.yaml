@@ -1,6 +1,8 @@
 # The keys that Token Adapter adds. docs/config.md describes them.
 MODEL:
   PRECISION: fp32
+  BACKBONE:
+    WEIGHTS: ""
   TOKEN_ADAPTER:
     METHOD: paper
     STAGE: 3
@@ -14,3 +16,5 @@ MODEL:
     MORE_SPANS: []
 TEST:
   MAX_IMAGES: 0
+DATALOADER:
+  CACHE_FEATURES: false

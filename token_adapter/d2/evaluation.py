@@ -15,7 +15,8 @@ from detectron2.utils import comm
 from torch import nn
 from tqdm import tqdm
 
-from token_adapter.d2.datasets import Record, build_test_loader, load_records
+from token_adapter.d2.coco_format import Record
+from token_adapter.d2.datasets import build_test_loader, check_class_count, load_records
 from token_adapter.d2.evaluators import InstanceEvaluator, PanopticEvaluator, SemanticEvaluator
 from token_adapter.d2.hook import describe_reduction
 from token_adapter.errors import InputError
@@ -32,6 +33,7 @@ class Evaluation:
         """Predictions are saved in `folder`, if there is one."""
         self.cfg, self.dataset = cfg, dataset
         self.records = load_records(dataset, cfg.TEST.MAX_IMAGES)
+        check_class_count(cfg, dataset)
         self.evaluators = _build_evaluators(cfg, dataset, self.records, folder)
 
     def run(self, model: nn.Module) -> dict[str, Any]:
@@ -77,12 +79,4 @@ def _build_evaluators(
         evaluators.append(SemanticEvaluator(dataset, records))
     if not evaluators:
         raise InputError(f"the dataset {dataset} has no labels for what this model predicts")
-
-    # A panoptic model drops its stuff classes when it is scored on instances alone.
-    classes = len(metadata.get("stuff_classes") or metadata.thing_classes)
-    predicted = cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES
-    if predicted != classes and not (
-        outputs.PANOPTIC_ON and not is_panoptic and predicted > classes
-    ):
-        raise InputError(f"the model has {predicted} classes, but {dataset} has {classes}")
     return evaluators

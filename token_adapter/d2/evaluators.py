@@ -19,9 +19,11 @@ from detectron2.evaluation import COCOEvaluator, COCOPanopticEvaluator, DatasetE
 from detectron2.utils import comm
 from hotcoco.panoptic import PanopticEval
 
-from token_adapter.d2.datasets import Record, read_semantic_labels, segment_id_image
+from token_adapter.d2.coco_format import Record
+from token_adapter.d2.datasets import read_semantic_labels
 from token_adapter.errors import InputError
 from token_adapter.files import write_json
+from token_adapter.panoptic_png import segment_id_image
 
 Metrics = dict[str, dict[str, float]]
 

@@ -2,23 +2,65 @@
 
 from __future__ import annotations
 
+import logging
+import re
+
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, build_model
-from torch import nn
+from torch import Tensor, nn
 
 from token_adapter.d2.checkpoint_files import locate, read_checkpoint
 from token_adapter.d2.hook import attach
+from token_adapter.d2.pretrained import official_backbone_names, read_backbone_weights
 from token_adapter.d2.weights import load_weights
 from token_adapter.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 def load_model(cfg: CfgNode) -> nn.Module:
     """Return the model in eval mode, with checked weights and the adapter on."""
     model = build_untrained(cfg)
     path = locate(cfg.MODEL.WEIGHTS)
-    load_weights(model, read_checkpoint(path)["model"], str(path))
+    load_weights(model, _pretrained_backbone(cfg) | read_checkpoint(path)["model"], str(path))
     return model
+
+
+def load_starting_weights(model: nn.Module, cfg: CfgNode) -> None:
+    """Load what training starts from: a whole model, a backbone, or nothing.
+
+    A checkpoint for other classes is accepted, and its class layers stay as initialised.
+    """
+    weights, source = _pretrained_backbone(cfg), cfg.MODEL.WEIGHTS or cfg.MODEL.BACKBONE.WEIGHTS
+    if cfg.MODEL.WEIGHTS:
+        stored = read_checkpoint(locate(cfg.MODEL.WEIGHTS))["model"]
+        weights |= stored if _has_head(stored) else _in_backbone(official_backbone_names(stored))
+    if not weights:
+        logger.warning("no weights are named, so training starts from random ones")
+        return
+    own = model.state_dict()
+    if _has_head(weights):
+        classes = [key for key in own if re.search("class_embed|label_enc|empty_weight", key)]
+        fresh = [key for key in classes if key in weights and weights[key].shape != own[key].shape]
+        if fresh:
+            logger.warning("%s has other classes; re-initialised %s", source, ", ".join(fresh))
+    else:
+        fresh = [key for key in own if not key.startswith("backbone.")]
+    load_weights(model, weights | {key: own[key] for key in fresh}, source)
+
+
+def _pretrained_backbone(cfg: CfgNode) -> dict[str, Tensor]:
+    source = cfg.MODEL.BACKBONE.WEIGHTS
+    return _in_backbone(read_backbone_weights(source)) if source else {}
+
+
+def _in_backbone(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"backbone.{key}": tensor for key, tensor in weights.items()}
+
+
+def _has_head(weights: dict[str, Tensor]) -> bool:
+    return any(key.startswith("sem_seg_head.") for key in weights)
 
 
 def build_untrained(cfg: CfgNode) -> nn.Module:

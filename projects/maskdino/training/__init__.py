@@ -1,0 +1,1 @@
+"""MaskDINO's training objective."""

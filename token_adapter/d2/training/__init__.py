@@ -1,0 +1,1 @@
+"""Training on Detectron2's trainer."""

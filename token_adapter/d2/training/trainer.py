@@ -1,0 +1,160 @@
+"""Detectron2's trainer, with MaskDINO's data, optimiser and starting weights."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import build_detection_train_loader
+from detectron2.data.samplers import TrainingSampler
+from detectron2.engine import DefaultTrainer, HookBase, hooks
+from detectron2.utils import comm
+from detectron2.utils.env import seed_all_rng
+from detectron2.utils.events import CommonMetricPrinter, JSONWriter
+from torch import nn
+from tqdm import tqdm
+
+from token_adapter.d2.coco_format import Record
+from token_adapter.d2.config import require_choice, with_overrides
+from token_adapter.d2.datasets import check_class_count, load_records
+from token_adapter.d2.models import build_untrained, load_starting_weights
+from token_adapter.d2.training.checkpointer import Checkpointer
+from token_adapter.d2.training.feature_cache import CachedFeatures
+from token_adapter.d2.training.mapper import large_scale_jitter
+from token_adapter.d2.training.optimizer import build_optimizer
+from token_adapter.errors import InputError
+
+WRITE_PERIOD = 20
+
+
+class Trainer(DefaultTrainer):
+    def __init__(self, cfg: CfgNode, evaluate: Callable[[nn.Module], Any] | None = None) -> None:
+        """`evaluate` is called every `TEST.EVAL_PERIOD` steps, and returns metrics to log."""
+        _check(cfg)
+        self._records = _training_records(cfg)
+        self._evaluate = evaluate
+        self._seed(cfg, 0)
+        # Weights train in float32. Mixed precision is SOLVER.AMP's job, on GPUs.
+        self.network = build_untrained(with_overrides(cfg, {"MODEL.PRECISION": "fp32"})).train()
+        if cfg.MODEL.RESNETS.NORM == "SyncBN" and comm.get_world_size() > 1:
+            nn.SyncBatchNorm.convert_sync_batchnorm(self.network)
+        amp = cfg.SOLVER.AMP.ENABLED and cfg.MODEL.DEVICE != "cpu"
+        super().__init__(with_overrides(cfg, {"SOLVER.AMP.ENABLED": amp}))
+
+    def resume_or_load(self, resume: bool = True) -> None:
+        if resume and self.checkpointer.has_checkpoint():
+            self.checkpointer.resume()
+            self.start_iter = self.iter + 1
+        else:
+            load_starting_weights(self.network, self.cfg)
+
+    def build_model(self, cfg: CfgNode) -> nn.Module:
+        return self.network
+
+    def build_optimizer(self, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
+        return build_optimizer(cfg, model)
+
+    def build_train_loader(self, cfg: CfgNode) -> Any:
+        return _Loader(self)
+
+    def build_hooks(self) -> list[HookBase | None]:
+        cfg, is_main = self.cfg, comm.is_main_process()
+        self.checkpointer = Checkpointer(self.network, cfg.OUTPUT_DIR, trainer=weakref.proxy(self))
+        period = cfg.SOLVER.CHECKPOINT_PERIOD
+        return [
+            hooks.IterationTimer(),
+            hooks.LRScheduler(),
+            hooks.PeriodicCheckpointer(self.checkpointer, period) if is_main else None,
+            hooks.CallbackHook(after_step=Trainer._evaluate_if_due),
+            hooks.PeriodicWriter(self.build_writers(), WRITE_PERIOD) if is_main else None,
+            _ProgressBar() if is_main else None,
+        ]
+
+    def build_writers(self) -> list[Any]:
+        metrics = Path(self.cfg.OUTPUT_DIR, "metrics.json")
+        metrics.parent.mkdir(parents=True, exist_ok=True)
+        return [CommonMetricPrinter(self.max_iter), JSONWriter(str(metrics))]
+
+    def batches(self) -> Any:
+        """Start the data, seeded by the first step so that a resumed run sees new batches."""
+        cfg = self.cfg
+        self._seed(cfg, self.start_iter)
+        if cfg.DATALOADER.CACHE_FEATURES:
+            return CachedFeatures(cfg, self._records, self.network)
+        return build_detection_train_loader(
+            self._records,
+            mapper=large_scale_jitter(cfg),
+            sampler=TrainingSampler(len(self._records)),
+            total_batch_size=cfg.SOLVER.IMS_PER_BATCH,
+            aspect_ratio_grouping=False,
+            num_workers=cfg.DATALOADER.NUM_WORKERS,
+        )
+
+    def _evaluate_if_due(self) -> None:
+        period, done = self.cfg.TEST.EVAL_PERIOD, self.iter + 1
+        if self._evaluate and period > 0 and done % period == 0 and done < self.max_iter:
+            self.storage.put_scalars(**self._evaluate(self.network), smoothing_hint=False)
+
+    @staticmethod
+    def _seed(cfg: CfgNode, step: int) -> None:
+        offset = step * comm.get_world_size() + comm.get_rank()
+        seed_all_rng(None if cfg.SEED < 0 else cfg.SEED + offset)
+
+
+class _Loader:
+    """Starts the trainer's data at the first step, when weights and iteration are restored."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = weakref.proxy(trainer)
+
+    def __iter__(self) -> Any:
+        yield from self._trainer.batches()
+
+
+class _ProgressBar(HookBase):
+    def before_train(self) -> None:
+        trainer = self.trainer
+        self._bar = tqdm(desc="training", total=trainer.max_iter, initial=trainer.start_iter)
+
+    def after_step(self) -> None:
+        loss = self.trainer.storage.history("total_loss").median(WRITE_PERIOD)
+        self._bar.set_postfix(loss=f"{loss:.2f}", refresh=False)
+        self._bar.update()
+
+    def after_train(self) -> None:
+        self._bar.close()
+
+
+def _check(cfg: CfgNode) -> None:
+    require_choice(cfg, "MODEL.META_ARCHITECTURE", ["TokenAdapterMaskDINO"])
+    require_choice(cfg, "INPUT.DATASET_MAPPER_NAME", ["coco_instance_lsj", "coco_panoptic_lsj"])
+    require_choice(cfg, "DATALOADER.SAMPLER_TRAIN", ["TrainingSampler"])
+    require_choice(cfg, "MODEL.MaskDINO.SEMANTIC_CE_LOSS", [False])
+    require_choice(cfg, "MODEL.MaskDINO.BOX_LOSS", [True])
+    require_choice(cfg, "MODEL.SWIN.DROP_RATE", [0])
+    require_choice(cfg, "MODEL.SWIN.ATTN_DROP_RATE", [0])
+    require_choice(cfg, "MODEL.BACKBONE.FREEZE_AT", range(6))
+    if cfg.DATALOADER.CACHE_FEATURES and cfg.MODEL.BACKBONE.FREEZE_AT < 5:
+        raise InputError("DATALOADER.CACHE_FEATURES needs a frozen backbone: BACKBONE.FREEZE_AT 5")
+    if cfg.SOLVER.IMS_PER_BATCH % comm.get_world_size():
+        raise InputError(f"SOLVER.IMS_PER_BATCH must divide by {comm.get_world_size()} processes")
+
+
+def _training_records(cfg: CfgNode) -> list[Record]:
+    records = []
+    for name in cfg.DATASETS.TRAIN:
+        records += load_records(name)
+        check_class_count(cfg, name)
+    if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
+        records = [r for r in records if any(not s.get("iscrowd") for s in _segments(r))]
+    if not records:
+        raise InputError("DATASETS.TRAIN has no labelled images")
+    return records
+
+
+def _segments(record: Record) -> list[Record]:
+    return record.get("segments_info") or record.get("annotations", [])

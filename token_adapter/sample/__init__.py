@@ -1,0 +1,1 @@
+"""A synthetic dataset with exact labels, for a first run without COCO."""
