@@ -3,7 +3,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import TINY_YAML, shake
 from hypothesis import settings
+
+from token_adapter.d2.coco_format import register_coco_format
+from token_adapter.d2.config import find_config, load_config
+from token_adapter.d2.models import build_untrained
+from token_adapter.d2.sample_data import scene_files
+from token_adapter.sample.dataset import CATEGORIES, write_scenes
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -20,3 +27,25 @@ def test_data():
     if not folder:
         pytest.skip("set TOKEN_ADAPTER_TEST_DATA to the folder of reference outputs and photos")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """Five sample scenes, registered as `tiny_scenes`."""
+    folder = tmp_path_factory.mktemp("data") / "scenes"
+    write_scenes(folder, seed=7, count=5)
+    register_coco_format("tiny_scenes", scene_files(folder), CATEGORIES)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_config(scenes, tmp_path_factory):
+    """The YAML file of a tiny panoptic MaskDINO, with random weights beside it."""
+    path = tmp_path_factory.mktemp("tiny") / "tiny.yaml"
+    weights = path.with_suffix(".pth")
+    path.write_text(TINY_YAML.format(base=find_config("sample/panoptic"), weights=weights))
+    torch.manual_seed(0)
+    model = shake(build_untrained(load_config(path)))
+    model.sem_seg_head.predictor.class_embed.bias.data.fill_(-2)
+    torch.save({"model": model.state_dict()}, weights)
+    return path

@@ -1,0 +1,46 @@
+"""Small models and datasets that the tests share."""
+
+import torch
+
+from token_adapter.projects.maskdino.swin import Swin
+
+TINY_YAML = """
+_BASE_: {base}
+MODEL:
+  WEIGHTS: {weights}
+  DEVICE: cpu
+  BACKBONE: {{WEIGHTS: ""}}
+  SWIN: {{EMBED_DIM: 16, DEPTHS: [2, 2, 4, 2], NUM_HEADS: [1, 2, 2, 4], WINDOW_SIZE: 4}}
+  SEM_SEG_HEAD: {{CONVS_DIM: 32, MASK_DIM: 32, DIM_FEEDFORWARD: 64, TRANSFORMER_ENC_LAYERS: 1}}
+  MaskDINO:
+    HIDDEN_DIM: 32
+    NHEADS: 2
+    DIM_FEEDFORWARD: 64
+    DEC_LAYERS: 2
+    NUM_OBJECT_QUERIES: 20
+    DN_NUM: 12
+    TRAIN_NUM_POINTS: 256
+DATASETS: {{TRAIN: [tiny_scenes], TEST: [tiny_scenes]}}
+DATALOADER: {{NUM_WORKERS: 0}}
+INPUT: {{MIN_SIZE_TEST: 96, IMAGE_SIZE: 96}}
+SOLVER: {{IMS_PER_BATCH: 2, WARMUP_ITERS: 0}}
+TEST: {{DETECTIONS_PER_IMAGE: 20}}
+SEED: 0
+"""
+
+
+def shake(module, spread=0.2):
+    """Move every parameter off its initial value, so that no zero or one hides a fault."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            scale = spread if parameter.dim() == 1 else parameter[0].numel() ** -0.5
+            parameter.add_(scale * torch.randn_like(parameter))
+    return module.eval()
+
+
+def small_swin(window=4, **options):
+    return shake(Swin(8, (2, 2, 4, 2), (1, 2, 2, 4), window, **options))
+
+
+def close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)

@@ -1,0 +1,119 @@
+import copy
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+from helpers import close, small_swin
+from torch import nn
+
+import token_adapter
+from token_adapter import InputError, UnsupportedModelError, patching
+from token_adapter.settings import METHODS
+
+EVERY_STAGE = {
+    "stage": 3,
+    "l_m": 4,
+    "more_spans": [{"stage": stage, "l_m": 2} for stage in (1, 2, 4)],
+}
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def images():
+    pictures = torch.randn(2, 3, 75, 106)
+    pictures[:, :, 40:] = 0  # equal tokens, as the padding of a batch makes
+    return pictures
+
+
+def test_no_blocks_is_the_unreduced_model(images):
+    model = small_swin()
+    expected = model(images)
+    close(token_adapter.apply(model, l_b=2, l_m=0)(images), expected, 0)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_ratio_zero_through_the_reduced_path_is_the_unreduced_model(images, method):
+    model = small_swin()
+    expected = model(images)
+    token_adapter.apply(model, method, r=(0, 0), **EVERY_STAGE)
+    with mock.patch.object(patching, "run_span", wraps=patching.run_span) as run_span:
+        close(model(images), expected)
+    assert run_span.call_count == 4
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_image_is_reduced_on_its_own(method):
+    model, images = token_adapter.apply(small_swin(), method, l_m=4), torch.randn(3, 3, 100, 150)
+    close(model(images)["res5"], torch.cat([model(one[None])["res5"] for one in images]), 1e-3)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("size", [(32, 32), (8, 700), (64, 64)])
+def test_blank_and_tiny_images_give_finite_features(method, size):
+    model = token_adapter.apply(small_swin(), method, **EVERY_STAGE)
+    assert all(feature.isfinite().all() for feature in model(torch.zeros(1, 3, *size)).values())
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_gradients_reach_the_reduced_blocks_and_those_before(images, method):
+    model = token_adapter.apply(small_swin(drop_path_rate=0.01), method, l_b=1, l_m=2).train()
+    with torch.enable_grad():
+        sum(feature.square().mean() for feature in model(images).values()).backward()
+    assert all(p.grad.isfinite().all() and p.grad.any() for p in model.parameters())
+
+
+def test_applying_again_replaces_and_remove_restores(images):
+    model = small_swin()
+    keys, plain = list(model.state_dict()), model(images)
+    late = token_adapter.apply(copy.deepcopy(model), stage=4, l_m=2)(images)
+    token_adapter.apply(model, **EVERY_STAGE)
+    assert list(model.state_dict()) == keys
+    assert not torch.allclose(model(images)["res2"], plain["res2"], atol=0.01)
+    close(token_adapter.apply(model, stage=4, l_m=2)(images), late, 0)
+    close(token_adapter.remove(model)(images), plain, 0)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_is_reduced_and_uses_its_own_weights(images, duplicate):
+    model = token_adapter.apply(small_swin(), l_m=4)
+    expected, twin = model(images), duplicate(model)
+    for parameter in model.parameters():
+        parameter.zero_()
+    close(twin(images), expected, 0)
+
+
+@pytest.mark.parametrize(
+    "settings, cause",
+    [
+        ({"stage": 0}, "STAGE"),
+        ({"stage": 5}, "STAGE"),
+        ({"l_b": 2, "l_m": 3}, r"2 \+ 3, but stage 3 has 4"),
+        ({"l_b": -1}, "L_B"),
+        ({"l_m": 1.5}, "L_M"),
+        ({"r": (1, 0)}, "R_H"),
+        ({"r": (0, float("nan"))}, "R_W"),
+        ({"rp": (0.5, 1.1)}, "RP_W"),
+        ({"eject_threshold": 2}, "EJECT_THRESHOLD"),
+        ({"method": "tome"}, "METHOD"),
+        ({"l_m": 2, "more_spans": [{"l_b": 1}]}, "overlap"),
+        ({"more_spans": [{"blocks": 1}]}, "BLOCKS"),
+    ],
+)
+def test_bad_settings_are_named_and_change_nothing(images, settings, cause):
+    model = token_adapter.apply(small_swin(), l_m=1)
+    expected = model(images)
+    with pytest.raises(InputError, match=cause):
+        token_adapter.apply(model, **settings)
+    close(model(images), expected, 0)
+
+
+def test_a_model_without_transformer_blocks_is_refused():
+    with pytest.raises(UnsupportedModelError, match="Conv2d cannot be reduced"):
+        token_adapter.apply(nn.Conv2d(3, 3, 1), l_m=1)

@@ -1,0 +1,93 @@
+import pytest
+from detectron2.config import get_cfg
+
+from token_adapter import InputError
+from token_adapter.d2 import add_token_adapter_config, load_config
+from token_adapter.d2.config import PACKAGE
+from token_adapter.d2.hook import spans_from_config
+from token_adapter.settings import Span
+
+ADAPTER = "MODEL.TOKEN_ADAPTER"
+PUBLISHED = [
+    (1, 1, 1),
+    (1, 0, 2),
+    (2, 1, 1),
+    (2, 0, 2),
+    (3, 15, 3),
+    (3, 0, 18),
+    (4, 1, 1),
+    (4, 0, 2),
+]
+
+
+@pytest.mark.parametrize("task", ["instance", "panoptic"])
+@pytest.mark.parametrize("stage, l_b, l_m", PUBLISHED)
+def test_published_settings(task, stage, l_b, l_m):
+    cfg = load_config(f"coco/{task}/swin_large_stage{stage}_lb{l_b}_lm{l_m}")
+    assert spans_from_config(cfg) == [Span("paper", stage, l_b, l_m, (0.3, 0.3), (0.9, 1.0))]
+    assert task in cfg.MODEL.WEIGHTS
+
+
+@pytest.mark.parametrize("task", ["instance", "panoptic"])
+def test_our_swin_large_is_the_official_model(test_data, task):
+    ours = load_config(f"coco/{task}/swin_large")
+    official = load_config(test_data / f"reference/maskdino/swinl_{task}.yaml")
+    official.MODEL.SEM_SEG_HEAD.NUM_FEATURE_LEVELS = 3  # has no effect
+    for key in ("MaskDINO", "SWIN", "SEM_SEG_HEAD", "BACKBONE", "PIXEL_MEAN", "PIXEL_STD"):
+        assert ours.MODEL[key] == official.MODEL[key]
+    for key in ("INPUT", "DATASETS", "SOLVER"):
+        assert ours[key] == official[key]
+
+
+def test_values_are_read_as_people_write_them(tmp_path):
+    path = tmp_path / "config.yaml"
+    text = (
+        'MODEL:\n  MaskDINO: {INITIALIZE_BOX_TYPE: no}\n  TOKEN_ADAPTER:\n    STAGE: "2"  # étage\n'
+        "    METHOD: Paper\n    L_M: 1\n    R_W: 0\nSOLVER: {BASE_LR: 1e-4}\n"
+    )
+    path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    more = "[{STAGE: 3, L_B: 4, R_W: 0.5}]"
+    cfg = load_config(path, [f"{ADAPTER}.R_H", "0", f"{ADAPTER}.MORE_SPANS", more])
+    assert spans_from_config(cfg) == [
+        Span("paper", 2, 0, 1, (0, 0)),
+        Span("paper", 3, 4, 1, (0, 0.5)),
+    ]
+    assert cfg.MODEL.MaskDINO.INITIALIZE_BOX_TYPE == "no"
+    assert cfg.SOLVER.BASE_LR == 1e-4
+    path.write_text(cfg.dump())
+    assert load_config(path).dump() == cfg.dump()
+
+
+@pytest.mark.parametrize(
+    "overrides, cause",
+    [
+        ([f"{ADAPTER}.LM", "3"], f"did you mean {ADAPTER}.L_M"),
+        ([f"{ADAPTER}.L_M", "three"], "L_M must be a whole number"),
+        ([f"{ADAPTER}.L_M"], "pairs"),
+        ([f"{ADAPTER}.R_H", "1"], "R_H must be at least 0 and below 1"),
+        ([f"{ADAPTER}.MORE_SPANS", "[2]"], "a span must look like"),
+        (["MODEL.PRECISION", "int8"], "fp32 or bf16 or fp16"),
+    ],
+)
+def test_bad_overrides_are_named(overrides, cause):
+    with pytest.raises(InputError, match=cause):
+        load_config("coco/instance/swin_large", overrides)
+
+
+def test_the_official_size_list_is_read_but_no_code_runs(tmp_path):
+    path, marker = tmp_path / "config.yaml", tmp_path / "ran"
+    line = 'INPUT:\n  MIN_SIZE_TRAIN: !!python/object/apply:eval ["{}"]'
+    path.write_text(line.format("[int(x * 0.1 * 512) for x in range(5, 8)]"))
+    assert load_config(path).INPUT.MIN_SIZE_TRAIN == (256, 307, 358)
+    path.write_text(line.format(f"open('{marker}', 'w')"))
+    with pytest.raises(InputError, match="cannot run code"):
+        load_config(path)
+    assert not marker.exists()
+
+
+def test_detectron2s_own_merging_reads_our_configs():
+    cfg = get_cfg()
+    add_token_adapter_config(cfg)
+    cfg.merge_from_file(str(PACKAGE / "configs/coco/panoptic/swin_large_stage3_lb15_lm3.yaml"))
+    add_token_adapter_config(cfg)
+    assert (cfg.MODEL.TOKEN_ADAPTER.L_B, cfg.MODEL.SWIN.EMBED_DIM) == (15, 192)

@@ -1,0 +1,80 @@
+import math
+
+import pytest
+import torch
+from helpers import close, small_swin
+from torch import nn
+from torch.nn import functional as F
+
+from token_adapter.ops.deformable import Canvas, sample_grids, sample_then_project, stack_levels
+from token_adapter.ops.linear import in_pieces, linear, set_precision
+from token_adapter.projects.maskdino.masks import Masks
+
+
+@pytest.mark.parametrize(
+    "name, function", [("none", nn.Identity()), ("relu", F.relu), ("gelu", F.gelu)]
+)
+@torch.no_grad()
+def test_linear_equals_torch(name, function):
+    layer, x = nn.Linear(7, 5), 3 * torch.randn(2, 7, 9).transpose(1, 2)
+    close(linear(x, layer, name), function(layer(x)), 1e-5)
+
+
+@torch.no_grad()
+def test_pieces_cover_every_row():
+    a, b = torch.randn(2, 2, 23, 3)
+    close(in_pieces(torch.add, a, b, rows=8), a + b, 0)
+
+
+def test_the_tuned_backbone_equals_the_differentiable_one():
+    model, images = small_swin(), torch.randn(2, 3, 190, 230)
+    with torch.inference_mode():  # and what it caches must serve the pass with gradients
+        tuned = model(images)
+    plain = model(images)
+    plain["res5"].sum().backward()
+    close(tuned, plain)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@torch.no_grad()
+def test_half_precision_stays_close_with_float32_outputs(dtype):
+    model, images = small_swin(), torch.randn(1, 3, 64, 96)
+    expected = model(images)["res5"]
+    set_precision(model, dtype)
+    actual = model(images)["res5"]
+    assert actual.dtype == torch.float32
+    assert 0 < (actual - expected).norm() / expected.norm() < 0.1
+
+
+@pytest.mark.parametrize("sizes", [[(5, 7), (3, 4), (1, 1)], [(1, 2), (2, 9), (4, 18)]])
+@torch.no_grad()
+def test_every_deformable_sampler_equals_a_loop(sizes):
+    levels, heads, points = stack_levels(sizes), 2, 2
+    tokens, projection = torch.randn(2, sum(map(math.prod, sizes)), 8), nn.Linear(8, 8)
+    extent = torch.tensor(sizes).repeat_interleave(points, dim=0)
+    y, x = ((torch.rand(2, 6, heads, 6) * 1.8 - 0.4) * extent[:, axis] for axis in (0, 1))
+    x[0, 0], y[0, 1] = -1e4, 1e4
+    weights = torch.rand_like(x)
+    values = projection(tokens).unflatten(2, (heads, -1))
+
+    expected = torch.zeros(2, 6, heads, 4)
+    for index in torch.cartesian_prod(*map(torch.arange, x.shape)).tolist():
+        level, (image, query, head, _) = levels[index[3] // points], index
+        rows = (1 - (torch.arange(level.height) + 0.5 - y[tuple(index)]).abs()).clamp(min=0)
+        columns = (1 - (torch.arange(level.width) + 0.5 - x[tuple(index)]).abs()).clamp(min=0)
+        sample = torch.einsum("y,x,yxd->d", rows, columns, level.grid(values)[image, :, :, head])
+        expected[image, query, head] += weights[tuple(index)] * sample
+
+    close(sample_grids(values, levels, x, y, weights), expected.flatten(2))
+    close(sample_then_project(tokens, projection, levels, x, y, weights), expected.flatten(2))
+    close(Canvas(tokens, projection, levels, heads).sample(x, y, weights), expected.flatten(2))
+
+
+@pytest.mark.parametrize("output", [(37, 50), (700, 1500), (1, 3)])
+@torch.no_grad()
+def test_mask_bands_equal_resizing_twice(output):
+    masks = Masks(torch.randn(5, 4), torch.randn(16, 24, 4), (64, 96), (51, 90), output)
+    logits = torch.einsum("qc,hwc->qhw", masks.embeddings, masks.features)[None, [3, 1]]
+    padded = F.interpolate(logits, (64, 96), mode="bilinear")
+    expected = F.interpolate(padded[..., :51, :90], output, mode="bilinear")[0]
+    close(torch.cat([band for _, band in masks.bands(torch.tensor([3, 1]))], dim=1), expected)
