@@ -8,7 +8,8 @@ from helpers import close, small_swin
 from torch import nn
 
 import token_adapter
-from token_adapter import InputError, UnsupportedModelError, patching
+from token_adapter import InputError, UnsupportedModelError
+from token_adapter.hosts import swin
 from token_adapter.settings import METHODS
 
 EVERY_STAGE = {
@@ -42,7 +43,7 @@ def test_ratio_zero_through_the_reduced_path_is_the_unreduced_model(images, meth
     model = small_swin()
     expected = model(images)
     token_adapter.apply(model, method, r=(0, 0), **EVERY_STAGE)
-    with mock.patch.object(patching, "run_span", wraps=patching.run_span) as run_span:
+    with mock.patch.object(swin, "run_span", wraps=swin.run_span) as run_span:
         close(model(images), expected)
     assert run_span.call_count == 4
 

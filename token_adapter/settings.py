@@ -9,7 +9,7 @@ from typing import Any
 
 from token_adapter.errors import InputError
 
-METHODS = ("paper",)
+METHODS = ("paper", "lines", "adaptive")
 
 
 @dataclass(frozen=True)

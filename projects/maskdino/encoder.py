@@ -2,12 +2,28 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor, nn
 
+from token_adapter.hosts.modules import MergesQueries
+from token_adapter.ops.backend import reduction_work
 from token_adapter.ops.deformable import Level, Levels
 from token_adapter.ops.linear import in_pieces, linear
 from token_adapter.projects.maskdino.layers import DeformableAttention, sine_embedding
+from token_adapter.reduction.adaptive import adaptive_leaders
+from token_adapter.reduction.groups import Groups
+from token_adapter.reduction.neighbours import normalise
+from token_adapter.reduction.rows import take_rows
+
+GROUPING_RADIUS = 2  # a group samples around its mean position, so it has to stay compact
+
+
+class MergedQueries(NamedTuple):
+    groups: Groups
+    positions: Tensor  # (B, M, C)
+    centres: Tensor  # (B, M, 2)
 
 
 class EncoderLayer(nn.Module):
@@ -36,8 +52,28 @@ class EncoderLayer(nn.Module):
 
         return in_pieces(update, tokens, positions, centres, reuse=True)
 
+    def forward_merged(self, tokens: Tensor, queries: MergedQueries, levels: Levels) -> Tensor:
+        """Like `forward`, but sampling and the feed-forward run once per group.
 
-class DeformableEncoder(nn.Module):
+        The values keep their full size, and each token keeps its own residual stream and norms.
+        """
+        groups = queries.groups
+        attend = self.self_attn.bind(tokens, levels, int(groups.sizes.shape[1]))
+
+        def updates(means: Tensor, positions: Tensor, centres: Tensor) -> Tensor:
+            attended = self.dropout(attend(means + positions, centres))
+            return torch.cat([attended, self.feed_forward(self.norm1(means + attended))], dim=2)
+
+        shared = in_pieces(updates, groups.mean(tokens), queries.positions, queries.centres)
+
+        def update(tokens: Tensor, index: Tensor) -> Tensor:
+            attended, fed = take_rows(shared, index).chunk(2, dim=2)
+            return self.norm2(self.norm1(tokens + attended) + fed)
+
+        return in_pieces(update, tokens, groups.index, reuse=True)
+
+
+class DeformableEncoder(MergesQueries):
     def __init__(
         self, width: int, hidden: int, heads: int, levels: int, depth: int, dropout: float
     ) -> None:
@@ -53,9 +89,30 @@ class DeformableEncoder(nn.Module):
         positions = torch.cat([_positions(*pair) for pair in embedded]).expand_as(tokens)
         centres = torch.cat([cell_centres(level, tokens.device) for level in levels])
         centres = centres.expand(tokens.shape[0], -1, -1)
-        for layer in self.encoder.get_submodule("layers").children():
-            tokens = layer(tokens, positions, centres, levels)
+        layers: Any = self.encoder.layers
+        if not self.merged_share:
+            for layer in layers:
+                tokens = layer(tokens, positions, centres, levels)
+            return tokens
+        with reduction_work():
+            groups = _group_finest(tokens.detach(), levels, self.merged_share)
+            queries = MergedQueries(groups, groups.mean(positions), groups.mean(centres))
+        for layer in layers:
+            tokens = layer.forward_merged(tokens, queries, levels)
         return tokens
+
+
+def _group_finest(tokens: Tensor, levels: Levels, merged_share: float) -> Groups:
+    """Group the finest level's tokens. Every other token is a group of its own."""
+    finest = max(levels, key=lambda level: level.height * level.width)
+    size, area = (finest.height, finest.width), finest.height * finest.width
+    count = max(1, round(area * (1 - merged_share)))
+    with torch.autocast(tokens.device.type, enabled=False):
+        normalised = normalise(finest.grid(tokens).flatten(1, 2))
+        leaders = adaptive_leaders(normalised, size, count, GROUPING_RADIUS) + finest.start
+    own = torch.arange(tokens.shape[1], device=tokens.device).expand(tokens.shape[0], -1)
+    leaders = torch.cat([own[:, : finest.start], leaders, own[:, finest.start + area :]], dim=1)
+    return Groups.from_leaders(leaders, int(tokens.shape[1]) - area + count)
 
 
 def cell_centres(level: Level, device: torch.device) -> Tensor:

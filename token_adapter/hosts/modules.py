@@ -7,8 +7,9 @@ from collections import OrderedDict
 import torch
 from torch import Tensor, nn
 
-from token_adapter.hosts.swin import SwinView, run_block
-from token_adapter.ops.windows import relative_position_index
+from token_adapter.hosts import swin, vit
+from token_adapter.hosts.block import FeedForward
+from token_adapter.ops.windows import Size, relative_position_index
 
 
 class Mlp(nn.Sequential):
@@ -20,17 +21,22 @@ class Mlp(nn.Sequential):
         super().__init__(OrderedDict(fc1=fc1, act=nn.GELU(), fc2=fc2))
 
 
-class WindowAttentionWeights(nn.Module):
-    def __init__(self, width: int, heads: int, window: int, qkv_bias: bool) -> None:
+class AttentionWeights(nn.Module):
+    def __init__(self, width: int, qkv_bias: bool = True) -> None:
         super().__init__()
+        self.qkv = nn.Linear(width, 3 * width, bias=qkv_bias)
+        self.proj = nn.Linear(width, width)
+
+
+class WindowAttentionWeights(AttentionWeights):
+    def __init__(self, width: int, heads: int, window: int, qkv_bias: bool) -> None:
+        super().__init__(width, qkv_bias)
         self.relative_position_bias_table = nn.Parameter(
             0.02 * torch.randn((2 * window - 1) ** 2, heads)
         )
         # Never read. It keeps the state dict equal to the official one.
         index = relative_position_index((window, window), torch.device("cpu"))
         self.register_buffer("relative_position_index", index.clone())
-        self.qkv = nn.Linear(width, 3 * width, bias=qkv_bias)
-        self.proj = nn.Linear(width, width)
 
 
 class SwinBlock(nn.Module):
@@ -55,14 +61,13 @@ class SwinBlock(nn.Module):
         self.norm2 = nn.LayerNorm(width)
         self.mlp = Mlp(width, int(width * mlp_ratio))
 
-    def view(self) -> SwinView:
-        return SwinView(
+    def view(self) -> swin.SwinView:
+        return swin.SwinView(
             norm1=self.norm1,
             qkv=self.attn.qkv,
             projection=self.attn.proj,
             norm2=self.norm2,
-            fc1=self.mlp.fc1,
-            fc2=self.mlp.fc2,
+            mlp=FeedForward(self.mlp.fc1, self.mlp.fc2),
             bias_table=self.attn.relative_position_bias_table,
             window=(self.window, self.window),
             shift=(self.shift, self.shift),
@@ -72,4 +77,34 @@ class SwinBlock(nn.Module):
 
     def forward(self, grid: Tensor) -> Tensor:
         """Map (B, H, W, C) to the same shape."""
-        return run_block(grid, self.view())
+        return swin.run_block(grid, self.view())
+
+
+class VitBlock(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
+        self.attn = AttentionWeights(width)
+        self.mlp = Mlp(width, 4 * width)
+
+    def view(self) -> vit.VitView:
+        return vit.VitView(
+            norm1=self.norm1,
+            qkv=self.attn.qkv,
+            projection=self.attn.proj,
+            norm2=self.norm2,
+            mlp=FeedForward(self.mlp.fc1, self.mlp.fc2),
+            heads=self.heads,
+        )
+
+    def forward(self, tokens: Tensor, size: Size) -> Tensor:
+        """Map (B, T, C) to the same shape. Only a reduced span needs the grid's `size`."""
+        return vit.run_block(tokens, self.view())
+
+
+class MergesQueries(nn.Module):
+    """An encoder that can merge away a share of its finest queries. `apply` sets the share."""
+
+    merged_share: float = 0.0

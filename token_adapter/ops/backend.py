@@ -45,10 +45,10 @@ def _onednn_dtypes() -> set[torch.dtype]:
     return {torch.float32, torch.bfloat16} if has_bf16 else {torch.float32}
 
 
-def shape_cache(build: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Cache tensors that depend on sizes alone. A captured graph builds its own."""
-
-    @functools.lru_cache(maxsize=64)
+def _cache_by_shape(
+    entries: int, build: Callable[_Arguments, _Result]
+) -> Callable[_Arguments, _Result]:
+    @functools.lru_cache(maxsize=entries)
     def build_once(*args: Any, **kwargs: Any) -> _Result:
         with torch.inference_mode(False):  # training may use the same entry later
             return build(*args, **kwargs)
@@ -58,6 +58,16 @@ def shape_cache(build: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
         return build(*args, **kwargs) if is_recording() else build_once(*args, **kwargs)
 
     return lookup
+
+
+def shape_cache(build: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Cache tensors that depend on sizes alone. A captured graph builds its own."""
+    return _cache_by_shape(48, build)
+
+
+def large_shape_cache(build: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """The same for tables of many values per token, of which only one image size's are kept."""
+    return _cache_by_shape(5, build)
 
 
 def reduction_work() -> AbstractContextManager[Any]:

@@ -1,43 +1,75 @@
-"""Attention within Swin's windows, on a flat table of tokens."""
+"""Attention within Swin's windows, on a flat table of T tokens with C channels."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from token_adapter.ops.windows import Size, Windows, relative_position_index
-from token_adapter.reduction.rows import take_rows
+from token_adapter.ops.backend import is_tuned_cpu
+from token_adapter.ops.windows import (
+    Tiling,
+    Windows,
+    grid_parts,
+    relative_position_index,
+    whole_grid,
+)
+from token_adapter.reduction.rows import flat_index, sum_rows, take_rows
+
+GROUPED_PART_SLOTS = 576  # no matrix product needs them large, so they stay in the nearest cache
 
 
-def position_bias(table: Tensor, window: Size) -> Tensor:
-    """Expand a table ((2 wh - 1) * (2 ww - 1), heads) to (heads, S, S)."""
-    index = relative_position_index(window, table.device)
-    return table.t().contiguous().index_select(1, index.flatten()).view(-1, *index.shape)
+@dataclass(frozen=True)
+class WindowAttention:
+    tiling: Tiling
+    bias_table: Tensor  # ((2 wh - 1) * (2 ww - 1), heads)
+    # Padding is zero after the first norm, so its q, k and v are the projection's bias, (3 C,).
+    padding: Tensor | None = None
+    scale: float | None = None
 
+    def __call__(self, qkv: Tensor) -> Tensor:
+        """Map (B, T, 3 C) to (B, T, C)."""
+        return self.within(whole_grid(self.tiling, qkv.device), qkv, self.position_bias())
 
-def window_attention(
-    qkv: Tensor, padding: Tensor | None, windows: Windows, bias: Tensor, scale: float | None
-) -> Tensor:
-    """Map `qkv` (B, T, 3 C) to (B, T, C), with a position `bias` (heads, S, S).
+    def sum_over_groups(self, qkv: Tensor, groups: Tensor) -> Tensor:
+        """Give each token the `qkv` (B, M, 3 C) of its group, attend, and sum over each group.
 
-    A padding token is zero after the first norm, so its q, k and v are the projection's bias,
-    `padding` (3 C,).
-    """
-    batch, tokens, width = qkv.shape
-    heads, slots, _ = bias.shape
-    if not windows.in_order:
-        if windows.source.numel() > tokens:
-            row = qkv.new_zeros(width) if padding is None else padding.to(qkv.dtype)
-            qkv = torch.cat([qkv, row.expand(batch, 1, width)], dim=1)
-        qkv = take_rows(qkv, windows.source.flatten())
+        `groups` is (B, T). Returns (B, M, C) in float32.
+        """
+        batch, count, width = map(int, qkv.shape)
+        if not is_tuned_cpu(qkv):
+            return sum_rows(self(take_rows(qkv, groups)).float(), groups, count)
+        total, bias = torch.zeros(batch * count, width // 3), self.position_bias()
+        for part in grid_parts(self.tiling, max(1, GROUPED_PART_SLOTS // batch)):
+            own = groups[:, part.tokens]
+            attended = self.within(part.windows, take_rows(qkv, own), bias)
+            total.index_add_(0, flat_index(own, batch, count), attended.flatten(0, 1).float())
+        return total.view(batch, count, -1)
 
-    outputs = []
-    pieces = qkv.split([run.windows * slots for run in windows.runs], dim=1)
-    for run, piece in zip(windows.runs, pieces, strict=True):
-        q, k, v = piece.reshape(batch * run.windows, slots, 3, heads, -1).permute(2, 0, 3, 1, 4)
-        mask = (bias if run.mask is None else bias + run.mask).to(qkv.dtype)
-        attended = F.scaled_dot_product_attention(q, k, v, mask[None], scale=scale)
-        outputs.append(attended.transpose(1, 2).reshape(batch, run.windows * slots, -1))
-    result = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
-    return result if windows.in_order else take_rows(result, windows.slot)
+    def position_bias(self) -> Tensor:
+        """Return (heads, S, S)."""
+        index = relative_position_index(self.tiling.window, self.bias_table.device)
+        by_head = self.bias_table.t().contiguous()
+        return by_head.index_select(1, index.flatten()).view(-1, *index.shape)
+
+    def within(self, windows: Windows, qkv: Tensor, bias: Tensor) -> Tensor:
+        """Attend in some `windows`, given the `qkv` of just their tokens and the position bias."""
+        batch, tokens, width = qkv.shape
+        heads, slots, _ = bias.shape
+        if not windows.in_order:
+            if windows.source.numel() > tokens:
+                row = qkv.new_zeros(width) if self.padding is None else self.padding.to(qkv.dtype)
+                qkv = torch.cat([qkv, row.expand(batch, 1, width)], dim=1)
+            qkv = take_rows(qkv, windows.source.flatten())
+
+        outputs = []
+        pieces = qkv.split([run.windows * slots for run in windows.runs], dim=1)
+        for run, piece in zip(windows.runs, pieces, strict=True):
+            q, k, v = piece.reshape(batch * run.windows, slots, 3, heads, -1).permute(2, 0, 3, 1, 4)
+            mask = (bias if run.mask is None else bias + run.mask).to(qkv.dtype)
+            attended = F.scaled_dot_product_attention(q, k, v, mask[None], scale=self.scale)
+            outputs.append(attended.transpose(1, 2).reshape(batch, run.windows * slots, -1))
+        result = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+        return result if windows.in_order else take_rows(result, windows.slot)

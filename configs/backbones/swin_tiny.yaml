@@ -1,0 +1,8 @@
+_BASE_: swin_base.yaml
+MODEL:
+  BACKBONE:
+    WEIGHTS: microsoft/swin-tiny-patch4-window7-224
+  SWIN:
+    EMBED_DIM: 96
+    DEPTHS: [2, 2, 6, 2]
+    NUM_HEADS: [3, 6, 12, 24]
