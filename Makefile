@@ -1,14 +1,19 @@
 PYTHON ?= python3
-BIN := .conda/bin
+# `make env CUDA=1`, and likewise the other targets, use a second environment with CUDA builds.
+PREFIX := .conda$(if $(CUDA),-cuda)
+BIN := $(PREFIX)/bin
 
-.PHONY: env test lint
+.PHONY: env demo test lint
 
-env: .conda/.ready
+env: $(PREFIX)/.ready
 
-.conda/.ready: environment.yml pyproject.toml
-	$(PYTHON) tools/create_env.py environment.yml .conda
-	$(BIN)/python -m pip install --quiet --no-build-isolation --editable ".[tools]"
+$(PREFIX)/.ready: environment.yml pyproject.toml
+	$(PYTHON) tools/create_env.py environment.yml $(PREFIX) $(if $(CUDA),--cuda)
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable ".[tools,export]"
 	touch $@
+
+demo: env
+	$(BIN)/token-adapter demo
 
 test: env
 	$(BIN)/python -m pytest

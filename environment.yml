@@ -23,3 +23,9 @@ dependencies:
   - hypothesis 6.*
   - ruff 0.16.*
   - mypy 1.20.*
+  - pip:
+      - hotcoco==1.3.0
+      - triton==3.6.0; sys_platform == "linux"
+      - onnx==1.24.0
+      - onnxruntime==1.32.0
+      - onnxscript==0.7.2

@@ -6,11 +6,9 @@ import torch
 from helpers import TINY_YAML, shake
 from hypothesis import settings
 
-from token_adapter.d2.coco_format import register_coco_format
-from token_adapter.d2.config import find_config, load_config
-from token_adapter.d2.models import build_untrained
-from token_adapter.d2.sample_data import scene_files
-from token_adapter.sample.dataset import CATEGORIES, write_scenes
+# Without a GPU the kernels run under Triton's interpreter, which is chosen when they are defined.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -32,6 +30,11 @@ def test_data():
 @pytest.fixture(scope="session")
 def scenes(tmp_path_factory):
     """Five sample scenes, registered as `tiny_scenes`."""
+    # Imported here, so that the tests of the library run without Detectron2.
+    from token_adapter.d2.coco_format import register_coco_format
+    from token_adapter.d2.sample_data import scene_files
+    from token_adapter.sample.dataset import CATEGORIES, write_scenes
+
     folder = tmp_path_factory.mktemp("data") / "scenes"
     write_scenes(folder, seed=7, count=5)
     register_coco_format("tiny_scenes", scene_files(folder), CATEGORIES)
@@ -41,6 +44,9 @@ def scenes(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_config(scenes, tmp_path_factory):
     """The YAML file of a tiny panoptic MaskDINO, with random weights beside it."""
+    from token_adapter.d2.config import find_config, load_config
+    from token_adapter.d2.models import build_untrained
+
     path = tmp_path_factory.mktemp("tiny") / "tiny.yaml"
     weights = path.with_suffix(".pth")
     path.write_text(TINY_YAML.format(base=find_config("sample/panoptic"), weights=weights))

@@ -2,6 +2,9 @@
 
 import torch
 
+from token_adapter.projects.maskdino.decoder import Decoder
+from token_adapter.projects.maskdino.network import Head, Network
+from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 from token_adapter.projects.maskdino.swin import Swin
 
 TINY_YAML = """
@@ -44,3 +47,10 @@ def small_swin(window=4, **options):
 
 def close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def small_network(**decoder_options):
+    backbone = small_swin()
+    encoder = PixelDecoder(backbone.channels, width=32, hidden=32, heads=2, depth=2, mask_width=32)
+    decoder = Decoder(5, queries=9, width=32, hidden=32, depth=2, mask_width=32, **decoder_options)
+    return Network(backbone, shake(Head(encoder, decoder))).eval()

@@ -1,4 +1,5 @@
 import pytest
+import yaml
 from detectron2.config import get_cfg
 
 from token_adapter import InputError
@@ -55,7 +56,7 @@ def test_values_are_read_as_people_write_them(tmp_path):
     assert cfg.MODEL.MaskDINO.INITIALIZE_BOX_TYPE == "no"
     assert cfg.SOLVER.BASE_LR == 1e-4
     path.write_text(cfg.dump())
-    assert load_config(path).dump() == cfg.dump()
+    assert yaml.safe_load(load_config(path).dump()) == yaml.safe_load(cfg.dump())
 
 
 @pytest.mark.parametrize(

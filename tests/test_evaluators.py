@@ -15,7 +15,7 @@ from pycocotools.cocoeval import COCOeval
 
 from token_adapter.d2.datasets import load_records
 from token_adapter.d2.evaluators import InstanceEvaluator, PanopticEvaluator, SemanticEvaluator
-from token_adapter.panoptic_png import read_segment_ids
+from token_adapter.label_images import read_segment_ids
 
 IMAGES = 10
 

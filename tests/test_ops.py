@@ -6,7 +6,9 @@ from helpers import close, small_swin
 from torch import nn
 from torch.nn import functional as F
 
-from token_adapter.ops.deformable import Canvas, sample_grids, sample_then_project, stack_levels
+from token_adapter.ops.canvas import Canvas
+from token_adapter.ops.deformable import sample_grids, sample_then_project
+from token_adapter.ops.levels import stack_levels
 from token_adapter.ops.linear import in_pieces, linear, set_precision
 from token_adapter.projects.maskdino.masks import Masks
 

@@ -15,30 +15,36 @@ from pathlib import Path
 SOLVER_PACKAGES = ["py-rattler==0.30.0", "pyyaml>=6,<7"]
 
 
-async def create(environment_file: Path, prefix: Path) -> None:
+async def create(environment_file: Path, prefix: Path, cuda: bool) -> None:
     import rattler
     import yaml
 
     environment = yaml.safe_load(environment_file.read_text(encoding="utf-8"))
+    *specs, from_pip = environment["dependencies"]
     records = await rattler.solve(
         environment["channels"],
-        environment["dependencies"],
-        virtual_packages=rattler.VirtualPackage.detect(),
+        [spec.replace(" cpu*", " cuda*") if cuda else spec for spec in specs],
+        virtual_packages=rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env()),
     )
     await rattler.install(records, target_prefix=prefix, show_progress=sys.stderr.isatty())
+    pip_install(str(prefix / "bin/python"), *from_pip["pip"])
+
+
+def pip_install(python: str, *arguments: str) -> None:
+    subprocess.run([python, "-m", "pip", "install", "--quiet", *arguments], check=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("environment_file", type=Path)
     parser.add_argument("prefix", type=Path)
+    parser.add_argument("--cuda", action="store_true", help="take CUDA builds, not CPU ones")
     args = parser.parse_args()
     print(f"Installing {args.environment_file} into {args.prefix}", flush=True)
     with tempfile.TemporaryDirectory() as solver:
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", solver]
-        subprocess.run([*pip, *SOLVER_PACKAGES], check=True)
+        pip_install(sys.executable, "--target", solver, *SOLVER_PACKAGES)
         sys.path.insert(0, solver)
-        asyncio.run(create(args.environment_file, args.prefix.resolve()))
+        asyncio.run(create(args.environment_file, args.prefix.resolve(), args.cuda))
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""MaskDINO, with the official parameter names. Only `meta_arch` needs Detectron2."""
+"""MaskDINO, with the official names. Only `meta_arch` and `from_config` need Detectron2."""

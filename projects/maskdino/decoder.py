@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from token_adapter.ops.deformable import Levels
+from token_adapter.ops.levels import Levels
 from token_adapter.ops.linear import Dense, in_pieces, linear
 from token_adapter.projects.maskdino.boxes import enclose, inverse_sigmoid
-from token_adapter.projects.maskdino.encoder import cell_centres
 from token_adapter.projects.maskdino.layers import DeformableAttention, Mlp, sine_embedding
 from token_adapter.projects.maskdino.pixel_decoder import Encoded
 
@@ -203,7 +202,7 @@ def _anchors(levels: Levels, device: torch.device) -> tuple[Tensor, Tensor]:
     """Return each token's anchor logits (S, 4), and whether it is clear of the border (S, 1)."""
     boxes = torch.cat(
         [
-            F.pad(cell_centres(level, device), (0, 2), value=0.05 * 2 ** (len(levels) - 1 - index))
+            F.pad(level.centres(device), (0, 2), value=0.05 * 2 ** (len(levels) - 1 - index))
             for index, level in enumerate(levels)
         ]
     )

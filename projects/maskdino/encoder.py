@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from token_adapter.hosts.modules import MergesQueries
 from token_adapter.ops.backend import reduction_work
-from token_adapter.ops.deformable import Level, Levels
+from token_adapter.ops.levels import Level, Levels
 from token_adapter.ops.linear import in_pieces, linear
 from token_adapter.projects.maskdino.layers import DeformableAttention, sine_embedding
 from token_adapter.reduction.adaptive import adaptive_leaders
@@ -87,7 +87,7 @@ class DeformableEncoder(MergesQueries):
         """Map (B, S, C) to the same shape. Without gradients, `tokens` may be overwritten."""
         embedded = zip(levels, self.level_embed, strict=True)
         positions = torch.cat([_positions(*pair) for pair in embedded]).expand_as(tokens)
-        centres = torch.cat([cell_centres(level, tokens.device) for level in levels])
+        centres = torch.cat([level.centres(tokens.device) for level in levels])
         centres = centres.expand(tokens.shape[0], -1, -1)
         layers: Any = self.encoder.layers
         if not self.merged_share:
@@ -113,13 +113,6 @@ def _group_finest(tokens: Tensor, levels: Levels, merged_share: float) -> Groups
     own = torch.arange(tokens.shape[1], device=tokens.device).expand(tokens.shape[0], -1)
     leaders = torch.cat([own[:, : finest.start], leaders, own[:, finest.start + area :]], dim=1)
     return Groups.from_leaders(leaders, int(tokens.shape[1]) - area + count)
-
-
-def cell_centres(level: Level, device: torch.device) -> Tensor:
-    """Return the relative x and y of each token, (h * w, 2)."""
-    x = (torch.arange(level.width, device=device) + 0.5) / level.width
-    y = (torch.arange(level.height, device=device) + 0.5) / level.height
-    return torch.stack(torch.broadcast_tensors(x, y[:, None]), dim=2).flatten(0, 1)
 
 
 def _positions(level: Level, embedding: Tensor) -> Tensor:

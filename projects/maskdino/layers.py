@@ -9,7 +9,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from token_adapter.ops.deformable import Levels, Sampler, make_sampler, point_levels
+from token_adapter.ops.deformable import Sampler, make_sampler
+from token_adapter.ops.levels import Levels, point_levels
 from token_adapter.ops.linear import Dense, linear
 
 POINTS = 4  # per head and level; the official config key for it has no effect either
@@ -55,7 +56,7 @@ class DeformableAttention(nn.Module):
 
     def bind(self, tokens: Tensor, levels: Levels, queries: int) -> BoundAttention:
         """Prepare to attend to `tokens` (B, S, C), for `queries` queries in all."""
-        sampler = make_sampler(tokens, self.value_proj, levels, self.heads, queries)
+        sampler = make_sampler(tokens, self.value_proj, levels, self.heads, POINTS, queries)
         return BoundAttention(self, sampler, levels)
 
 

@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from token_adapter.ops.bands import resize_matrix, row_bands
 from token_adapter.ops.linear import Dense, linear
 
 Size = tuple[int, int]
-
-BAND_VALUES = {"cpu": 2**21}  # cache-sized on CPU
-DEFAULT_BAND_VALUES = 2**27
 
 
 @dataclass(frozen=True)
@@ -39,19 +36,12 @@ class Masks:
         one linear map, so the padded size is never built.
         """
         logits = self.logits(queries)
-        down, across = self._resize_matrix(0), self._resize_matrix(1).to(logits.device)
-        height, width = self.output
-        budget = BAND_VALUES.get(logits.device.type, DEFAULT_BAND_VALUES)
-        step = max(16, budget // (max(1, len(logits)) * width))
-        for top in range(0, height, step):
-            band = down[top : top + step]
-            used = band.any(dim=0).nonzero()[:, 0]
-            rows = slice(int(used[0]), int(used[-1]) + 1)
-            widened = linear(logits[:, rows], Dense(across))
-            yield slice(top, top + step), band[:, rows].to(logits.device) @ widened
+        across = Dense(self._resize_matrix(1).to(logits.device))
+        per_row = len(logits) * self.output[1]
+        for rows, source, down in row_bands(self._resize_matrix(0), per_row, logits.device):
+            yield rows, down @ linear(logits[:, source], across)
 
     def _resize_matrix(self, axis: int) -> Tensor:
-        """Return the map (output lines, feature lines), found by resizing the identity."""
-        lines = torch.eye(self.features.shape[axis])[None]
-        lines = F.interpolate(lines, self.padded[axis], mode="linear")[..., : self.unpadded[axis]]
-        return F.interpolate(lines, self.output[axis], mode="linear")[0].t().contiguous()
+        """Return the map (output lines, feature lines) of both resizes and the crop."""
+        lines = resize_matrix(self.features.shape[axis], self.padded[axis])[: self.unpadded[axis]]
+        return F.interpolate(lines.t()[None], self.output[axis], mode="linear")[0].t().contiguous()

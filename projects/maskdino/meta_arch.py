@@ -1,97 +1,52 @@
-"""MaskDINO as a Detectron2 meta-architecture: the only file here that reads a config."""
+"""MaskDINO as a Detectron2 meta-architecture."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.data import MetadataCatalog
-from detectron2.layers import ShapeSpec
-from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, Backbone, build_backbone
-from detectron2.structures import BitMasks, Boxes, ImageList, Instances
+from detectron2.modeling import META_ARCH_REGISTRY, build_backbone
+from detectron2.structures import BitMasks, Boxes, Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import default_collate
 
-from token_adapter.d2.config import PRECISIONS, require_choice
 from token_adapter.d2.hook import attach
-from token_adapter.errors import InputError
-from token_adapter.ops.linear import set_precision
+from token_adapter.d2.meta_arch import Found, MetaArch
+from token_adapter.ops.linear import PRECISIONS, set_precision
 from token_adapter.projects.maskdino.boxes import from_corners
-from token_adapter.projects.maskdino.decoder import BOX_STYLES, Decoder
+from token_adapter.projects.maskdino.from_config import (
+    build_head,
+    build_postprocessor,
+    build_recipe,
+    thing_classes,
+)
 from token_adapter.projects.maskdino.masks import Masks
-from token_adapter.projects.maskdino.network import Head, Network
-from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
-from token_adapter.projects.maskdino.postprocess import Postprocessor
-from token_adapter.projects.maskdino.resnet import BLOCKS_PER_STAGE, ResNet
-from token_adapter.projects.maskdino.swin import Swin
-from token_adapter.projects.maskdino.training.criterion import DENOISING_MODES, Criterion, Recipe
-from token_adapter.projects.maskdino.training.losses import PointSampling, Target, Weights
+from token_adapter.projects.maskdino.network import Network
+from token_adapter.projects.maskdino.postprocess import Choice
+from token_adapter.projects.maskdino.training.criterion import Criterion
+from token_adapter.projects.maskdino.training.losses import Target
 
-
-class _Described(Backbone):
-    channels: dict[str, int]
-    strides: dict[str, int]
-
-    def output_shape(self) -> dict[str, ShapeSpec]:
-        return {
-            name: ShapeSpec(channels=channels, stride=self.strides[name])
-            for name, channels in self.channels.items()
-        }
-
-
-@BACKBONE_REGISTRY.register()
-class TokenAdapterSwin(Swin, _Described):
-    def __init__(self, cfg: CfgNode, input_shape: ShapeSpec) -> None:
-        swin = cfg.MODEL.SWIN
-        super().__init__(
-            swin.EMBED_DIM,
-            swin.DEPTHS,
-            swin.NUM_HEADS,
-            swin.WINDOW_SIZE,
-            patch_size=swin.PATCH_SIZE,
-            mlp_ratio=swin.MLP_RATIO,
-            qkv_bias=swin.QKV_BIAS,
-            qk_scale=swin.QK_SCALE,
-            drop_path_rate=swin.DROP_PATH_RATE,
-            patch_norm=swin.PATCH_NORM,
-            ape=swin.APE,
-            pretrain_img_size=swin.PRETRAIN_IMG_SIZE,
-            use_checkpoint=swin.USE_CHECKPOINT,
-        )
-
-
-@BACKBONE_REGISTRY.register()
-class TokenAdapterResNet(ResNet, _Described):
-    def __init__(self, cfg: CfgNode, input_shape: ShapeSpec) -> None:
-        resnet = cfg.MODEL.RESNETS
-        require_choice(cfg, "MODEL.RESNETS.DEPTH", BLOCKS_PER_STAGE)
-        require_choice(cfg, "MODEL.RESNETS.NORM", ["FrozenBN", "BN", "SyncBN"])
-        require_choice(cfg, "MODEL.RESNETS.NUM_GROUPS", [1])
-        require_choice(cfg, "MODEL.RESNETS.RES5_DILATION", [1])
-        require_choice(cfg, "MODEL.RESNETS.DEFORM_ON_PER_STAGE", [[False] * 4])
-        super().__init__(resnet.DEPTH, resnet.STRIDE_IN_1X1, resnet.NORM == "FrozenBN")
+MASK_PIXELS_AT_ONCE = 2**28
 
 
 @META_ARCH_REGISTRY.register()
-class TokenAdapterMaskDINO(nn.Module):
+class TokenAdapterMaskDINO(MetaArch):
     """Takes and returns Detectron2's usual formats. Instance masks are boolean."""
 
-    pixel_mean: Tensor
-    pixel_std: Tensor
-
     def __init__(self, cfg: CfgNode) -> None:
-        super().__init__()
+        super().__init__(cfg)
         dino = cfg.MODEL.MaskDINO
         self.backbone = build_backbone(cfg)
-        self.postprocessor = _build_postprocessor(cfg)
+        self.postprocessor = build_postprocessor(cfg)
         shapes = self.backbone.output_shape()
-        self.sem_seg_head = _build_head(cfg, shapes)
+        self.sem_seg_head = build_head(cfg, shapes)
         self.criterion = Criterion(
-            cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES, _build_recipe(cfg), dino.NO_OBJECT_WEIGHT
+            cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES, build_recipe(cfg), dino.NO_OBJECT_WEIGHT
         )
-        self.boxed_classes = _thing_classes(cfg) if dino.PANO_BOX_LOSS else None
+        self.boxed_classes = thing_classes(cfg) if dino.PANO_BOX_LOSS else None
         self.freeze_at = cfg.MODEL.BACKBONE.FREEZE_AT
         for module in self._frozen():
             module.requires_grad_(False)
@@ -102,16 +57,10 @@ class TokenAdapterMaskDINO(nn.Module):
         self.panoptic_on = dino.TEST.PANOPTIC_ON
         self.semantic_on = dino.TEST.SEMANTIC_ON
         self.size_divisibility = dino.SIZE_DIVISIBILITY
-        for name, values in {"mean": cfg.MODEL.PIXEL_MEAN, "std": cfg.MODEL.PIXEL_STD}.items():
-            self.register_buffer(f"pixel_{name}", torch.tensor(values).view(3, 1, 1), False)
         # The decoder is cheap and ranks near-equal scores, so it stays in float32.
         for part in (self.backbone, self.sem_seg_head.pixel_decoder):
             set_precision(part, PRECISIONS[cfg.MODEL.PRECISION])
         attach(self, cfg)
-
-    @property
-    def device(self) -> torch.device:
-        return self.pixel_mean.device
 
     def train(self, mode: bool = True) -> TokenAdapterMaskDINO:
         super().train(mode)
@@ -151,136 +100,69 @@ class TokenAdapterMaskDINO(nn.Module):
         )
 
     def network(self) -> Network:
-        """Return the model without its pre- and post-processing. The weights are shared."""
         return Network(self.backbone, self.sem_seg_head)
+
+    def feature_maps(self, images: Tensor) -> list[Tensor]:
+        return list(self.backbone(images).values())[-2:]
 
     def forward(self, batched_inputs: list[dict[str, Any]]) -> Any:
         """Return one result per image or, in training, the losses."""
-        images = self.preprocess(batched_inputs)
         if self.training:
-            return self._losses(batched_inputs, images.tensor)
+            return self._losses(batched_inputs, self.preprocess(batched_inputs).tensor)
         with torch.no_grad():
-            prediction, features = self.sem_seg_head(self.backbone(images.tensor))
-            padded = tuple(images.tensor.shape[2:])
-            results = []
-            for index, item in enumerate(batched_inputs):
-                size = tuple(images.image_sizes[index])
-                output = item.get("height", size[0]), item.get("width", size[1])
-                logits, boxes, embeddings = (values[index] for values in prediction)
-                masks = Masks(embeddings, features[index], padded, size, output)
-                results.append(self.postprocess(logits, boxes, masks))
-        return results
+            return [self._result(*raw) for raw in self._raw_outputs(batched_inputs)]
 
-    def preprocess(self, batched_inputs: list[dict[str, Any]]) -> ImageList:
-        images = [item["image"].to(self.device) for item in batched_inputs]
-        normalised = [(image - self.pixel_mean) / self.pixel_std for image in images]
-        return ImageList.from_tensors(normalised, self.size_divisibility)
-
-    def postprocess(self, logits: Tensor, boxes: Tensor, masks: Masks) -> dict[str, Any]:
-        result: dict[str, Any] = {}
+    @torch.no_grad()
+    def find(self, item: dict[str, Any], threshold: float) -> Found:
+        ((logits, boxes, masks),) = self._raw_outputs([item])
+        post, labels = self.postprocessor, None
         if self.semantic_on:
-            result["sem_seg"] = self.postprocessor.semantic(logits, masks)
+            bands = post.semantic_bands(logits, masks)
+            labels = torch.cat([band.argmax(dim=2).to(torch.int16) for _, band in bands])
+        return Found(
+            self._instances_above(threshold, logits, boxes, masks) if self.instance_on else None,
+            post.panoptic(logits, masks) if self.panoptic_on else None,
+            labels,
+        )
+
+    def _raw_outputs(
+        self, batched_inputs: list[dict[str, Any]]
+    ) -> Iterator[tuple[Tensor, Tensor, Masks]]:
+        """Yield each image's class logits, boxes and masks."""
+        images = self.preprocess(batched_inputs)
+        prediction, features = self.sem_seg_head(self.backbone(images.tensor))
+        for index, item in enumerate(batched_inputs):
+            logits, boxes, embeddings = (values[index] for values in prediction)
+            sizes = tuple(images.tensor.shape[2:]), tuple(images.image_sizes[index])
+            yield logits, boxes, Masks(embeddings, features[index], *sizes, self.output_size(item))
+
+    def _result(self, logits: Tensor, boxes: Tensor, masks: Masks) -> dict[str, Any]:
+        post, result = self.postprocessor, dict[str, Any]()
+        if self.semantic_on:
+            result["sem_seg"] = post.semantic(logits, masks)
         if self.panoptic_on:
-            result["panoptic_seg"] = self.postprocessor.panoptic(logits, masks)
+            result["panoptic_seg"] = post.panoptic(logits, masks)
         if self.instance_on:
-            found = self.postprocessor.instances(logits, boxes, masks)
-            result["instances"] = Instances(
-                masks.output,
-                pred_masks=found.masks,
-                pred_boxes=Boxes(found.boxes),
-                scores=found.scores,
-                pred_classes=found.classes,
-            )
+            result["instances"] = self._instances(post.choose(logits), boxes, masks)
         return result
 
+    @torch.no_grad()
+    def _instances_above(
+        self, threshold: float, logits: Tensor, boxes: Tensor, masks: Masks
+    ) -> Iterator[Instances]:
+        choice = self.postprocessor.choose(logits)
+        choice = choice.only(choice.scores >= threshold)  # a mask can only lower the score
+        step = max(1, MASK_PIXELS_AT_ONCE // (masks.output[0] * masks.output[1]))
+        for start in range(0, len(choice.scores), step):
+            instances = self._instances(choice.only(slice(start, start + step)), boxes, masks)
+            yield instances[instances.scores >= threshold]
 
-def _build_head(cfg: CfgNode, shapes: dict[str, ShapeSpec]) -> Head:
-    head, dino = cfg.MODEL.SEM_SEG_HEAD, cfg.MODEL.MaskDINO
-    features = head.DEFORMABLE_TRANSFORMER_ENCODER_IN_FEATURES
-    if not features or not {*features} <= {*head.IN_FEATURES} <= shapes.keys():
-        raise InputError(
-            f"the encoder's features {features} must be among SEM_SEG_HEAD.IN_FEATURES "
-            f"{head.IN_FEATURES}, and those among the backbone's {list(shapes)}"
+    def _instances(self, choice: Choice, boxes: Tensor, masks: Masks) -> Instances:
+        found = self.postprocessor.instances(choice, boxes, masks)
+        return Instances(
+            masks.output,
+            pred_masks=found.masks,
+            pred_boxes=Boxes(found.boxes),
+            scores=found.scores,
+            pred_classes=found.classes,
         )
-    if len(features) > head.TOTAL_NUM_FEATURE_LEVELS:
-        raise InputError(f"TOTAL_NUM_FEATURE_LEVELS must be at least {len(features)}")
-    require_choice(cfg, "MODEL.SEM_SEG_HEAD.FEATURE_ORDER", ["low2high", "high2low"])
-    require_choice(cfg, "MODEL.SEM_SEG_HEAD.NORM", ["GN"])
-    require_choice(cfg, "MODEL.SEM_SEG_HEAD.CONVS_DIM", [dino.HIDDEN_DIM])
-    require_choice(cfg, "MODEL.MaskDINO.ENFORCE_INPUT_PROJ", [False])
-    require_choice(cfg, "MODEL.MaskDINO.INITIALIZE_BOX_TYPE", BOX_STYLES)
-    pixel_decoder = PixelDecoder(
-        {name: shape.channels for name, shape in shapes.items() if name in head.IN_FEATURES},
-        features,
-        extra_levels=head.TOTAL_NUM_FEATURE_LEVELS - len(features),
-        finest_first=head.FEATURE_ORDER == "low2high",
-        width=head.CONVS_DIM,
-        hidden=head.DIM_FEEDFORWARD,
-        heads=dino.NHEADS,
-        depth=head.TRANSFORMER_ENC_LAYERS,
-        mask_width=head.MASK_DIM,
-        dropout=dino.DROPOUT,
-    )
-    decoder = Decoder(
-        head.NUM_CLASSES,
-        queries=dino.NUM_OBJECT_QUERIES,
-        levels=head.TOTAL_NUM_FEATURE_LEVELS,
-        width=dino.HIDDEN_DIM,
-        hidden=dino.DIM_FEEDFORWARD,
-        depth=dino.DEC_LAYERS,
-        mask_width=head.MASK_DIM,
-        two_stage=dino.TWO_STAGE,
-        learn_content=dino.LEARN_TGT,
-        box_style=dino.INITIALIZE_BOX_TYPE,
-        no_object_class=_has_no_object_class(cfg),
-    )
-    return Head(pixel_decoder, decoder)
-
-
-def _build_recipe(cfg: CfgNode) -> Recipe:
-    dino = cfg.MODEL.MaskDINO
-    require_choice(cfg, "MODEL.MaskDINO.DN", DENOISING_MODES)
-    terms = "CLASS", "BOX", "GIOU", "MASK", "DICE"
-    return Recipe(
-        weights=Weights(*(dino[f"{term}_WEIGHT"] for term in terms)),
-        costs=Weights(*(dino[f"COST_{term}_WEIGHT"] for term in terms)),
-        points=PointSampling(
-            dino.TRAIN_NUM_POINTS, dino.OVERSAMPLE_RATIO, dino.IMPORTANCE_SAMPLE_RATIO
-        ),
-        deep_supervision=dino.DEEP_SUPERVISION,
-        supervise_first_queries=dino.INITIAL_PRED,
-        denoising=dino.DN,
-        denoising_queries=dino.DN_NUM,
-        denoising_noise=dino.DN_NOISE_SCALE,
-    )
-
-
-def _has_no_object_class(cfg: CfgNode) -> bool:
-    dino = cfg.MODEL.MaskDINO
-    return dino.SEMANTIC_CE_LOSS and dino.TEST.SEMANTIC_ON and not dino.TEST.PANOPTIC_ON
-
-
-def _thing_classes(cfg: CfgNode) -> frozenset[int]:
-    name = cfg.DATASETS.TRAIN[0] if cfg.DATASETS.TRAIN else ""
-    things = name and MetadataCatalog.get(name).get("thing_dataset_id_to_contiguous_id")
-    if not things:
-        raise InputError(
-            f"a panoptic model takes its thing classes from DATASETS.TRAIN, but {name!r} has none"
-        )
-    return frozenset(things.values())
-
-
-def _build_postprocessor(cfg: CfgNode) -> Postprocessor:
-    test = cfg.MODEL.MaskDINO.TEST
-    return Postprocessor(
-        things=_thing_classes(cfg) if test.PANOPTIC_ON else None,
-        detections=cfg.TEST.DETECTIONS_PER_IMAGE,
-        score_by_mask=not test.TEST_FOUCUS_ON_BOX,
-        object_threshold=test.OBJECT_MASK_THRESHOLD,
-        overlap_threshold=test.OVERLAP_THRESHOLD,
-        temperature=test.PANO_TEMPERATURE if test.PANO_TRANSFORM_EVAL else None,
-        no_object_class=_has_no_object_class(cfg),
-        resize_scores=not (
-            test.SEM_SEG_POSTPROCESSING_BEFORE_INFERENCE or test.PANOPTIC_ON or test.INSTANCE_ON
-        ),
-    )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from token_adapter.ops.deformable import Levels, stack_levels
+from token_adapter.ops.levels import Levels, stack_levels
 from token_adapter.ops.linear import convolve
 from token_adapter.projects.maskdino.encoder import DeformableEncoder
 

@@ -5,16 +5,28 @@ Shapes: Q queries, K classes, and an output of H x W.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from token_adapter.ops.bands import resized_bands
 from token_adapter.ops.linear import Dense, linear
 from token_adapter.projects.maskdino.boxes import to_corners
 from token_adapter.projects.maskdino.masks import Masks
+
+
+class Choice(NamedTuple):
+    """The n (query, class) pairs that become instances."""
+
+    scores: Tensor
+    queries: Tensor
+    classes: Tensor
+
+    def only(self, kept: Tensor | slice) -> Choice:
+        return Choice(*(values[kept] for values in self))
 
 
 class Detections(NamedTuple):
@@ -35,18 +47,19 @@ class Postprocessor:
     no_object_class: bool = False
     resize_scores: bool = False  # combine the classes first and resize them, not the masks
 
-    def instances(self, logits: Tensor, boxes: Tensor, masks: Masks) -> Detections:
+    def choose(self, logits: Tensor) -> Choice:
         """Keep the best (query, class) pairs of `logits` (Q, K)."""
         scores, pairs = logits.sigmoid().flatten().topk(min(self.detections, logits.numel()))
-        if self.things is not None:
-            things = pairs.new_tensor(sorted(self.things))
-            is_thing = torch.isin(pairs % logits.shape[1], things)
-            scores, pairs = scores[is_thing], pairs[is_thing]
-        queries, classes = pairs // logits.shape[1], pairs % logits.shape[1]
+        choice = Choice(scores, pairs // logits.shape[1], pairs % logits.shape[1])
+        if self.things is None:
+            return choice
+        return choice.only(torch.isin(choice.classes, pairs.new_tensor(sorted(self.things))))
 
+    def instances(self, choice: Choice, boxes: Tensor, masks: Masks) -> Detections:
+        scores, queries, classes = choice
         distinct, repeat = queries.unique(return_inverse=True)
-        binary = logits.new_empty(len(queries), *masks.output, dtype=torch.bool)
-        area, confidence = logits.new_zeros(2, len(distinct))
+        binary = boxes.new_empty(len(queries), *masks.output, dtype=torch.bool)
+        area, confidence = boxes.new_zeros(2, len(distinct))
         for rows, band in masks.bands(distinct):
             inside = band.sign().clamp_(min=0)
             binary[:, rows] = inside.bool().index_select(0, repeat)
@@ -91,19 +104,25 @@ class Postprocessor:
         return owner.new_tensor(ids, dtype=torch.int32)[owner], segments
 
     def semantic(self, logits: Tensor, masks: Masks) -> Tensor:
-        """Return class scores (K, H, W)."""
+        """Return class scores (K, H, W), channels last."""
+        scores = logits.new_empty(*masks.output, logits.shape[1] - self.no_object_class)
+        for rows, band in self.semantic_bands(logits, masks):
+            scores[rows] = band
+        return scores.permute(2, 0, 1)
+
+    def semantic_bands(self, logits: Tensor, masks: Masks) -> Iterator[tuple[slice, Tensor]]:
+        """Yield rows of the output and the class scores there, (rows, W, K)."""
+        if self.resize_scores and masks.output != masks.unpadded:
+            unresized = self.semantic(logits, replace(masks, output=masks.unpadded))
+            yield from resized_bands(unresized, masks.output)
+            return
         if self.no_object_class:
             weights = logits.softmax(dim=1)[:, :-1]
         else:
             weights = self._class_weights(logits)
-        source = replace(masks, output=masks.unpadded) if self.resize_scores else masks
-        scores = logits.new_empty(weights.shape[1], *source.output)
         layer = Dense(weights.t().contiguous())
-        for rows, band in source.bands(slice(None)):
-            scores[:, rows] = linear(band.sigmoid_().permute(1, 2, 0), layer).permute(2, 0, 1)
-        if source.output == masks.output:
-            return scores
-        return F.interpolate(scores[None], masks.output, mode="bilinear")[0]
+        for rows, band in masks.bands(slice(None)):
+            yield rows, linear(band.sigmoid_().permute(1, 2, 0), layer)
 
     def _class_weights(self, logits: Tensor) -> Tensor:
         if self.temperature is None:

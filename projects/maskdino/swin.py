@@ -9,26 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from token_adapter.hosts.modules import SwinBlock
-from token_adapter.ops.linear import Dense, in_pieces, linear
-
-
-class PatchEmbedding(nn.Module):
-    def __init__(self, patch: int, width: int, normalise: bool) -> None:
-        super().__init__()
-        self.patch = patch
-        self.proj = nn.Conv2d(3, width, patch, stride=patch)
-        self.norm = nn.LayerNorm(width) if normalise else nn.Identity()
-
-    def forward(self, images: Tensor) -> Tensor:
-        """Map (B, 3, H, W) to (B, H / patch, W / patch, C)."""
-        side = self.patch
-        images = F.pad(images, (0, -images.shape[3] % side, 0, -images.shape[2] % side))
-        patches = images.unflatten(3, (-1, side)).unflatten(2, (-1, side))
-        patches = patches.permute(0, 2, 4, 1, 3, 5).flatten(3)
-        layer = Dense(self.proj.weight.flatten(1), self.proj.bias)
-        tokens = in_pieces(lambda x: self.norm(linear(x, layer).float()), patches.flatten(1, 2))
-        return tokens.unflatten(1, patches.shape[1:3])
+from token_adapter.hosts.modules import PatchEmbedding, SwinBlock
+from token_adapter.ops.linear import in_pieces, linear
 
 
 class PatchMerging(nn.Module):

@@ -10,7 +10,16 @@ from importlib import import_module
 from token_adapter.cli.console import short_errors
 
 COMMANDS = {
+    "demo": "evaluate the sample model, unreduced and reduced",
+    "predict": "write overlays and COCO-format JSON for photos",
+    "visualize": "draw which tokens are merged in a photo",
     "benchmark": "time a config, unreduced beside reduced; needs no data or weights",
+    "compare": "measure the speed and the damage of several settings",
+    "tune": "find the least damaging setting for a speed-up, and write it as a config",
+    "reproduce": "run the published settings, and print measured beside published",
+    "export": "write the reduced backbone or the whole network to ONNX",
+    "gpu-check": "check the GPU kernels, and time them beside timm and grid_sample",
+    "save-head": "keep a trained head without its frozen backbone",
 }
 
 

@@ -14,6 +14,7 @@ from detectron2.config import CfgNode
 from token_adapter.cli.arguments import add_config_arguments, image_size, positive_int
 from token_adapter.cli.console import print_table
 from token_adapter.d2 import attach, load_config
+from token_adapter.d2.config import is_segmenter
 from token_adapter.d2.hook import describe_reduction, without_reduction
 from token_adapter.d2.models import build_untrained
 from token_adapter.files import write_json
@@ -27,8 +28,10 @@ NOTICEABLE_SPEED_UP = 1.02
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser, default="coco/instance/swin_large_stage3_lb15_lm3")
-    parser.add_argument("--scope", choices=["backbone", "model"], default="backbone")
-    parser.add_argument("--size", type=image_size, default=(1152, 1152), help="N or HxW (1152)")
+    parser.add_argument(
+        "--scope", choices=["backbone", "model"], help="default: as the paper measures"
+    )
+    parser.add_argument("--size", type=image_size, help="N or HxW; default: as the paper measures")
     parser.add_argument("--batch", type=positive_int, default=1)
     parser.add_argument("--warm-up", type=positive_int, help="untimed passes (CPU: 1, GPU: 10)")
     parser.add_argument("--repeats", type=positive_int, help="timed passes (CPU: 5, GPU: 50)")
@@ -37,6 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     cfg = load_config(args.config_file, args.opts)
+    scope, size = "backbone", (1152, 1152)
+    if is_segmenter(cfg):
+        scope, size = "model", (cfg.MODEL.SEGMENTER.WINDOW_SIZE,) * 2
+    args.scope, args.size = args.scope or scope, args.size or size
     on_cpu = cfg.MODEL.DEVICE == "cpu"
     report = {
         "config": args.config_file,

@@ -5,17 +5,19 @@ from __future__ import annotations
 import argparse
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.engine import default_argument_parser
 from detectron2.utils import comm
-from torch import nn
 
 from token_adapter.cli.console import headline_metrics, logging_to, print_table, short_errors
 from token_adapter.d2 import load_config, load_model
 from token_adapter.d2.evaluation import Evaluation
+from token_adapter.d2.launch import Cluster, launch
+from token_adapter.d2.meta_arch import MetaArch
 from token_adapter.d2.training.trainer import Trainer
 from token_adapter.errors import InputError
 from token_adapter.files import write_json, write_text
@@ -24,17 +26,23 @@ logger = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = default_argument_parser().parse_args(argv)
+    parser = default_argument_parser()
+    parser.set_defaults(dist_url="auto")
+    args = parser.parse_args(argv)
     with short_errors():
-        run(args)
+        if not args.config_file:
+            raise InputError("name a config with --config-file")
+        on_gpus = load_config(args.config_file, args.opts).MODEL.DEVICE != "cpu"
+        cluster = Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
+        launch(partial(run, args), cluster, on_gpus)
 
 
+@short_errors()
 def run(args: argparse.Namespace) -> None:
-    if not args.config_file:
-        raise InputError("name a config with --config-file")
+    """Train or evaluate, in one of the processes."""
     cfg = load_config(args.config_file, args.opts)
-    output = Path(cfg.OUTPUT_DIR)
-    with logging_to(output / "log.txt"):
+    output, rank = Path(cfg.OUTPUT_DIR), comm.get_rank()
+    with logging_to(output / (f"log.rank{rank}.txt" if rank else "log.txt")):
         logger.info("Config:\n%s", cfg.dump())
         if args.eval_only and not cfg.DATASETS.TEST:
             raise InputError("DATASETS.TEST is empty")
@@ -46,11 +54,13 @@ def run(args: argparse.Namespace) -> None:
             cfg.MODEL.WEIGHTS = str(output / (output / "last_checkpoint").read_text().strip())
         if evaluations:
             model = load_model(cfg)
-            _report(cfg, [evaluation.run(model) for evaluation in evaluations])
+            results = [evaluation.run(model) for evaluation in evaluations]
+            if comm.is_main_process():
+                _report(cfg, results)
 
 
 def _train(cfg: CfgNode, evaluations: list[Evaluation], resume: bool) -> None:
-    def evaluate(model: nn.Module) -> dict[str, float]:
+    def evaluate(model: MetaArch) -> dict[str, float]:
         return {
             f"{evaluation.dataset}/{name}": value
             for evaluation in evaluations
@@ -62,7 +72,8 @@ def _train(cfg: CfgNode, evaluations: list[Evaluation], resume: bool) -> None:
         raise InputError(f"{output} holds an earlier run: pass --resume, or set another OUTPUT_DIR")
     trainer = Trainer(cfg, evaluate)
     trainer.resume_or_load(resume)
-    write_text(output / "config.yaml", cfg.dump())
+    if comm.is_main_process():
+        write_text(output / "config.yaml", cfg.dump())
     if trainer.start_iter < trainer.max_iter:
         trainer.train()
     comm.synchronize()

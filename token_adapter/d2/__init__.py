@@ -16,8 +16,11 @@ from token_adapter.d2.config import add_token_adapter_config, load_config
 from token_adapter.d2.hook import attach
 from token_adapter.d2.models import load_model
 from token_adapter.d2.sample_data import register_sample
+from token_adapter.d2.semantic_data import register_semantic_datasets
 
-import_module("token_adapter.projects.maskdino.meta_arch")  # fills Detectron2's registries
+for _project in ("maskdino", "segmenter"):  # fills Detectron2's registries
+    import_module(f"token_adapter.projects.{_project}.meta_arch")
+register_semantic_datasets()
 register_sample()
 PathManager.set_logging(False)  # iopath's telemetry fails with a traceback
 

@@ -36,6 +36,18 @@ def read_coco_json(path: str | Path) -> Record:
     return contents
 
 
+def read_instance_labels(path: str | Path) -> Record:
+    """Read an instance file, and fill in what pycocotools needs but labelling tools leave out."""
+    contents = {"info": {}, **read_coco_json(path)}
+    # pycocotools takes the id 0 for "no match", and keeps one of several equal ids.
+    for number, annotation in enumerate(contents.get("annotations", []), start=1):
+        annotation["id"] = number
+        annotation.setdefault("iscrowd", 0)
+        if "area" not in annotation:
+            annotation["area"] = annotation["bbox"][2] * annotation["bbox"][3]
+    return contents
+
+
 def register_coco_format(
     name: str,
     files: CocoFiles,
@@ -93,7 +105,7 @@ def _load(files: CocoFiles, classes: dict[int, int], things: dict[int, int]) -> 
         record = {key: image[key] for key in ("height", "width") if key in image}
         record.update(image_id=image["id"], file_name=str(files.images / image["file_name"]))
         own = annotations[image["id"]]
-        if files.panoptic_masks is None:
+        if files.panoptic is None or files.panoptic_masks is None:
             record["annotations"] = [{**numbered(a), "bbox_mode": BoxMode.XYWH_ABS} for a in own]
         elif own:
             record["pan_seg_file_name"] = str(files.panoptic_masks / own[0]["file_name"])

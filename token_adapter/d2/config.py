@@ -12,11 +12,14 @@ from detectron2.config import CfgNode, get_cfg
 
 from token_adapter.d2.hook import spans_from_config
 from token_adapter.d2.overrides import flatten, merge, pair_up
+from token_adapter.d2.own_data import register_own_dataset
 from token_adapter.d2.yaml_files import read_with_bases, read_yaml
 from token_adapter.errors import InputError
+from token_adapter.ops.backend import OPS
+from token_adapter.ops.linear import PRECISIONS
+from token_adapter.projects.segmenter.variant import is_variant, translate_variant
 
 PACKAGE = Path(__file__).parents[1]
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Registries refuse duplicates, so ours have names that can live beside the original package's.
 _BACKBONES = {
@@ -26,12 +29,15 @@ _BACKBONES = {
 _DATASETS = {
     f"coco_2017_{split}_panoptic_with_sem_seg": f"coco_2017_{split}_panoptic"
     for split in ("train", "val")
+} | {
+    "ade20k_sem_seg_val": "token_adapter_ade20k_val",
+    "cityscapes_fine_sem_seg_val": "token_adapter_cityscapes_val",
 }
 
 
 def add_token_adapter_config(cfg: CfgNode) -> None:
     """Add the keys of Token Adapter and of its models. Keys that `cfg` has keep their values."""
-    for folder in ("d2", "projects/maskdino"):
+    for folder in ("d2", "projects/maskdino", "projects/segmenter"):
         _add_missing(cfg, read_yaml(PACKAGE / folder / "defaults.yaml"))
 
 
@@ -43,8 +49,8 @@ def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
     cfg = get_cfg()
     add_token_adapter_config(cfg)
     cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-    for layer in read_with_bases(find_config(path)):
-        merge(cfg, list(flatten(layer)))
+    for file, values in read_with_bases(find_config(path)):
+        merge(cfg, list(flatten(translate_variant(values, file) if is_variant(values) else values)))
     merge(cfg, pair_up(overrides))
 
     if cfg.MODEL.META_ARCHITECTURE in ("MaskDINO", "TokenAdapterMaskDINO"):
@@ -52,8 +58,11 @@ def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
         cfg.MODEL.BACKBONE.NAME = _BACKBONES.get(cfg.MODEL.BACKBONE.NAME, cfg.MODEL.BACKBONE.NAME)
     for split in ("TRAIN", "TEST"):
         cfg.DATASETS[split] = tuple(_DATASETS.get(name, name) for name in cfg.DATASETS[split])
+        if any(cfg.DATASETS[f"{split}_FILES"].values()):
+            cfg.DATASETS[split] = (register_own_dataset(split, cfg.DATASETS[f"{split}_FILES"]),)
     cfg.MODEL.PRECISION = cfg.MODEL.PRECISION.lower()
     require_choice(cfg, "MODEL.PRECISION", PRECISIONS)
+    require_choice(cfg, "MODEL.OPS", OPS)
     spans_from_config(cfg)
     return cfg
 
@@ -72,6 +81,18 @@ def with_overrides(cfg: CfgNode, overrides: Mapping[str, Any]) -> CfgNode:
     changed = cfg.clone()
     merge(changed, list(overrides.items()))
     return changed
+
+
+def predicted_tasks(cfg: CfgNode) -> list[str]:
+    """Say which of `instance`, `panoptic` and `semantic` the model returns."""
+    if is_segmenter(cfg):
+        return ["semantic"]
+    switches = cfg.MODEL.MaskDINO.TEST
+    return [task for task in ("instance", "panoptic", "semantic") if switches[f"{task.upper()}_ON"]]
+
+
+def is_segmenter(cfg: CfgNode) -> bool:
+    return cfg.MODEL.META_ARCHITECTURE == "TokenAdapterSegmenter"
 
 
 def require_choice(cfg: CfgNode, key: str, choices: Collection[Any]) -> None:

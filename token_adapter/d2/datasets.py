@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog, DatasetMapper, MetadataCatalog
+from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.build import build_detection_test_loader
 from numpy.typing import NDArray
-from PIL import Image
 
 from token_adapter.d2.coco_format import Record
+from token_adapter.d2.config import predicted_tasks
+from token_adapter.d2.inputs import InputMaker
 from token_adapter.errors import InputError
-from token_adapter.panoptic_png import read_segment_ids
+from token_adapter.label_images import read_label_image, read_segment_ids
+from token_adapter.photos import read_photo
 
 _FILE_KEYS = ("file_name", "pan_seg_file_name", "sem_seg_file_name")
 _WHERE = "Datasets are read from $DETECTRON2_DATASETS, or else from ./datasets"
@@ -53,7 +56,7 @@ def check_class_count(cfg: CfgNode, name: str) -> None:
     metadata, predicted = MetadataCatalog.get(name), cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES
     stuff = metadata.get("stuff_classes")
     classes = len(stuff or metadata.thing_classes)
-    if cfg.MODEL.MaskDINO.TEST.PANOPTIC_ON and not stuff:
+    if "panoptic" in predicted_tasks(cfg) and not stuff:
         # A panoptic model can be scored on instances alone.
         predicted = len(
             MetadataCatalog.get(cfg.DATASETS.TRAIN[0]).thing_dataset_id_to_contiguous_id
@@ -66,22 +69,49 @@ def check_class_count(cfg: CfgNode, name: str) -> None:
 
 
 def build_test_loader(cfg: CfgNode, records: list[Record]) -> Any:
-    # Evaluators read the labels themselves.
-    inputs = [{k: v for k, v in record.items() if k != "sem_seg_file_name"} for record in records]
+    """Return Detectron2's loader over all of `records`; the caller does any sharding."""
     # On CPU, workers would only take cores from the model.
     workers = 0 if cfg.MODEL.DEVICE == "cpu" else cfg.DATALOADER.NUM_WORKERS
+    if not records:
+        return []
+    mapper = partial(_test_input, InputMaker(cfg))
     return build_detection_test_loader(
-        inputs, mapper=DatasetMapper(cfg, is_train=False), num_workers=workers
+        records, mapper=mapper, sampler=range(len(records)), num_workers=workers
     )
 
 
-def read_semantic_labels(record: Record, ignore: int) -> NDArray[np.int64]:
+def _test_input(prepare: InputMaker, record: Record) -> Record:
+    kept = {key: record[key] for key in ("file_name", "image_id", "position") if key in record}
+    return kept | prepare(read_record_photo(record))
+
+
+def read_record_photo(record: Record) -> NDArray[np.uint8]:
+    """Read a dataset's photo upright, as its annotations must describe it."""
+    photo = read_photo(record["file_name"])
+    height, width = photo.shape[:2]
+    if (record.get("height", height), record.get("width", width)) != (height, width):
+        raise InputError(
+            f"{record['file_name']} is {width} x {height} when upright, but its annotations say "
+            f"{record['width']} x {record['height']}"
+        )
+    return photo
+
+
+def read_semantic_labels(record: Record, classes: int, ignore: int) -> NDArray[np.int64]:
     """Return class labels (H, W), from the panoptic files where the dataset has no label images."""
-    if "sem_seg_file_name" in record:
-        with Image.open(record["sem_seg_file_name"]) as image:
-            return np.asarray(image).astype(np.int64)
-    ids = read_segment_ids(record["pan_seg_file_name"])
-    labels = np.full(ids.shape, ignore, dtype=np.int64)
-    for segment in record["segments_info"]:
-        labels[ids == segment["id"]] = segment["category_id"]
-    return labels
+    if "sem_seg_file_name" not in record:
+        ids = read_segment_ids(record["pan_seg_file_name"])
+        labels = np.full(ids.shape, ignore, dtype=np.int64)
+        for segment in record["segments_info"]:
+            labels[ids == segment["id"]] = segment["category_id"]
+        return labels
+
+    path = record["sem_seg_file_name"]
+    stored = read_label_image(path)
+    if stored.ndim != 2:
+        raise InputError(f"{path} is a colour image, not a map of labels")
+    known = record.get("label_classes") or {value: value for value in (*range(classes), ignore)}
+    values = np.flatnonzero(np.bincount(stored.flat)).tolist()
+    if unknown := [value for value in values if value not in known]:
+        raise InputError(f"{path} has the label {unknown[0]}, beyond the {classes} classes")
+    return np.array([known.get(value, ignore) for value in range(values[-1] + 1)])[stored]

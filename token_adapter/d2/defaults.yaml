@@ -1,6 +1,8 @@
 # The keys that Token Adapter adds. docs/config.md describes them.
 MODEL:
   PRECISION: fp32
+  OPS: auto
+  COMPILE: false
   BACKBONE:
     WEIGHTS: ""
   TOKEN_ADAPTER:
@@ -19,3 +21,6 @@ TEST:
   MAX_IMAGES: 0
 DATALOADER:
   CACHE_FEATURES: false
+DATASETS:
+  TRAIN_FILES: {IMAGES: "", INSTANCES: "", PANOPTIC: "", PANOPTIC_MASKS: ""}
+  TEST_FILES: {IMAGES: "", INSTANCES: "", PANOPTIC: "", PANOPTIC_MASKS: ""}

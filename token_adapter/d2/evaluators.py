@@ -19,11 +19,11 @@ from detectron2.evaluation import COCOEvaluator, COCOPanopticEvaluator, DatasetE
 from detectron2.utils import comm
 from hotcoco.panoptic import PanopticEval
 
-from token_adapter.d2.coco_format import Record
+from token_adapter.d2.coco_format import Record, read_coco_json, read_instance_labels
 from token_adapter.d2.datasets import read_semantic_labels
 from token_adapter.errors import InputError
 from token_adapter.files import write_json
-from token_adapter.panoptic_png import segment_id_image
+from token_adapter.label_images import segment_id_image
 
 Metrics = dict[str, dict[str, float]]
 
@@ -39,7 +39,16 @@ class InstanceEvaluator(COCOEvaluator):
     _predictions: list[Record]
 
     def __init__(self, dataset: str, folder: Path | None = None) -> None:
-        super().__init__(dataset, ("bbox", "segm"), distributed=False, use_fast_impl=False)
+        metadata = MetadataCatalog.get(dataset)
+        with tempfile.TemporaryDirectory() as scratch:
+            # pycocotools reads a clean copy, under a dataset name of its own.
+            clean = MetadataCatalog.get(scratch).set(
+                json_file=str(Path(scratch, "labels.json")),
+                thing_dataset_id_to_contiguous_id=metadata.thing_dataset_id_to_contiguous_id,
+            )
+            Path(clean.json_file).write_text(json.dumps(read_instance_labels(metadata.json_file)))
+            super().__init__(scratch, ("bbox", "segm"), distributed=False, use_fast_impl=False)
+            MetadataCatalog.remove(scratch)
         self._folder = folder
 
     def evaluate(self) -> Metrics:
@@ -80,7 +89,7 @@ class PanopticEvaluator(COCOPanopticEvaluator):
         predictions = _gather(self._predictions)
         if not predictions:
             return {}
-        truth = json.loads(Path(self._metadata.panoptic_json).read_bytes())
+        truth = read_coco_json(self._metadata.panoptic_json)
         seen = {entry["image_id"] for entry in predictions}
         truth["annotations"] = [a for a in truth["annotations"] if a["image_id"] in seen]
         with tempfile.TemporaryDirectory() as folder:
@@ -124,13 +133,11 @@ class SemanticEvaluator(DatasetEvaluator):
         for item, output in zip(inputs, outputs, strict=True):
             record = self._records[item["file_name"]]
             predicted = output["sem_seg"].max(dim=0).indices.cpu().numpy()
-            truth = read_semantic_labels(record, self._ignore)
+            truth = read_semantic_labels(record, classes, self._ignore)
             file = record.get("sem_seg_file_name") or record["pan_seg_file_name"]
             if truth.shape != predicted.shape:
                 raise InputError(f"{file} is {truth.shape}, but its image is {predicted.shape}")
             scored = truth != self._ignore
-            if (truth[scored] >= classes).any():
-                raise InputError(f"{file} has a label beyond the dataset's {classes} classes")
             counts = np.bincount(truth[scored] * classes + predicted[scored])
             cells = counts.nonzero()[0]
             self._predictions.append({"cells": cells.tolist(), "counts": counts[cells].tolist()})

@@ -10,20 +10,32 @@ from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, build_model
 from torch import Tensor, nn
 
+from token_adapter.compiling import compile_backbone
 from token_adapter.d2.checkpoint_files import locate, read_checkpoint
 from token_adapter.d2.hook import attach
+from token_adapter.d2.meta_arch import MetaArch
 from token_adapter.d2.pretrained import official_backbone_names, read_backbone_weights
 from token_adapter.d2.weights import load_weights
 from token_adapter.errors import InputError
+from token_adapter.ops.backend import set_ops
 
 logger = logging.getLogger(__name__)
 
 
-def load_model(cfg: CfgNode) -> nn.Module:
+def load_model(cfg: CfgNode) -> MetaArch:
     """Return the model in eval mode, with checked weights and the adapter on."""
     model = build_untrained(cfg)
     path = locate(cfg.MODEL.WEIGHTS)
     load_weights(model, _pretrained_backbone(cfg) | read_checkpoint(path)["model"], str(path))
+    return model
+
+
+def load_model_or_backbone(cfg: CfgNode) -> MetaArch:
+    """Like `load_model`, but if only `MODEL.BACKBONE.WEIGHTS` is set the head stays random."""
+    if cfg.MODEL.WEIGHTS or not cfg.MODEL.BACKBONE.WEIGHTS:
+        return load_model(cfg)
+    model = build_untrained(cfg)
+    load_starting_weights(model, cfg)
     return model
 
 
@@ -63,14 +75,18 @@ def _has_head(weights: dict[str, Tensor]) -> bool:
     return any(key.startswith("sem_seg_head.") for key in weights)
 
 
-def build_untrained(cfg: CfgNode) -> nn.Module:
+def build_untrained(cfg: CfgNode) -> MetaArch:
     """Return the model in eval mode, with random weights and the adapter on."""
     _check_device(cfg.MODEL.DEVICE)
     if cfg.MODEL.META_ARCHITECTURE not in META_ARCH_REGISTRY:
         raise InputError(f"unknown MODEL.META_ARCHITECTURE {cfg.MODEL.META_ARCHITECTURE!r}")
     if cfg.MODEL.BACKBONE.NAME not in BACKBONE_REGISTRY:
         raise InputError(f"unknown MODEL.BACKBONE.NAME {cfg.MODEL.BACKBONE.NAME!r}")
-    return attach(build_model(cfg), cfg).eval()
+    set_ops(cfg.MODEL.OPS)
+    model = attach(build_model(cfg), cfg).eval()
+    if cfg.MODEL.COMPILE:
+        compile_backbone(model.backbone)
+    return model
 
 
 def _check_device(name: str) -> None:

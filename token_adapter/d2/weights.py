@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -23,6 +24,9 @@ _OPTIONAL = (
 )
 
 
+_LAYER = re.compile(r"\.(blocks|layers)\.\d+\..*weight$")
+
+
 class Fit(NamedTuple):
     """How a checkpoint compares with a model."""
 
@@ -38,7 +42,12 @@ def compare_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Fit:
     aliases = defaultdict(list)
     for key, tensor in own.items():
         aliases[id(tensor)].append(key)
-    unused = [key for key in weights if key not in own and not key.endswith(_OPTIONAL)]
+    needless = getattr(model, "unused_weights", ())
+    unused = [
+        key
+        for key in weights
+        if not (key in own or key.endswith(_OPTIONAL) or key.startswith(needless))
+    ]
     fit = Fit({}, [], [], unused)
     for keys in aliases.values():
         key = next((key for key in keys if key in weights), None)
@@ -55,9 +64,15 @@ def compare_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Fit:
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
     fit = compare_weights(model, weights)
+    # Tensors of layers that the config leaves out mean a deeper model, not harmless extras.
+    deeper = [key for key in fit.unused if _LAYER.search(key) or key.endswith("dist_token")]
     faults = [
         f"{len(keys)} {fault} ({first_few(keys)})"
-        for fault, keys in (("missing", fit.missing), ("mis-shaped", fit.misshapen))
+        for fault, keys in (
+            ("missing", fit.missing),
+            ("mis-shaped", fit.misshapen),
+            ("not in the model", deeper),
+        )
         if keys
     ]
     if faults:

@@ -44,7 +44,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return values
 
 
-def read_with_bases(path: Path, children: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
+def read_with_bases(
+    path: Path, children: tuple[Path, ...] = ()
+) -> list[tuple[Path, dict[str, Any]]]:
     """Read a file and those that its `_BASE_` names, in the order in which they apply."""
     if path.resolve() in children:
         raise InputError(f"the config {path} is its own _BASE_")
@@ -53,4 +55,4 @@ def read_with_bases(path: Path, children: tuple[Path, ...] = ()) -> list[dict[st
     for base in bases if isinstance(bases, list) else [bases]:
         base_path = path.parent / Path(str(base)).expanduser()
         layers += read_with_bases(base_path, (*children, path.resolve()))
-    return [*layers, values]
+    return [*layers, (path, values)]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from token_adapter.hosts.block import BlockView
-from token_adapter.ops.backend import is_tuned_cpu, reduction_work
+from token_adapter.ops.backend import is_tuned_cpu, note, reduction_work
 from token_adapter.ops.linear import PIECE_ROWS, in_pieces
 from token_adapter.ops.window_attention import WindowAttention
 from token_adapter.ops.windows import Size, Tiling, grid_parts
@@ -43,6 +43,7 @@ def run_block(grid: Tensor, block: SwinView) -> Tensor:
         attended = attention(block.before_attention(tokens))
         return block.after_attention(tokens, attended).view(grid.shape)
     # Windows are independent, so a few go through the whole block while they are in cache.
+    note("window attention", "PyTorch")
     tokens, bias = tokens.contiguous(), attention.position_bias()
     result = torch.empty_like(tokens)
     for part in grid_parts(attention.tiling, max(1, PIECE_ROWS // batch)):

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from token_adapter.ops.backend import implementations_used
+
 
 def describe_environment(device: str | torch.device) -> dict[str, Any]:
     if torch.device(device).type == "cuda":
@@ -14,4 +16,9 @@ def describe_environment(device: str | torch.device) -> dict[str, Any]:
     else:
         hardware = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
         hardware += f", {torch.get_num_threads()} threads"
-    return {"device": str(device), "hardware": hardware, "torch": str(torch.__version__)}
+    return {
+        "device": str(device),
+        "hardware": hardware,
+        "torch": str(torch.__version__),
+        "implementations": implementations_used(),
+    }

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import nn
 from tqdm import tqdm
 
 Key = TypeVar("Key")
@@ -52,9 +52,8 @@ class PartTimer:
     `postprocessing` is all that is neither backbone nor head, so it includes normalising the input.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        head = model.get_submodule("sem_seg_head")
-        self._parts = {"backbone": model.get_submodule("backbone"), "head": head, "total": model}
+    def __init__(self, model: Any) -> None:
+        self._parts = {"backbone": model.backbone, "head": model.sem_seg_head, "total": model}
         self._current = dict.fromkeys(self._parts, 0.0)
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self.passes: list[dict[str, float]] = []
@@ -80,7 +79,12 @@ class PartTimer:
             self.passes.append({**done, "postprocessing": rest})
 
 
-def mean_after_warm_up(passes: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Average all passes but the first five, or of a short run the second half."""
-    timed = passes[min(WARM_UP_IMAGES, len(passes) // 2) :]
-    return {part: statistics.fmean(one[part] for one in timed) for part in passes[0]}
+def after_warm_up(passes: list[dict[str, float]]) -> list[dict[str, float]]:
+    """Drop the first five passes or, of a short run, the first half."""
+    return passes[min(WARM_UP_IMAGES, len(passes) // 2) :]
+
+
+def mean_by_part(passes: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Average the passes. A resumed run may have none, and then the times are NaN."""
+    parts = "backbone", "head", "postprocessing", "total"
+    return {part: statistics.fmean([one[part] for one in passes] or [math.nan]) for part in parts}

@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
+from token_adapter.errors import InputError
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
+logger = logging.getLogger(__name__)
+
+TUNED_DEVICE, KERNEL_DEVICE = "cpu", "cuda"
+OPS = ("auto", "pytorch")
 REDUCTION_LABEL = "token_adapter.reduction"
+
+_HAS_TRITON = find_spec("triton") is not None
+_only_pytorch = False
+_ran: set[tuple[str, str]] = set()
 
 
 def is_recording() -> bool:
@@ -21,9 +33,40 @@ def is_recording() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
+def set_ops(choice: str) -> None:
+    """Choose for the whole process: `auto`, or `pytorch` for the plain implementations alone."""
+    global _only_pytorch
+    if choice not in OPS:
+        raise InputError(f"OPS must be {' or '.join(OPS)}, got {choice!r}")
+    _only_pytorch = choice == "pytorch"
+
+
 def is_tuned_cpu(tensor: Tensor) -> bool:
     """Whether to work in cache-sized pieces, with operations that have no gradient."""
-    return tensor.device.type == "cpu" and not torch.is_grad_enabled() and not is_recording()
+    return tensor.device.type == TUNED_DEVICE and _may_tune() and not is_recording()
+
+
+def wants_triton(tensor: Tensor) -> bool:
+    """Whether to try a kernel. It then still has to pass its check against PyTorch."""
+    is_plain_graph = torch.jit.is_tracing() or torch.compiler.is_exporting()
+    usable = tensor.device.type == KERNEL_DEVICE and tensor.dtype != torch.float64 and _HAS_TRITON
+    return usable and _may_tune() and not is_plain_graph
+
+
+def _may_tune() -> bool:
+    return not (_only_pytorch or torch.is_grad_enabled())
+
+
+def note(operation: str, implementation: str) -> None:
+    """Log which implementation ran, the first time that it does."""
+    if not is_recording() and (operation, implementation) not in _ran:
+        _ran.add((operation, implementation))
+        logger.info("%s: %s", operation, implementation)
+
+
+def implementations_used() -> list[str]:
+    """List what has run in this process, outside compiled graphs."""
+    return [f"{operation}: {implementation}" for operation, implementation in sorted(_ran)]
 
 
 def uses_onednn(weight: Tensor) -> bool:

@@ -7,59 +7,49 @@ pixels of their level, with the first pixel's centre at 0.5. Sampling is bilinea
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from token_adapter.ops.backend import is_tuned_cpu, shape_cache
-from token_adapter.ops.linear import PIECE_ROWS, linear
+from token_adapter.ops import backend, self_check
+from token_adapter.ops.backend import is_tuned_cpu
+from token_adapter.ops.canvas import Canvas
+from token_adapter.ops.levels import Levels, point_levels, stack_levels
+from token_adapter.ops.linear import linear
+
+MANY_QUERIES = 4096  # from here on, the kernel uses larger programs
 
 Sampler = Callable[[Tensor, Tensor, Tensor], Tensor]  # x, y, weights to (B, Q, C)
 
 
-class Level(NamedTuple):
-    height: int
-    width: int
-    start: int  # index of its first token
-
-    def grid(self, tokens: Tensor) -> Tensor:
-        """View this level of (B, S, ...) as (B, height, width, ...)."""
-        own = tokens[:, self.start : self.start + self.height * self.width]
-        return own.unflatten(1, (self.height, self.width))
-
-
-Levels = tuple[Level, ...]
-
-
-def stack_levels(sizes: Sequence[Sequence[int]]) -> Levels:
-    levels, start = [], 0
-    for height, width in sizes:
-        levels.append(Level(int(height), int(width), start))
-        start += int(height) * int(width)
-    return tuple(levels)
-
-
-@shape_cache
-def point_levels(levels: Levels, heads: int, points: int, device: torch.device) -> Tensor:
-    """Return the height, width and start of each point's level, (3, H, L * P)."""
-    table = torch.tensor([list(level) for level in levels], device=device).t()
-    return table[:, None, :, None].expand(-1, heads, -1, points).flatten(2).contiguous()
-
-
 def make_sampler(
-    tokens: Tensor, projection: nn.Linear, levels: Levels, heads: int, queries: int
+    tokens: Tensor, projection: nn.Linear, levels: Levels, heads: int, points: int, queries: int
 ) -> Sampler:
     """Prepare to sample `projection(tokens)`, for `queries` queries in any number of calls."""
-    if not is_tuned_cpu(tokens):
-        values = linear(tokens, projection).unflatten(2, (heads, -1))
-        return partial(sample_grids, values, levels)
-    if queries * heads < tokens.shape[1]:
-        return partial(sample_then_project, tokens, projection, levels)
-    return Canvas(tokens, projection, levels, heads).sample
+    if is_tuned_cpu(tokens):
+        backend.note("deformable attention", "embedding_bag")
+        if queries * heads < tokens.shape[1]:
+            return partial(sample_then_project, tokens, projection, levels)
+        return Canvas(tokens, projection, levels, heads).sample
+    values = linear(tokens, projection).unflatten(2, (heads, -1))
+    form = heads, int(values.shape[3]), len(levels), points, queries >= MANY_QUERIES
+    chosen = backend.wants_triton(values) and _kernel_passes(values.dtype, values.device, *form)
+    backend.note("deformable attention", "Triton" if chosen else "PyTorch")
+    return partial(sample_with_kernel if chosen else sample_grids, values, levels)
+
+
+def sample_with_kernel(
+    values: Tensor, levels: Levels, x: Tensor, y: Tensor, weights: Tensor
+) -> Tensor:
+    from token_adapter.ops.kernels import deformable as kernel
+
+    launch = kernel.operator if torch.compiler.is_dynamo_compiling() else kernel.launch
+    table = point_levels(levels, x.shape[2], x.shape[3] // len(levels), x.device)
+    return launch(values, table, x, y, weights, x.shape[1] >= MANY_QUERIES)
 
 
 def sample_grids(values: Tensor, levels: Levels, x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
@@ -110,78 +100,29 @@ def _neighbours(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
     return pixels * inside, torch.stack([1 - fraction, fraction], dim=-1) * inside
 
 
-class Canvas:
-    """All levels' values in one image, with zeros between them, for many queries on CPU.
-
-    A bilinear sample is a weighted sum of four table rows, which is `embedding_bag`. The zeros
-    replace bounds checks, and one pitch for all levels lets the four corners share one index.
-    """
-
-    def __init__(self, tokens: Tensor, projection: nn.Linear, levels: Levels, heads: int) -> None:
-        batch, _, channels = tokens.shape
-        self.levels, self.heads = levels, heads
-        self.pitch, self.height, corners = _pack(levels)
-        canvas = projection.weight.new_zeros(batch, self.height, self.pitch, channels)
-        for level, (top, left) in zip(levels, corners, strict=True):
-            target = canvas[:, top + 1 :, left + 1 :][:, : level.height, : level.width]
-            step = max(1, PIECE_ROWS // (batch * level.width))
-            for rows, into in zip(
-                level.grid(tokens).split(step, dim=1), target.split(step, dim=1), strict=True
-            ):
-                into.copy_(linear(rows, projection))
-        self.table = canvas.view(-1, channels // heads)
-
-    def sample(self, x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
-        batch, queries, heads, points = x.shape
-        limits, origins = _canvas_points(self.levels, heads, points // len(self.levels))
-        # Half a pixel on, coordinates count from the centre of the border's first pixel.
-        x, y = (x + 0.5).clamp_min_(0), (y + 0.5).clamp_min_(0)
-        x, y = x.clamp_max_(limits[1]), y.clamp_max_(limits[0])
-        index = x.int().add_(y.int(), alpha=self.pitch)
-        index = torch.add(origins, index, alpha=heads, out=index)
-        if batch > 1:
-            index = index + torch.arange(batch).view(-1, 1, 1, 1) * (len(self.table) // batch)
-        lower = y.frac_().mul_(weights)
-        upper = weights - lower
-        lower_right, upper_right = lower * x.frac_(), upper * x
-        corners = (
-            (0, upper.sub_(upper_right)),
-            (1, upper_right),
-            (self.pitch, lower.sub_(lower_right)),
-            (self.pitch + 1, lower_right),
-        )
-        index = index.view(-1, points)
-        first, *others = (
-            F.embedding_bag(
-                index,
-                self.table[offset * heads :],
-                per_sample_weights=share.view(-1, points).to(self.table.dtype),
-                mode="sum",
-            )
-            for offset, share in corners
-        )
-        for other in others:
-            first += other
-        return first.view(batch, queries, -1)
+@torch.compiler.assume_constant_result
+def _kernel_passes(dtype: torch.dtype, *form: Any) -> bool:
+    return self_check.passes("deformable attention", probe_kernel, dtype, *form)
 
 
-def _pack(levels: Levels) -> tuple[int, int, list[tuple[int, int]]]:
-    """Put the levels on shelves. Returns the pitch, the height and each border's top left."""
-    # A coordinate clamped to the far border still reads the pixel after it, with weight 0.
-    pitch = max(level.width for level in levels) + 3
-    corners, top, left, bottom = [], 0, 0, 0
-    for level in levels:
-        if left + level.width + 3 > pitch:
-            top, left = bottom, 0
-        corners.append((top, left))
-        left, bottom = left + level.width + 3, max(bottom, top + level.height + 3)
-    return pitch, bottom, corners
-
-
-@shape_cache
-def _canvas_points(levels: Levels, heads: int, points: int) -> tuple[Tensor, Tensor]:
-    """Return each point's largest y and x (2, H, L * P), and its first table row (H, L * P)."""
-    pitch, _, corners = _pack(levels)
-    limits = point_levels(levels, heads, points, torch.device("cpu"))[:2] + 1.0
-    pixels = torch.tensor([top * pitch + left for top, left in corners]).repeat_interleave(points)
-    return limits, (pixels * heads + torch.arange(heads)[:, None]).int()
+def probe_kernel(
+    dtype: torch.dtype,
+    device: torch.device,
+    heads: int,
+    depth: int,
+    level_count: int,
+    points: int,
+    many: bool,
+) -> tuple[Tensor, Tensor]:
+    """Run the kernel and PyTorch on small levels, with many points across their borders."""
+    random = self_check.random_source(device)
+    levels = stack_levels([(2 + index, 7 - index % 3) for index in range(level_count)])
+    tokens = sum(level.height * level.width for level in levels)
+    values = random(2, tokens, heads, depth).to(dtype)
+    x, y, weights = 2 + 2 * random(
+        3, 2, MANY_QUERIES + 3 if many else 11, heads, level_count * points
+    )
+    return (
+        sample_with_kernel(values, levels, x, y, weights),
+        sample_grids(values, levels, x, y, weights),
+    )

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from token_adapter.ops.backend import is_tuned_cpu, uses_onednn
+from token_adapter.ops.backend import is_tuned_cpu, note, uses_onednn
 
 Activation = Literal["none", "relu", "gelu"]
 
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PIECE_ROWS = 1728  # enough for an efficient matrix product; its temporaries stay in cache
 
 
@@ -28,8 +29,10 @@ def linear(x: Tensor, layer: nn.Linear | Dense, activation: Activation = "none")
     weight, bias = layer.weight, layer.bias
     x = x.to(weight.dtype)
     if uses_onednn(weight) and x.numel():
+        note("linear layers", "oneDNN")
         variant = "none" if activation == "gelu" else ""  # the exact GELU, not tanh
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], variant)
+    note("linear layers", "PyTorch")
     x = F.linear(x, weight, bias)
     if activation == "none":
         return x

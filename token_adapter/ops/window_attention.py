@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from token_adapter.ops import backend, self_check
 from token_adapter.ops.backend import is_tuned_cpu
 from token_adapter.ops.windows import (
+    Size,
     Tiling,
     Windows,
     grid_parts,
@@ -31,22 +34,46 @@ class WindowAttention:
 
     def __call__(self, qkv: Tensor) -> Tensor:
         """Map (B, T, 3 C) to (B, T, C)."""
-        return self.within(whole_grid(self.tiling, qkv.device), qkv, self.position_bias())
+        if self._uses_kernel(qkv, grouped=False):
+            return self.with_kernel(qkv, None)
+        return self.with_pytorch(qkv, None)
 
     def sum_over_groups(self, qkv: Tensor, groups: Tensor) -> Tensor:
         """Give each token the `qkv` (B, M, 3 C) of its group, attend, and sum over each group.
 
         `groups` is (B, T). Returns (B, M, C) in float32.
         """
-        batch, count, width = map(int, qkv.shape)
+        if self._uses_kernel(qkv, grouped=True):
+            return self.with_kernel(qkv, groups)
         if not is_tuned_cpu(qkv):
-            return sum_rows(self(take_rows(qkv, groups)).float(), groups, count)
+            return self.with_pytorch(qkv, groups)
+        batch, count, width = qkv.shape
         total, bias = torch.zeros(batch * count, width // 3), self.position_bias()
         for part in grid_parts(self.tiling, max(1, GROUPED_PART_SLOTS // batch)):
             own = groups[:, part.tokens]
             attended = self.within(part.windows, take_rows(qkv, own), bias)
             total.index_add_(0, flat_index(own, batch, count), attended.flatten(0, 1).float())
         return total.view(batch, count, -1)
+
+    def with_pytorch(self, qkv: Tensor, groups: Tensor | None) -> Tensor:
+        tokens = qkv if groups is None else take_rows(qkv, groups)
+        attended = self.within(whole_grid(self.tiling, qkv.device), tokens, self.position_bias())
+        return attended if groups is None else sum_rows(attended.float(), groups, int(qkv.shape[1]))
+
+    def with_kernel(self, qkv: Tensor, groups: Tensor | None) -> Tensor:
+        from token_adapter.ops.kernels import window_attention as kernel
+
+        launch = kernel.operator if torch.compiler.is_dynamo_compiling() else kernel.launch
+        grid, window, shift = (list(pair) for pair in self.tiling[:3])
+        tensors = qkv, self.padding, self.bias_table, groups
+        return launch(*tensors, grid, window, shift, self.tiling.rolls_first, self.scale)
+
+    def _uses_kernel(self, qkv: Tensor, grouped: bool) -> bool:
+        heads, tiling = self.bias_table.shape[1], self.tiling
+        form = heads, qkv.shape[2] // (3 * heads), tiling.window, tiling.rolls_first, grouped
+        chosen = backend.wants_triton(qkv) and _kernel_passes(qkv.dtype, qkv.device, *form)
+        backend.note("window attention", "Triton" if chosen else "PyTorch")
+        return chosen
 
     def position_bias(self) -> Tensor:
         """Return (heads, S, S)."""
@@ -73,3 +100,29 @@ class WindowAttention:
             outputs.append(attended.transpose(1, 2).reshape(batch, run.windows * slots, -1))
         result = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
         return result if windows.in_order else take_rows(result, windows.slot)
+
+
+@torch.compiler.assume_constant_result
+def _kernel_passes(dtype: torch.dtype, *form: Any) -> bool:
+    return self_check.passes("window attention", probe_kernel, dtype, *form)
+
+
+def probe_kernel(
+    dtype: torch.dtype,
+    device: torch.device,
+    heads: int,
+    depth: int,
+    window: Size,
+    rolls_first: bool,
+    grouped: bool,
+) -> tuple[Tensor, Tensor]:
+    """Run the kernel and PyTorch on a small grid that is both shifted and padded."""
+    random, (height, width) = self_check.random_source(device), window
+    tiling = Tiling((height + 2, width + 1), window, (height // 2, width // 2), rolls_first)
+    tokens = tiling.grid[0] * tiling.grid[1]
+    rows = tokens // 2 if grouped else tokens
+    groups = random(2, tokens).argsort(dim=1) % rows if grouped else None
+    table = random((2 * height - 1) * (2 * width - 1), heads)
+    attention = WindowAttention(tiling, table, random(3 * heads * depth).to(dtype))
+    qkv = random(2, rows, 3 * heads * depth).to(dtype)
+    return attention.with_kernel(qkv, groups), attention.with_pytorch(qkv.float(), groups)

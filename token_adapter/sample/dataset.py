@@ -13,7 +13,7 @@ from pycocotools import mask as rle
 from tqdm import trange
 
 from token_adapter.files import write_json
-from token_adapter.panoptic_png import segment_id_image
+from token_adapter.label_images import segment_id_image
 from token_adapter.sample.scenes import CLASSES, THINGS, draw_scene
 
 VERSION = 1  # part of the folder's name: raise it whenever the scenes change

@@ -18,10 +18,9 @@ from detectron2.utils import comm
 from tqdm import tqdm
 
 from token_adapter.d2.coco_format import Record
-from token_adapter.d2.config import PRECISIONS
 from token_adapter.d2.training.mapper import TrainingMapper
 from token_adapter.files import replacing
-from token_adapter.ops.linear import set_precision
+from token_adapter.ops.linear import PRECISIONS, set_precision
 
 BACKBONE_BATCH = 8
 

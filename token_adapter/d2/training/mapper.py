@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.config import CfgNode
-from detectron2.data import detection_utils
 from detectron2.data import transforms as T
 from detectron2.structures import BitMasks, Instances, polygons_to_bitmask
 from numpy.typing import NDArray
@@ -16,8 +15,9 @@ from pycocotools import mask as rle
 from torch.nn import functional as F
 
 from token_adapter.d2.coco_format import Record
+from token_adapter.d2.datasets import read_record_photo
 from token_adapter.errors import InputError
-from token_adapter.panoptic_png import read_segment_ids
+from token_adapter.label_images import read_segment_ids
 
 PAD_GREY = 128
 
@@ -32,9 +32,8 @@ class TrainingMapper:
         self.augmentations = T.AugmentationList(list(augmentations))
 
     def __call__(self, record: Record) -> Record:
-        image = detection_utils.read_image(record["file_name"], self.image_format)
-        detection_utils.check_image_size(dict(record), image)
-        augmented = T.AugInput(image)
+        photo = read_record_photo(record)
+        augmented = T.AugInput(photo[..., ::-1] if self.image_format == "BGR" else photo)
         transforms = self.augmentations(augmented)
         size = augmented.image.shape[:2]
         if "pan_seg_file_name" in record:

@@ -32,7 +32,7 @@ WRITE_PERIOD = 20
 
 
 class Trainer(DefaultTrainer):
-    def __init__(self, cfg: CfgNode, evaluate: Callable[[nn.Module], Any] | None = None) -> None:
+    def __init__(self, cfg: CfgNode, evaluate: Callable[[Any], Any] | None = None) -> None:
         """`evaluate` is called every `TEST.EVAL_PERIOD` steps, and returns metrics to log."""
         _check(cfg)
         self._records = _training_records(cfg)

@@ -1,0 +1,10 @@
+_BASE_: vit_large.yaml
+MODEL:
+  TOKEN_ADAPTER:
+    METHOD: paper
+    L_B: 13
+    L_M: 11
+    R_H: 0.3
+    R_W: 0.3
+    RP_H: 0.9
+    RP_W: 0.95

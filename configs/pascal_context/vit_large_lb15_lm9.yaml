@@ -1,0 +1,10 @@
+_BASE_: vit_large.yaml
+MODEL:
+  TOKEN_ADAPTER:
+    METHOD: paper
+    L_B: 15
+    L_M: 9
+    R_H: 0.4
+    R_W: 0.55
+    RP_H: 0.6
+    RP_W: 0.65

@@ -1,0 +1,1 @@
+"""Segmenter, with the official parameter names. Only `meta_arch` needs Detectron2."""

@@ -1,0 +1,125 @@
+"""Segmenter as a Detectron2 meta-architecture: the only file here that reads a config."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import META_ARCH_REGISTRY
+from torch import Tensor, nn
+
+from token_adapter.d2.config import require_choice
+from token_adapter.d2.hook import attach, spans_from_config
+from token_adapter.d2.meta_arch import Found, MetaArch
+from token_adapter.errors import InputError
+from token_adapter.ops.bands import resized_bands
+from token_adapter.ops.linear import PRECISIONS, set_precision
+from token_adapter.projects.segmenter.decoders import LinearDecoder, MaskDecoder
+from token_adapter.projects.segmenter.encoder import Vit
+from token_adapter.projects.segmenter.network import Network
+from token_adapter.projects.segmenter.sliding import sliding_logits
+
+GPU_WINDOW_BATCH = 4  # a CPU gains nothing from more than one
+
+
+@META_ARCH_REGISTRY.register()
+class TokenAdapterSegmenter(MetaArch):
+    """Returns class probabilities as `sem_seg`."""
+
+    unused_weights = ("encoder.head.", "encoder.head_dist.")  # ImageNet classifiers
+
+    def __init__(self, cfg: CfgNode) -> None:
+        super().__init__(cfg)
+        _check(cfg)
+        own, self.classes = cfg.MODEL.SEGMENTER, cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES
+        self.encoder = Vit(
+            own.IMAGE_SIZE, own.PATCH_SIZE, own.WIDTH, own.DEPTH, own.HEADS, own.DISTILLED
+        )
+        self.decoder: nn.Module = (
+            LinearDecoder(own.WIDTH, self.classes)
+            if own.DECODER == "linear"
+            else MaskDecoder(own.WIDTH, self.classes, own.DECODER_DEPTH)
+        )
+        self.size_divisibility, self.keep_reduced = own.PATCH_SIZE, own.KEEP_REDUCED
+        self.window, self.stride = own.WINDOW_SIZE, own.WINDOW_STRIDE
+        self.window_batch = own.WINDOW_BATCH
+        self.scales = list(own.SCALES) if cfg.TEST.AUG.ENABLED else []
+        self.flip = cfg.TEST.AUG.ENABLED and cfg.TEST.AUG.FLIP
+        set_precision(self, PRECISIONS[cfg.MODEL.PRECISION])
+        attach(self, cfg)
+
+    @property
+    def backbone(self) -> Vit:
+        return self.encoder
+
+    @property
+    def sem_seg_head(self) -> nn.Module:
+        return self.decoder
+
+    def network(self) -> Network:
+        return Network(self.encoder, self.decoder, self.keep_reduced)
+
+    def logits(self, images: Tensor) -> Tensor:
+        """Map normalised (B, 3, H, W) to (B, K, H, W) in one pass, with no windows."""
+        return self.network()(images)["logits"]
+
+    def feature_maps(self, images: Tensor) -> list[Tensor]:
+        patches = self.encoder(images)[:, self.encoder.prefixed :]
+        return [patches.unflatten(1, self.encoder.grid_size(images)).permute(0, 3, 1, 2)]
+
+    @torch.no_grad()
+    def forward(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Tensor]]:
+        results = []
+        for item in batched_inputs:
+            scores = self.pixel_mean.new_empty(*self.output_size(item), self.classes)
+            for rows, band in self._probabilities(item):
+                scores[rows] = band
+            results.append({"sem_seg": scores.permute(2, 0, 1)})
+        return results
+
+    @torch.no_grad()
+    def find(self, item: dict[str, Any], threshold: float) -> Found:
+        bands = [band.argmax(dim=2).to(torch.int16) for _, band in self._probabilities(item)]
+        return Found(labels=torch.cat(bands))
+
+    def _probabilities(self, item: dict[str, Any]) -> Iterator[tuple[slice, Tensor]]:
+        """Yield rows of the output and the class probabilities there, (rows, W, K)."""
+        size = self.output_size(item)
+        views = (resized_bands(logits, size) for logits in self._views(item))
+        if not self.scales:
+            yield from ((rows, band.softmax(dim=2)) for rows, band in next(views))
+            return
+        # Twelve views' logits would not fit in memory together, so they are summed in turn.
+        total, count = self.pixel_mean.new_zeros(*size, self.classes), 0
+        for view in views:
+            count += 1
+            for rows, band in view:
+                total[rows] += band.softmax(dim=2)
+        yield slice(None), total.div_(count)
+
+    def _views(self, item: dict[str, Any]) -> Iterator[Tensor]:
+        """Yield the logits (K, h, w) of each scale, plain and mirrored back."""
+        pictures = [item["image"]]
+        if self.scales:
+            photo = item.get("original", item["image"].permute(1, 2, 0).cpu().numpy())
+            pictures = [self.prepare.resized(photo, scale) for scale in self.scales]
+        batch = self.window_batch or (1 if self.device.type == "cpu" else GPU_WINDOW_BATCH)
+        # A smaller input needs smaller windows, or it would just be enlarged again.
+        window, stride = (round(item.get("scale", 1) * side) for side in (self.window, self.stride))
+        for picture in pictures:
+            image = self.normalise(picture)
+            yield sliding_logits(self.logits, image, window, stride, batch)
+            if self.flip:
+                yield sliding_logits(self.logits, image.flip(2), window, stride, batch).flip(2)
+
+
+def _check(cfg: CfgNode) -> None:
+    own = cfg.MODEL.SEGMENTER
+    require_choice(cfg, "MODEL.SEGMENTER.DECODER", ["mask", "linear"])
+    if not 0 < own.WINDOW_STRIDE <= own.WINDOW_SIZE:
+        raise InputError(f"WINDOW_STRIDE must be from 1 to WINDOW_SIZE, got {own.WINDOW_STRIDE}")
+    ends = [span.l_b + span.l_m for span in spans_from_config(cfg)]
+    if own.KEEP_REDUCED and ends and max(ends) < own.DEPTH:
+        raise InputError(f"KEEP_REDUCED needs L_B + L_M to be {own.DEPTH}, the last block")

@@ -1,0 +1,46 @@
+"""Running a network over an image in overlapping windows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import product
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def sliding_logits(
+    logits_of: Callable[[Tensor], Tensor], image: Tensor, window: int, stride: int, batch: int
+) -> Tensor:
+    """Map a normalised `image` (3, H, W) to the mean logits of the windows over each pixel.
+
+    An image that is smaller than the window is enlarged, and so is the result, (K, H', W').
+    """
+    height, width = image.shape[1:]
+    if min(height, width) < window:
+        long = int(max(height, width) / min(height, width) * window)
+        height, width = (window, long) if height < width else (long, window)
+        image = F.interpolate(image[None], (height, width), mode="bilinear")[0]
+    rows, columns = (
+        [
+            slice(start, start + window)
+            for start in (*range(0, size - window, stride), size - window)
+        ]
+        for size in (height, width)
+    )
+    places = list(product(rows, columns))
+    if len(places) == 1:
+        return logits_of(image[None])[0]
+
+    total, cover = None, image.new_zeros(height, width)
+    for first in range(0, len(places), batch):
+        some = places[first : first + batch]
+        logits = logits_of(torch.stack([image[:, y, x] for y, x in some]))
+        if total is None:  # channels last, as the logits are
+            total = logits.new_zeros(height, width, logits.shape[1]).permute(2, 0, 1)
+        for (y, x), one in zip(some, logits, strict=True):
+            total[:, y, x] += one
+            cover[y, x] += 1
+    assert total is not None
+    return total.div_(cover)

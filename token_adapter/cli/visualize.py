@@ -1,0 +1,73 @@
+"""`token-adapter visualize`: which tokens are merged, and what that does to the prediction."""
+
+from __future__ import annotations
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from PIL import Image
+
+from token_adapter.cli.arguments import add_config_arguments, load_command_config, share
+from token_adapter.d2 import attach
+from token_adapter.d2.hook import without_reduction
+from token_adapter.d2.models import load_model_or_backbone
+from token_adapter.d2.predictions import annotate, categories_of
+from token_adapter.errors import InputError
+from token_adapter.inspection import token_map
+from token_adapter.photos import read_photo
+from token_adapter.pictures.overlay import Overlay
+from token_adapter.pictures.sheet import check_picture_name, contact_sheet, save_picture
+from token_adapter.pictures.tokens import token_panels
+from token_adapter.study.settings import changed, last_blocks, stack_depth
+
+PAPER_RATIOS = [(0.3, 0.3), (0.5, 0.5), (0, 0.6), (0.6, 0)]
+PANEL_SIDE = 560
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser, default="backbones/swin_base", photos=True)
+    parser.add_argument("--output", type=Path, default=Path("output/tokens.png"), metavar="PICTURE")
+    parser.add_argument(
+        "--ratios", type=_ratios, nargs="+", default=PAPER_RATIOS, help="one row each: R or R_H,R_W"
+    )
+    parser.add_argument("--threshold", type=share, default=0.5, help="lowest score of an instance")
+
+
+def run(args: argparse.Namespace) -> None:
+    cfg, sources = load_command_config(args)
+    if len(sources) != 1:
+        raise InputError(f"name one photo, not {len(sources)}")
+    check_picture_name(args.output)
+    photo = read_photo(sources[0])
+    model = load_model_or_backbone(cfg)
+    if not cfg.MODEL.TOKEN_ADAPTER.L_M:
+        depth = stack_depth(cfg, model)
+        cfg = last_blocks(cfg, depth, -(-depth // 2))
+        print(f"The config has no span, so this shows the last {-(-depth // 2)} of {depth} blocks.")
+    settings = [changed(cfg, R_H=rows, R_W=columns) for rows, columns in args.ratios]
+    item = model.prepare(photo)
+    images = model.preprocess([item]).tensor
+    covered = item["image"].shape[1] / images.shape[2], item["image"].shape[2] / images.shape[3]
+
+    def prediction(title: str) -> dict[str, Image.Image]:
+        if not cfg.MODEL.WEIGHTS:
+            return {}
+        found, overlay = model.find(item, args.threshold), Overlay(photo, PANEL_SIDE)
+        return {title: annotate(found, overlay, categories_of(cfg)).overlay.draw()}
+
+    attach(model, without_reduction(cfg))
+    shown, unreduced, rows = Overlay(photo, PANEL_SIDE).draw(), prediction("unreduced"), []
+    for setting in settings:
+        own = setting.MODEL.TOKEN_ADAPTER
+        tokens = token_map(attach(model, setting), partial(model.feature_maps, images))
+        title = f"{own.METHOD.lower()}, r = {own.R_H:g} x {own.R_W:g}"
+        panels = token_panels(shown, tokens, covered)
+        rows.append({title: shown} | panels | prediction("reduced") | unreduced)
+    save_picture(contact_sheet(rows), args.output)
+    print(f"Saved {args.output}")
+
+
+def _ratios(text: str) -> tuple[float, float]:
+    rows, _, columns = text.partition(",")
+    return share(rows), share(columns or rows)

@@ -1,0 +1,88 @@
+"""Deformable sampling for many queries on CPU. `deformable` states the shapes."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from token_adapter.ops.backend import shape_cache
+from token_adapter.ops.levels import Levels, point_levels
+from token_adapter.ops.linear import PIECE_ROWS, linear
+
+
+class Canvas:
+    """All levels' values in one image, with zeros between them, for many queries on CPU.
+
+    A bilinear sample is a weighted sum of four table rows, which is `embedding_bag`. The zeros
+    replace bounds checks, and one pitch for all levels lets the four corners share one index.
+    """
+
+    def __init__(self, tokens: Tensor, projection: nn.Linear, levels: Levels, heads: int) -> None:
+        batch, _, channels = tokens.shape
+        self.levels, self.heads = levels, heads
+        self.pitch, self.height, corners = _pack(levels)
+        canvas = projection.weight.new_zeros(batch, self.height, self.pitch, channels)
+        for level, (top, left) in zip(levels, corners, strict=True):
+            target = canvas[:, top + 1 :, left + 1 :][:, : level.height, : level.width]
+            step = max(1, PIECE_ROWS // (batch * level.width))
+            for rows, into in zip(
+                level.grid(tokens).split(step, dim=1), target.split(step, dim=1), strict=True
+            ):
+                into.copy_(linear(rows, projection))
+        self.table = canvas.view(-1, channels // heads)
+
+    def sample(self, x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+        batch, queries, heads, points = x.shape
+        limits, origins = _canvas_points(self.levels, heads, points // len(self.levels))
+        # Half a pixel on, coordinates count from the centre of the border's first pixel.
+        x, y = (x + 0.5).clamp_min_(0), (y + 0.5).clamp_min_(0)
+        x, y = x.clamp_max_(limits[1]), y.clamp_max_(limits[0])
+        index = x.int().add_(y.int(), alpha=self.pitch)
+        index = torch.add(origins, index, alpha=heads, out=index)
+        if batch > 1:
+            index = index + torch.arange(batch).view(-1, 1, 1, 1) * (len(self.table) // batch)
+        lower = y.frac_().mul_(weights)
+        upper = weights - lower
+        lower_right, upper_right = lower * x.frac_(), upper * x
+        corners = (
+            (0, upper.sub_(upper_right)),
+            (1, upper_right),
+            (self.pitch, lower.sub_(lower_right)),
+            (self.pitch + 1, lower_right),
+        )
+        index = index.view(-1, points)
+        first, *others = (
+            F.embedding_bag(
+                index,
+                self.table[offset * heads :],
+                per_sample_weights=share.view(-1, points).to(self.table.dtype),
+                mode="sum",
+            )
+            for offset, share in corners
+        )
+        for other in others:
+            first += other
+        return first.view(batch, queries, -1)
+
+
+def _pack(levels: Levels) -> tuple[int, int, list[tuple[int, int]]]:
+    """Put the levels on shelves. Returns the pitch, the height and each border's top left."""
+    # A coordinate clamped to the far border still reads the pixel after it, with weight 0.
+    pitch = max(level.width for level in levels) + 3
+    corners, top, left, bottom = [], 0, 0, 0
+    for level in levels:
+        if left + level.width + 3 > pitch:
+            top, left = bottom, 0
+        corners.append((top, left))
+        left, bottom = left + level.width + 3, max(bottom, top + level.height + 3)
+    return pitch, bottom, corners
+
+
+@shape_cache
+def _canvas_points(levels: Levels, heads: int, points: int) -> tuple[Tensor, Tensor]:
+    """Return each point's largest y and x (2, H, L * P), and its first table row (H, L * P)."""
+    pitch, _, corners = _pack(levels)
+    limits = point_levels(levels, heads, points, torch.device("cpu"))[:2] + 1.0
+    pixels = torch.tensor([top * pitch + left for top, left in corners]).repeat_interleave(points)
+    return limits, (pixels * heads + torch.arange(heads)[:, None]).int()

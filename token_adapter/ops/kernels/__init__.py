@@ -1,0 +1,1 @@
+"""Triton kernels. They are imported only when one is about to run."""

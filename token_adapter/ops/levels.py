@@ -1,0 +1,46 @@
+"""Feature maps of several sizes, in one flat table of tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from token_adapter.ops.backend import shape_cache
+
+
+class Level(NamedTuple):
+    height: int
+    width: int
+    start: int  # index of its first token
+
+    def grid(self, tokens: Tensor) -> Tensor:
+        """View this level of (B, S, ...) as (B, height, width, ...)."""
+        own = tokens[:, self.start : self.start + self.height * self.width]
+        return own.unflatten(1, (self.height, self.width))
+
+    def centres(self, device: torch.device) -> Tensor:
+        """Return the relative x and y of each token, (height * width, 2)."""
+        x = (torch.arange(self.width, device=device) + 0.5) / self.width
+        y = (torch.arange(self.height, device=device) + 0.5) / self.height
+        return torch.stack(torch.broadcast_tensors(x, y[:, None]), dim=2).flatten(0, 1)
+
+
+Levels = tuple[Level, ...]
+
+
+def stack_levels(sizes: Sequence[Sequence[int]]) -> Levels:
+    levels, start = [], 0
+    for height, width in sizes:
+        levels.append(Level(int(height), int(width), start))
+        start += int(height) * int(width)
+    return tuple(levels)
+
+
+@shape_cache
+def point_levels(levels: Levels, heads: int, points: int, device: torch.device) -> Tensor:
+    """Return the height, width and start of each point's level, (3, H, L * P)."""
+    table = torch.tensor([list(level) for level in levels]).to(device, non_blocking=True).t()
+    return table[:, None, :, None].expand(-1, heads, -1, points).flatten(2).contiguous()

@@ -1,0 +1,1 @@
+"""Weighing settings against each other: speed beside damage."""
