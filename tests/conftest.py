@@ -3,10 +3,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY_YAML, shake
 from hypothesis import settings
 
-# Without a GPU the kernels run under Triton's interpreter, which is chosen when they are defined.
+# Without a GPU the kernels run under Triton's interpreter, which is chosen on import.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -44,6 +43,8 @@ def scenes(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_config(scenes, tmp_path_factory):
     """The YAML file of a tiny panoptic MaskDINO, with random weights beside it."""
+    from helpers import TINY_YAML, shake
+
     from token_adapter.d2.config import find_config, load_config
     from token_adapter.d2.models import build_untrained
 
@@ -54,4 +55,35 @@ def tiny_config(scenes, tmp_path_factory):
     model = shake(build_untrained(load_config(path)))
     model.sem_seg_head.predictor.class_embed.bias.data.fill_(-2)
     torch.save({"model": model.state_dict()}, weights)
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny_segmenter(tmp_path_factory):
+    """The `variant.yml` of a tiny Segmenter, with random weights beside it."""
+    from helpers import TINY_VARIANT, shake
+
+    from token_adapter.d2.config import load_config
+    from token_adapter.d2.models import build_untrained
+
+    path = tmp_path_factory.mktemp("segmenter") / "variant.yml"
+    path.write_text(TINY_VARIANT)
+    torch.manual_seed(0)
+    model = shake(build_untrained(load_config(path)))
+    torch.save({"model": model.state_dict()}, path.with_name("checkpoint.pth"))
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained_config(tiny_config, tmp_path_factory):
+    """The tiny MaskDINO, fitted to the five scenes until its scores are well above zero."""
+    from helpers import QUICK_TRAINING
+
+    from token_adapter.cli import train_net
+
+    folder = tmp_path_factory.mktemp("trained")
+    arguments = ["--config-file", tiny_config, "OUTPUT_DIR", folder, *QUICK_TRAINING]
+    train_net.main(list(map(str, arguments)))
+    path = folder / "trained.yaml"
+    path.write_text(f"_BASE_: {tiny_config}\nMODEL: {{WEIGHTS: {folder / 'model_final.pth'}}}")
     return path

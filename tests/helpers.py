@@ -1,5 +1,7 @@
 """Small models and datasets that the tests share."""
 
+import json
+
 import torch
 
 from token_adapter.projects.maskdino.decoder import Decoder
@@ -31,6 +33,30 @@ TEST: {{DETECTIONS_PER_IMAGE: 20}}
 SEED: 0
 """
 
+QUICK_TRAINING = [
+    "MODEL.WEIGHTS",
+    "",
+    "MODEL.BACKBONE.FREEZE_AT",
+    5,
+    "DATALOADER.CACHE_FEATURES",
+    True,
+]
+QUICK_TRAINING += ["SOLVER.IMS_PER_BATCH", 1, "SOLVER.BASE_LR", 0.004]
+QUICK_TRAINING += ["SOLVER.MAX_ITER", 300, "SOLVER.STEPS", [260]]
+
+TINY_VARIANT = """
+dataset_kwargs: {dataset: ade20k, normalization: vit}
+inference_kwargs: {im_size: 48, window_size: 48, window_stride: 32}
+net_kwargs:
+  d_model: 64
+  decoder: {name: mask_transformer, n_layers: 1}
+  image_size: !!python/tuple [48, 48]
+  n_cls: 150
+  n_heads: 2
+  n_layers: 4
+  patch_size: 8
+"""
+
 
 def shake(module, spread=0.2):
     """Move every parameter off its initial value, so that no zero or one hides a fault."""
@@ -54,3 +80,12 @@ def small_network(**decoder_options):
     encoder = PixelDecoder(backbone.channels, width=32, hidden=32, heads=2, depth=2, mask_width=32)
     decoder = Decoder(5, queries=9, width=32, hidden=32, depth=2, mask_width=32, **decoder_options)
     return Network(backbone, shake(Head(encoder, decoder))).eval()
+
+
+def evaluate(config, folder, *options):
+    """Run `train_net.py --eval-only`, and return its results."""
+    from token_adapter.cli import train_net  # needs Detectron2
+
+    arguments = ["--eval-only", "--config-file", config, "OUTPUT_DIR", folder, *options]
+    train_net.main(list(map(str, arguments)))
+    return json.loads((folder / "results.json").read_text())

@@ -86,7 +86,7 @@ def check_network(model, images, expected):
         tokens = torch.arange(encoded.memory.shape[1])[None]
         reversed_levels = torch.cat([lv.grid(tokens).flatten() for lv in encoded.levels[::-1]])
         chosen = reversed_levels[expected["query_index"].astype(np.int64)]
-        assert proposals.index[0, ours].tolist() == chosen.tolist()
+        assert proposals.tokens[0, ours].tolist() == chosen.tolist()
 
 
 def check_instances(instances, expected):

@@ -8,21 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 from detectron2.config import LazyConfig, instantiate
-from helpers import close
+from helpers import close, evaluate
 
 from token_adapter import cli
-from token_adapter.cli import train_net
 from token_adapter.d2 import load_config, load_model
 
 ROOT = Path(__file__).parents[1]
 ADAPTER = "MODEL.TOKEN_ADAPTER"
-
-
-def evaluate(config, folder, *options):
-    train_net.main(
-        ["--eval-only", "--config-file", str(config), "OUTPUT_DIR", str(folder), *options]
-    )
-    return json.loads((folder / "results.json").read_text())
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

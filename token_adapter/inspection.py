@@ -40,7 +40,7 @@ def _describe(
         groups = group_tokens(tokens, size, span).groups
         alone = groups.spread(groups.sizes)[..., 0] == 1
         kinds = torch.where(alone, UNIQUE, torch.where(groups.leads, REPRESENTATIVE, NORMAL))
-        return TokenMap(groups.index.view(size), kinds.view(size))
+        return TokenMap(groups.of_token.view(size), kinds.view(size))
 
     grid = tokens.unflatten(1, size)
     if forward.host.is_swin:

@@ -102,7 +102,8 @@ class SpanForward:
     def read(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Size, list[Any]]:
         """Turn the first block's arguments into tokens, their grid, and a view of each block."""
         call = self.host.unpack(self.block, *args, **kwargs)
-        size = call.size or getattr(_embedded, "size", (0, 0))
+        noted: Size = (0, 0) if call.size else getattr(_embedded, "size", (0, 0))
+        size = call.size or noted
         if call.size is None:
             fits = size[0] and 0 <= call.tokens.shape[1] - size[0] * size[1] <= MOST_PREFIX_TOKENS
             require(bool(fits), self.block, "its tokens are not the grid of the patch embedding")

@@ -28,7 +28,7 @@ class Prediction(NamedTuple):
 class Proposals(NamedTuple):
     """The encoder tokens with the best class scores."""
 
-    index: Tensor  # (B, Q) into the memory, best first
+    tokens: Tensor  # (B, Q): indices into the memory, best first
     content: Tensor  # (B, Q, C)
     anchors: Tensor  # (B, Q, 4) logits
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from token_adapter.hosts.modules import MergesQueries
-from token_adapter.ops.backend import reduction_work
+from token_adapter.ops.backend import reduction_work, without_autocast
 from token_adapter.ops.levels import Level, Levels
 from token_adapter.ops.linear import in_pieces, linear
 from token_adapter.projects.maskdino.layers import DeformableAttention, sine_embedding
@@ -70,7 +70,7 @@ class EncoderLayer(nn.Module):
             attended, fed = take_rows(shared, index).chunk(2, dim=2)
             return self.norm2(self.norm1(tokens + attended) + fed)
 
-        return in_pieces(update, tokens, groups.index, reuse=True)
+        return in_pieces(update, tokens, groups.of_token, reuse=True)
 
 
 class DeformableEncoder(MergesQueries):
@@ -107,7 +107,7 @@ def _group_finest(tokens: Tensor, levels: Levels, merged_share: float) -> Groups
     finest = max(levels, key=lambda level: level.height * level.width)
     size, area = (finest.height, finest.width), finest.height * finest.width
     count = max(1, round(area * (1 - merged_share)))
-    with torch.autocast(tokens.device.type, enabled=False):
+    with without_autocast(tokens):
         normalised = normalise(finest.grid(tokens).flatten(1, 2))
         leaders = adaptive_leaders(normalised, size, count, GROUPING_RADIUS) + finest.start
     own = torch.arange(tokens.shape[1], device=tokens.device).expand(tokens.shape[0], -1)

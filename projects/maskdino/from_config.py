@@ -130,12 +130,11 @@ def _has_no_object_class(cfg: CfgNode) -> bool:
 
 
 def thing_classes(cfg: CfgNode) -> frozenset[int]:
-    name = cfg.DATASETS.TRAIN[0] if cfg.DATASETS.TRAIN else ""
+    """Read them from the training set, as the original does, or else from the test set."""
+    name = next(iter((*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST)), "")
     things = name and MetadataCatalog.get(name).get("thing_dataset_id_to_contiguous_id")
     if not things:
-        raise InputError(
-            f"a panoptic model takes its thing classes from DATASETS.TRAIN, but {name!r} has none"
-        )
+        raise InputError(f"a panoptic model needs thing classes, but the dataset {name!r} has none")
     return frozenset(things.values())
 
 

@@ -29,7 +29,7 @@ class _Projection(nn.Sequential):
 
     def forward(self, grid: Tensor) -> Tensor:
         conv, norm = self
-        assert isinstance(conv, nn.Conv2d)
+        assert isinstance(conv, nn.Conv2d) and isinstance(norm, nn.GroupNorm)
         return _convolve_and_normalise(grid, conv, norm)
 
 
@@ -39,8 +39,10 @@ class _FpnConv(nn.Conv2d):
         self.norm = nn.GroupNorm(NORM_GROUPS, target)
 
 
-def _convolve_and_normalise(grid: Tensor, conv: nn.Conv2d, norm: nn.Module) -> Tensor:
-    return norm(convolve(grid, conv).float().permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+def _convolve_and_normalise(grid: Tensor, conv: nn.Conv2d, norm: nn.GroupNorm) -> Tensor:
+    # The module itself refuses a level of one value per group, which a tiny image can have.
+    maps = convolve(grid, conv).float().permute(0, 3, 1, 2)
+    return torch.group_norm(maps, NORM_GROUPS, norm.weight, norm.bias, norm.eps).permute(0, 2, 3, 1)
 
 
 class PixelDecoder(nn.Module):

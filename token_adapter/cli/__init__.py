@@ -34,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     name = parser.parse_args(arguments[:1]).command
     with short_errors():
         # Imported late: a command that needs only torch must work without Detectron2.
+        if name != "gpu-check":
+            import_module("token_adapter.d2")  # says how to get Detectron2
         command = import_module(f"token_adapter.cli.{name.replace('-', '_')}")
         parser = argparse.ArgumentParser(f"token-adapter {name}", description=COMMANDS[name])
         command.add_arguments(parser)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
         model = load_model(cfg) if args.scope == "model" else load_model_or_backbone(cfg)
         if any(not side or side % model.size_divisibility for side in size):
             raise InputError(f"--size must be a multiple of {model.size_divisibility}, got {size}")
-        network = model.network() if args.scope == "model" else model.backbone
+        network: Any = model.network() if args.scope == "model" else model.backbone
         print(f"Exporting at {size[0]} x {size[1]}", flush=True)
         errors = export_onnx(network, _scene(model, 0, size), _scene(model, 1, size), args.output)
     for name, error in errors.items():

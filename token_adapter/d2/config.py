@@ -60,6 +60,8 @@ def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
         cfg.DATASETS[split] = tuple(_DATASETS.get(name, name) for name in cfg.DATASETS[split])
         if any(cfg.DATASETS[f"{split}_FILES"].values()):
             cfg.DATASETS[split] = (register_own_dataset(split, cfg.DATASETS[f"{split}_FILES"]),)
+    if cfg.DATASETS.TEST_FILES.PANOPTIC and not cfg.DATASETS.TRAIN_FILES.IMAGES:
+        cfg.DATASETS.TRAIN = ()  # an inherited name would supply another dataset's thing classes
     cfg.MODEL.PRECISION = cfg.MODEL.PRECISION.lower()
     require_choice(cfg, "MODEL.PRECISION", PRECISIONS)
     require_choice(cfg, "MODEL.OPS", OPS)

@@ -56,7 +56,7 @@ def check_class_count(cfg: CfgNode, name: str) -> None:
     metadata, predicted = MetadataCatalog.get(name), cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES
     stuff = metadata.get("stuff_classes")
     classes = len(stuff or metadata.thing_classes)
-    if "panoptic" in predicted_tasks(cfg) and not stuff:
+    if "panoptic" in predicted_tasks(cfg) and not stuff and cfg.DATASETS.TRAIN:
         # A panoptic model can be scored on instances alone.
         predicted = len(
             MetadataCatalog.get(cfg.DATASETS.TRAIN[0]).thing_dataset_id_to_contiguous_id

@@ -40,8 +40,8 @@ def compare_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Fit:
     """A tensor that the model has under several names needs only one of them."""
     own = model.state_dict(keep_vars=True)
     aliases = defaultdict(list)
-    for key, tensor in own.items():
-        aliases[id(tensor)].append(key)
+    for name, tensor in own.items():
+        aliases[id(tensor)].append(name)
     needless = getattr(model, "unused_weights", ())
     unused = [
         key

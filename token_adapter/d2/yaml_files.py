@@ -26,10 +26,12 @@ def _size_list(loader: _Loader, node: yaml.SequenceNode) -> list[int]:
     return [int(x * float(match[1]) * int(match[2])) for x in range(int(match[3]), int(match[4]))]
 
 
+def _tuple(loader: _Loader, node: yaml.SequenceNode) -> tuple[Any, ...]:
+    return tuple(loader.construct_sequence(node))
+
+
 _Loader.add_constructor("tag:yaml.org,2002:python/object/apply:eval", _size_list)
-_Loader.add_constructor(
-    "tag:yaml.org,2002:python/tuple", lambda loader, node: tuple(loader.construct_sequence(node))
-)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _tuple)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

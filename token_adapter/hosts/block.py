@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from token_adapter.ops.linear import Dense, linear
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class FeedForward:
     """Two linear layers around the exact GELU."""
 

@@ -22,7 +22,8 @@ def find_backbone(model: nn.Module) -> Backbone:
     inner = getattr(model, "backbone", None)
     root = inner if isinstance(inner, nn.Module) else model
     name = type(root).__name__
-    hosts, stages, paths, convolution = [], [], [], None
+    stages: list[list[nn.Module]] = []
+    hosts, paths, convolution = [], [], None
     for path, module in root.named_modules():
         if isinstance(module, nn.Conv2d) and not stages:
             convolution = module

@@ -74,7 +74,7 @@ def run_span(grid: Tensor, blocks: Sequence[SwinView], span: Span) -> Tensor:
 
 def _run_on_groups(means: Tensor, groups: Groups, size: Size, block: SwinView) -> Tensor:
     """Run the linear layers on the groups (B, M, C), and attend in the windows as trained."""
-    summed = block.attention(size).sum_over_groups(block.before_attention(means), groups.index)
+    summed = block.attention(size).sum_over_groups(block.before_attention(means), groups.of_token)
     attended = (summed / groups.sizes).to(means.dtype)
     if block.drop_path:  # one draw must cover the whole image
         return block.after_attention(means, attended)

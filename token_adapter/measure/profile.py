@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import accumulate, chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -36,7 +36,8 @@ def profile_pass(network: nn.Module, run: Callable[[], object]) -> Profile:
         times = [(event.name, event.device_time_total) for event in profiler.events()]
     else:
         assert profiler.profiler is not None and profiler.profiler.kineto_results is not None
-        events = sorted(profiler.profiler.kineto_results.events(), key=lambda e: e.start_ns())
+        events: list[Any] = profiler.profiler.kineto_results.events()
+        events.sort(key=lambda event: event.start_ns())
         working = max(accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
         times = [(event.name(), event.duration_ns()) for event in events]
     reduction, whole = (

@@ -48,7 +48,8 @@ def is_tuned_cpu(tensor: Tensor) -> bool:
 
 def wants_triton(tensor: Tensor) -> bool:
     """Whether to try a kernel. It then still has to pass its check against PyTorch."""
-    is_plain_graph = torch.jit.is_tracing() or torch.compiler.is_exporting()
+    # Not `is_exporting()`: inside torch.compile that is true as well.
+    is_plain_graph = is_recording() and not torch.compiler.is_dynamo_compiling()
     usable = tensor.device.type == KERNEL_DEVICE and tensor.dtype != torch.float64 and _HAS_TRITON
     return usable and _may_tune() and not is_plain_graph
 
@@ -74,7 +75,7 @@ def uses_onednn(weight: Tensor) -> bool:
     return (
         is_tuned_cpu(weight)
         and not torch.is_autocast_enabled("cpu")
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and weight.dtype in _onednn_dtypes()
     )
 
@@ -111,6 +112,11 @@ def shape_cache(build: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
 def large_shape_cache(build: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """The same for tables of many values per token, of which only one image size's are kept."""
     return _cache_by_shape(5, build)
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    kind = tensor.device.type
+    return nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False)
 
 
 def reduction_work() -> AbstractContextManager[Any]:

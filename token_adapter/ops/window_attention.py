@@ -24,7 +24,7 @@ from token_adapter.reduction.rows import flat_index, sum_rows, take_rows
 GROUPED_PART_SLOTS = 576  # no matrix product needs them large, so they stay in the nearest cache
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class WindowAttention:
     tiling: Tiling
     bias_table: Tensor  # ((2 wh - 1) * (2 ww - 1), heads)

@@ -11,6 +11,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from token_adapter.ops.backend import large_shape_cache, shape_cache
 from token_adapter.reduction.groups import Groups
@@ -24,7 +25,7 @@ from token_adapter.reduction.neighbours import (
 from token_adapter.reduction.rows import take_rows
 
 RADIUS = 3
-MERGED_SHARE = 0.7  # of a round's mutual pairs: the dearest wait for better partners
+CHEAP_PER_MERGE = 1.5  # groups that may merge in a round, per merge that is still to be made
 LEFT_PER_ROUND = 0.87  # about the share of the groups that a round leaves, on photos
 TIE_BREAK = 1e-4
 _NEVER = 1e9  # a cost beyond any real one
@@ -62,14 +63,15 @@ class _Merger:
         own, other = self.sizes, self.sizes.gather(1, partner)
         # The larger group keeps its cell, which stays nearer the middle of the two.
         keeps = mutual & ((own > other) | ((own == other) & (self.cells < partner)))
-        quota = torch.minimum((MERGED_SHARE * keeps.sum(dim=1, keepdim=True)).ceil().long(), limit)
-        keeps = self._cheapest_cells(cost, keeps, quota)
+        # A dear pair waits as long as there are enough groups with cheaper partners.
+        cheap = self._cheapest_cells(cost, cost < _NEVER, (CHEAP_PER_MERGE * limit).long())
+        keeps = self._cheapest_cells(cost, keeps & cheap, limit)
         joins = mutual & keeps.gather(1, partner)
 
         self._average_distances(torch.where(keeps, other / (own + other), 0), choice, partner)
         self.sizes = torch.where(keeps, own + other, own).masked_fill(joins, 0)
         self.parents = torch.where(joins, partner, self.parents)
-        return quota
+        return keeps.sum(dim=1, keepdim=True)
 
     def merge_exactly(self, count: Tensor) -> None:
         """Make `count` (B, 1) more merges, whatever the image.
@@ -104,10 +106,11 @@ class _Merger:
         return cost, choice, self.neighbours.gather(1, choice.t()).t()
 
     def _cheapest_cells(self, cost: Tensor, eligible: Tensor, count: Tensor) -> Tensor:
-        """Mark the `count` (B, 1) cheapest eligible cells. Ties go to the earlier cell."""
+        """Mark up to `count` (B, 1) cheapest eligible cells. Ties go to the earlier cell."""
         steps = torch.where(eligible, (cost.clamp(0, 2**10) * 2**20).long(), 2**31)
         keys = steps * self.cells.shape[0] + self.cells
-        return keys < keys.sort(dim=1).values.gather(1, count)
+        limits = F.pad(keys.sort(dim=1).values, (0, 1), value=2**62)
+        return eligible & (keys < limits.gather(1, count.clamp(max=keys.shape[1])))
 
     def _average_distances(self, share: Tensor, choice: Tensor, partner: Tensor) -> None:
         """Move each growing group's distances towards its partner's, by the partner's `share`."""

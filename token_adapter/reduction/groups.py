@@ -14,7 +14,7 @@ RIDGE_STEPS = 4
 
 
 class Groups(NamedTuple):
-    index: Tensor  # (B, N): each token's group
+    of_token: Tensor  # (B, N): each token's group
     sizes: Tensor  # (B, M, 1), float32
     leads: Tensor  # (B, N): true for one token of each group
 
@@ -28,11 +28,11 @@ class Groups(NamedTuple):
 
     def mean(self, tokens: Tensor) -> Tensor:
         """Map (B, N, C) to (B, M, C), in float32."""
-        return sum_rows(tokens.float(), self.index, int(self.sizes.shape[1])) / self.sizes
+        return sum_rows(tokens.float(), self.of_token, int(self.sizes.shape[1])) / self.sizes
 
     def spread(self, values: Tensor) -> Tensor:
         """Map (B, M, C) to (B, N, C)."""
-        return take_rows(values, self.index)
+        return take_rows(values, self.of_token)
 
 
 def share_change(tokens: Tensor, normalised: Tensor, groups: Groups, change: Tensor) -> Tensor:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from token_adapter.ops.backend import reduction_work
+from token_adapter.ops.backend import reduction_work, without_autocast
 from token_adapter.reduction.adaptive import group_adaptive
 from token_adapter.reduction.groups import Groups, share_change
 from token_adapter.reduction.lines import group_lines
@@ -15,7 +14,7 @@ from token_adapter.reduction.neighbours import Size, normalise
 from token_adapter.settings import Span
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Grouped:
     tokens: Tensor  # (B, N, C), as they entered
     normalised: Tensor  # (B, N, C)
@@ -24,13 +23,13 @@ class Grouped:
 
     def restore(self, outputs: Tensor) -> Tensor:
         """Map the blocks' `outputs` (B, M, C) to (B, N, C)."""
-        with reduction_work(), torch.autocast(outputs.device.type, enabled=False):
+        with reduction_work(), without_autocast(outputs):
             return share_change(self.tokens, self.normalised, self.groups, outputs - self.means)
 
 
 def group_tokens(tokens: Tensor, size: Size, span: Span) -> Grouped:
     """Group `tokens` (B, N, C), which lie on a grid of `size`."""
-    with reduction_work(), torch.autocast(tokens.device.type, enabled=False):
+    with reduction_work(), without_autocast(tokens):
         normalised = normalise(tokens)
         if span.method == "lines":
             groups = group_lines(normalised.detach(), size, span.r)

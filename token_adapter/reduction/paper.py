@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from token_adapter.ops.backend import without_autocast
 from token_adapter.reduction.rows import sum_rows, take_rows
 
 NORMAL, UNIQUE, REPRESENTATIVE = 0, 1, 2
@@ -99,7 +100,7 @@ def _label_lines(scores: Tensor, ratio: float, representative: float) -> tuple[T
 def _cosine(tokens: Tensor, targets: Tensor, allowed: Tensor) -> Tensor:
     """Compare (G, N, C) with those of (G, K, C) that are `allowed` (G, K). Returns (G, N, K)."""
     tokens, targets = tokens.detach(), targets.detach()
-    with torch.autocast(tokens.device.type, enabled=False):
+    with without_autocast(tokens):
         products = tokens @ torch.nn.functional.normalize(targets, dim=2).transpose(1, 2)
     lengths = torch.linalg.vector_norm(tokens, dim=2, keepdim=True).clamp(min=1e-12)
     return (products / lengths).masked_fill(~allowed[:, None, :], _NO_MATCH)

@@ -36,20 +36,25 @@ def search(measure: Measure, depth: int, target: float) -> list[Outcome]:
     The time saved is about proportional to the reduced blocks. So one rough timing of the whole
     stack predicts the shortest span for each method and ratio, and a span that falls short grows.
     """
-    whole = measure([Candidate(method, r, depth) for method in METHODS for r in RATIOS], True)
-    fastest = max(whole, key=lambda outcome: outcome.speed_up)
-    trying = [c for c in (_resized(outcome, target) for outcome in whole) if c.blocks <= depth]
-    outcomes = measure(trying or [fastest.candidate], False)
-    short = outcomes
+    rough = measure([Candidate(method, r, depth) for method in METHODS for r in RATIOS], True)
+    whole = {outcome.candidate[:2]: outcome for outcome in rough}
+    starts = [Outcome(o.candidate._replace(blocks=0), 1, 0) for o in rough if o.speed_up >= target]
+    trying = [_lengthened(start, whole[start.candidate[:2]], target) for start in starts]
+    latest = measure(trying or [max(rough, key=lambda o: o.speed_up).candidate], False)
+    outcomes = latest
     for _ in range(RETRIES):
         best = least_damaging(outcomes, target)
         # A longer span only does more damage, so it must start from less than the best's.
-        short = [o for o in short if o.speed_up < target and (not best or o.error < best.error)]
-        longer = [_resized(o, target) for o in short if o.candidate.blocks < depth]
-        if not longer:
+        short = [o for o in latest if o.speed_up < target and (not best or o.error < best.error)]
+        trying = [
+            _lengthened(o, whole[o.candidate[:2]], target)
+            for o in short
+            if o.candidate.blocks < depth
+        ]
+        if not trying:
             break
-        short = measure([c._replace(blocks=min(c.blocks, depth)) for c in longer], False)
-        outcomes = outcomes + short
+        latest = measure(trying, False)
+        outcomes = outcomes + latest
     return outcomes
 
 
@@ -58,9 +63,8 @@ def least_damaging(outcomes: Sequence[Outcome], target: float) -> Outcome | None
     return min(enough, key=lambda outcome: outcome.error, default=None)
 
 
-def _resized(outcome: Outcome, target: float) -> Candidate:
-    """Return the candidate with as many blocks as its measured saving says that it needs."""
-    candidate, saved = outcome.candidate, 1 - 1 / outcome.speed_up
-    # A span that saved next to nothing is mostly overhead, and says little about a longer one.
-    growth = min(2.0, (1 - 1 / target) / saved) if saved > 0 else 2.0
-    return candidate._replace(blocks=math.ceil(candidate.blocks * growth))
+def _lengthened(short: Outcome, whole: Outcome, target: float) -> Candidate:
+    """Interpolate the time between a span that falls short and the whole stack, which does not."""
+    share = (1 / short.speed_up - 1 / target) / (1 / short.speed_up - 1 / whole.speed_up)
+    more = math.ceil(share * (whole.candidate.blocks - short.candidate.blocks))
+    return short.candidate._replace(blocks=short.candidate.blocks + more)

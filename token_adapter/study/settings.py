@@ -85,7 +85,7 @@ def with_baselines(cfg: CfgNode, settings: list[Setting]) -> list[Setting]:
     plain = without_reduction(cfg)
     if all(setting.scale == 1 for setting in settings):
         settings = settings + [Setting(plain, scale) for scale in CONTROL_SCALES]
-    distinct = {}
+    distinct: dict[tuple[object, ...], Setting] = {}
     for setting in (Setting(plain), *settings):
         distinct.setdefault((setting.name, *spans_from_config(setting.cfg)), setting)
     return list(distinct.values())

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, distributed, nn
 
+from token_adapter.ops.backend import without_autocast
 from token_adapter.projects.maskdino.boxes import generalised_iou
 from token_adapter.projects.maskdino.decoder import Decoder, Prediction
 from token_adapter.projects.maskdino.pixel_decoder import Encoded
@@ -57,7 +58,7 @@ class Criterion(nn.Module):
         first = 0 if noisy is None else noisy.boxes.shape[1]
 
         losses = {}
-        with torch.autocast(encoded.memory.device.type, enabled=False):
+        with without_autocast(encoded.memory):
             batch = Batch(targets, encoded.mask_features.float(), recipe)
             for suffix, prediction in layers.items():
                 ordinary = _queries(prediction, slice(first, None))

@@ -52,6 +52,14 @@ class Trainer(DefaultTrainer):
         else:
             load_starting_weights(self.network, self.cfg)
 
+    # Detectron2 0.6 leaves the optimiser out of its checkpoints.
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "_trainer": self._trainer.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._trainer.load_state_dict(state_dict["_trainer"])
+
     def build_model(self, cfg: CfgNode) -> nn.Module:
         return self.network
 

@@ -3,8 +3,6 @@
 Each program takes neighbouring queries of one head, which read neighbouring pixels.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -13,14 +11,14 @@ from torch import Tensor
 
 @triton.jit(do_not_specialize=["tokens", "queries"])
 def deformable_kernel(
-    values: Any,  # (B, tokens, HEADS, DEPTH)
-    levels: Any,  # (3, HEADS, POINTS): the height, width and start of each point's level
-    xs: Any,  # (B, queries, HEADS, POINTS), like ys and weights
-    ys: Any,
-    weights: Any,
-    output: Any,  # (B, queries, HEADS, DEPTH)
-    tokens: Any,
-    queries: Any,
+    values: tl.tensor,  # (B, tokens, HEADS, DEPTH)
+    levels: tl.tensor,  # (3, HEADS, POINTS): the height, width and start of each point's level
+    xs: tl.tensor,  # (B, queries, HEADS, POINTS), like ys and weights
+    ys: tl.tensor,
+    weights: tl.tensor,
+    output: tl.tensor,  # (B, queries, HEADS, DEPTH)
+    tokens: tl.tensor,
+    queries: tl.tensor,
     HEADS: tl.constexpr,
     DEPTH: tl.constexpr,
     POINTS: tl.constexpr,

@@ -4,8 +4,6 @@ Each program takes some queries of one window and head. It works out where its s
 so shift, padding and the lookup of a token's group cost no copy of the grid.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -14,8 +12,12 @@ from torch import Tensor
 
 @triton.jit
 def _source_line(
-    position: Any, size: Any, padded: Any, shift: Any, ROLLS_FIRST: tl.constexpr
-) -> Any:
+    position: tl.tensor,
+    size: tl.tensor,
+    padded: tl.tensor,
+    shift: tl.tensor,
+    ROLLS_FIRST: tl.constexpr,
+) -> tl.tensor:
     """Map a line of the shifted, padded grid to the input's; `size` or more is padding."""
     if ROLLS_FIRST:
         line = tl.where(position < size, (position + shift) % size, size)
@@ -26,17 +28,17 @@ def _source_line(
 
 @triton.jit
 def _locate(
-    slots: Any,
-    groups: Any,
-    height: Any,
-    width: Any,
-    shift_y: Any,
-    shift_x: Any,
+    slots: tl.tensor,
+    groups: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    shift_y: tl.tensor,
+    shift_x: tl.tensor,
     WINDOW_H: tl.constexpr,
     WINDOW_W: tl.constexpr,
     ROLLS_FIRST: tl.constexpr,
     GROUPED: tl.constexpr,
-) -> Any:
+) -> tl.tuple:
     """Return each slot's table row, whether it holds a token, its shift region and its place."""
     across = tl.cdiv(width, WINDOW_W)
     padded_h, padded_w = tl.cdiv(height, WINDOW_H) * WINDOW_H, across * WINDOW_W
@@ -55,17 +57,17 @@ def _locate(
 # Sizes are not specialised on, so that a new image size compiles nothing.
 @triton.jit(do_not_specialize=["rows", "height", "width", "shift_y", "shift_x"])
 def window_attention_kernel(
-    qkv: Any,  # (B, rows, 3, HEADS, DEPTH)
-    padding: Any,  # (3, HEADS, DEPTH)
-    bias_table: Any,  # (HEADS, (2 WINDOW_H - 1) * (2 WINDOW_W - 1))
-    groups: Any,  # (B, height * width), if GROUPED
-    output: Any,  # (B, rows, HEADS, DEPTH)
-    rows: Any,
-    height: Any,
-    width: Any,
-    shift_y: Any,
-    shift_x: Any,
-    scale: Any,
+    qkv: tl.tensor,  # (B, rows, 3, HEADS, DEPTH)
+    padding: tl.tensor,  # (3, HEADS, DEPTH)
+    bias_table: tl.tensor,  # (HEADS, (2 WINDOW_H - 1) * (2 WINDOW_W - 1))
+    groups: tl.tensor,  # (B, height * width), if GROUPED
+    output: tl.tensor,  # (B, rows, HEADS, DEPTH)
+    rows: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    shift_y: tl.tensor,
+    shift_x: tl.tensor,
+    scale: tl.tensor,
     HEADS: tl.constexpr,
     DEPTH: tl.constexpr,
     WINDOW_H: tl.constexpr,

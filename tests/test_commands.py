@@ -1,0 +1,305 @@
+"""The commands, end to end on tiny models."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from helpers import close
+from PIL import Image
+from pycocotools.coco import COCO
+
+from token_adapter import cli
+from token_adapter.cli import reproduce
+from token_adapter.d2 import load_config, load_model
+from token_adapter.d2.evaluation import Evaluation
+from token_adapter.d2.hook import spans_from_config
+from token_adapter.d2.meta_arch import MetaArch
+from token_adapter.inspection import token_map
+from token_adapter.label_images import read_segment_ids
+from token_adapter.photos import read_photo
+from token_adapter.reduction.paper import NORMAL
+from token_adapter.settings import METHODS
+from token_adapter.study import search, trial
+from token_adapter.study.feature_error import Moments, mean_error
+
+ADAPTER = "MODEL.TOKEN_ADAPTER"
+
+
+def command(*words):
+    cli.main(list(map(str, words)))
+
+
+@pytest.fixture(params=["tiny_config", "tiny_segmenter"])
+def any_config(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_predict_agrees_with_the_model_and_obeys_the_threshold(trained_config, scenes, tmp_path):
+    photo, model = scenes / "images/000000.png", load_model(load_config(trained_config))
+    (expected,) = model([model.prepare(read_photo(photo))])
+    scores = expected["instances"].scores.sort().values
+    threshold = float(scores[-4:-2].mean())
+    command(
+        "predict", photo, "--config", trained_config, "--output", tmp_path, "--threshold", threshold
+    )
+
+    found = COCO(tmp_path / "instances.json")
+    ranked = sorted(found.anns.values(), key=lambda entry: entry["score"])
+    close(torch.tensor([entry["score"] for entry in ranked]), scores[-3:])
+    best = expected["instances"][int(expected["instances"].scores.argmax())]
+    assert ranked[-1]["category_id"] == best.pred_classes + 1
+    assert (found.annToMask(ranked[-1]) != best.pred_masks[0].numpy()).sum() < 3
+    assert (
+        read_segment_ids(tmp_path / "panoptic/000000.png") == expected["panoptic_seg"][0].numpy()
+    ).all()
+    regions, labels = COCO(tmp_path / "semantic.json"), expected["sem_seg"].argmax(dim=0).numpy()
+    assert (
+        sum(regions.annToMask(a) * a["category_id"] for a in regions.anns.values()) == labels + 1
+    ).all()
+
+
+def test_predict_reports_a_bad_file_and_goes_on(any_config, scenes, tmp_path, capsys):
+    good = (scenes / "images/000000.png").read_bytes()
+    for name, contents in {
+        "a.png": good,
+        "b.png": good[:999],
+        "café/A.PNG": good,
+        "x.txt": b"",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(contents)
+    for _ in range(2):  # the second run must not take the first one's overlays for photos
+        with pytest.raises(SystemExit, match="1 of 3 files were skipped"):
+            command("predict", tmp_path, "--config", any_config, "--output", tmp_path / "out")
+    assert "b.png" in capsys.readouterr().err
+    assert len(list(tmp_path.glob("out/overlays/*.jpg"))) == 2
+    assert len(json.loads((tmp_path / "out/semantic.json").read_text())["images"]) == 2
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_token_map_removes_what_the_method_does(any_config, method):
+    options = [
+        f"{ADAPTER}.METHOD",
+        method,
+        f"{ADAPTER}.L_M",
+        2,
+        f"{ADAPTER}.R_H",
+        0.5,
+        f"{ADAPTER}.R_W",
+        0,
+    ]
+    model = load_model(load_config(any_config, options))
+    groups, kinds = token_map(model, lambda: model.feature_maps(torch.randn(1, 3, 128, 192)))
+    assert (kinds == NORMAL).sum() == len(groups.unique()) == kinds.numel() // 2
+    assert len(groups[kinds != NORMAL].unique()) == kinds.numel() // 2
+
+
+def test_visualize_draws_a_row_per_ratio(any_config, scenes, tmp_path):
+    arguments = ["visualize", scenes / "images/000001.png", "--config", any_config, "--output"]
+    command(*arguments, tmp_path / "one.png", "--ratios", "0.3")
+    command(*arguments, tmp_path / "two.png", "--ratios", "0.3", "0,0.6")
+    one, two = (np.asarray(Image.open(tmp_path / name)) for name in ("one.png", "two.png"))
+    assert (two[: len(one)] == one).all() and (two[len(one) :] != one).any()
+
+
+def test_a_backbone_alone_gets_the_token_panels(tiny_config, scenes, tmp_path):
+    weights = torch.load(tiny_config.with_suffix(".pth"))["model"]
+    own = {k.removeprefix("backbone."): v for k, v in weights.items() if k.startswith("backbone.")}
+    torch.save(own, tmp_path / "swin.pth")
+    arguments = [
+        "visualize",
+        scenes / "images/000001.png",
+        "--config",
+        tiny_config,
+        "--ratios",
+        "0.3",
+    ]
+    command(*arguments, "--output", tmp_path / "whole.png")
+    alone = ["MODEL.WEIGHTS", "", "MODEL.BACKBONE.WEIGHTS", tmp_path / "swin.pth"]
+    command(*arguments, "--output", tmp_path / "alone.png", *alone)
+    whole, alone = (np.asarray(Image.open(tmp_path / name)) for name in ("whole.png", "alone.png"))
+    assert alone.shape[1] < whole.shape[1] and (whole[:, : alone.shape[1]] == alone).all()
+
+
+def test_feature_error_equals_its_definition():
+    unreduced, reduced, population = 1 + torch.randn(3, 2, 5, 40) * torch.arange(1, 6)[:, None]
+    pooled = torch.cat(list(population), dim=1)
+    mean, deviation = pooled.mean(1, keepdim=True), pooled.std(1, keepdim=True, correction=0)
+    pairs = zip((reduced - mean) / deviation, (unreduced - mean) / deviation, strict=True)
+    expected = np.mean([(a - b).norm() / b.norm() for a, b in pairs])
+    moments = (
+        [Moments.of(table) for table in part]
+        for part in (reduced - unreduced, unreduced, population)
+    )
+    assert mean_error(*moments) == pytest.approx(expected, rel=1e-4)
+
+
+def test_compare_without_labels(any_config, scenes, tmp_path):
+    settings = ["--setting", "METHOD=adaptive,L_M=4,R=0", "--setting", "method=lines, L_M=4, R=0.6"]
+    command(
+        "compare",
+        scenes / "images",
+        "--config",
+        any_config,
+        "--limit",
+        2,
+        "--output",
+        tmp_path,
+        *settings,
+    )
+    plain, none_removed, reduced, *controls = json.loads((tmp_path / "compare.json").read_text())[
+        "results"
+    ]
+    assert (plain["feature_error"], plain["speed_up"]) == (0, 1)
+    assert none_removed["feature_error"] < 1e-3 and none_removed["agreement"] > 0.99
+    assert reduced["feature_error"] > 0.05 and reduced["agreement"] < 0.99
+    assert [control["input_scale"] for control in controls] == [0.85, 0.7]
+    assert all(control["feature_error"] > 0.05 for control in controls)
+    assert Image.open(tmp_path / "compare.png").width > 500
+
+
+def test_compare_with_labels_scores_as_train_net_does(trained_config, tmp_path):
+    command(
+        "compare",
+        "--config",
+        trained_config,
+        "--limit",
+        1,
+        "--output",
+        tmp_path,
+        f"{ADAPTER}.L_M",
+        3,
+    )
+    results = json.loads((tmp_path / "compare.json").read_text())["results"]
+    assert {r["family"] for r in results} == {"unreduced", *METHODS, "encoder", "smaller input"}
+    cfg = load_config(trained_config, [f"{ADAPTER}.L_M", 3, "TEST.MAX_IMAGES", 1])
+    expected = Evaluation(cfg, "tiny_scenes").run(load_model(cfg))
+    assert (
+        results[1]["sem_seg"]["mIoU"]
+        == expected["sem_seg"]["mIoU"]
+        != results[0]["sem_seg"]["mIoU"]
+    )
+
+
+def modelled(candidates, rough):
+    """A model whose time and error follow simple formulas, with `adaptive` dearer but gentler."""
+    outcomes = []
+    for c in candidates:
+        removed, is_adaptive = 1 - (1 - c.ratio) ** 2, c.method == "adaptive"
+        seconds = 1 + 0.04 * is_adaptive - 0.6 * removed * c.blocks / 18
+        outcomes.append(
+            search.Outcome(c, 1 / seconds, removed * c.blocks**0.5 * (1 - 0.4 * is_adaptive))
+        )
+    return outcomes
+
+
+@pytest.mark.parametrize("target", [1.05, 1.3, 1.8, 3])
+def test_the_search_finds_what_trying_everything_finds(target):
+    everything = [
+        search.Candidate(m, r, n) for m in METHODS for r in search.RATIOS for n in range(1, 19)
+    ]
+    best = search.least_damaging(modelled(everything, False), target)
+    found = search.least_damaging(search.search(modelled, 18, target), target)
+    assert found is None if best is None else best.error <= found.error <= 1.1 * best.error
+
+
+def test_tune_writes_a_config_or_says_that_it_cannot(any_config, scenes, tmp_path, monkeypatch):
+    def speed_from_blocks(self, index):  # so that the test does not depend on a clock
+        own = self.settings[index].cfg.MODEL.TOKEN_ADAPTER
+        return {"speed_up": 1 / (1 - own.L_M * own.R_H / 4)}
+
+    monkeypatch.setattr(trial.Trial, "_speed", speed_from_blocks)
+    monkeypatch.setattr(search, "RATIOS", (0.5,))
+    path = tmp_path / "tuned.yaml"
+    arguments = [
+        "tune",
+        scenes / "images",
+        "--config",
+        any_config,
+        "--scope",
+        "backbone",
+        "--output",
+        path,
+    ]
+    with pytest.raises(
+        SystemExit, match=r"5x is out of reach here: the fastest setting gives 2\.00x"
+    ):
+        command(*arguments, "--speedup", 5)
+    assert not path.exists()
+    command(*arguments, "--speedup", 1.3)
+    (span,) = spans_from_config(load_config(path))
+    assert (span.l_b, span.l_m, span.r) == (2, 2, (0.5, 0.5))
+    assert isinstance(load_model(load_config(path)), MetaArch)
+
+
+def test_reproduce_resumes_and_prints_the_published_figures(
+    trained_config, tmp_path, monkeypatch, capsys
+):
+    suite = {**reproduce.SUITES["panoptic"], "config": trained_config}
+    monkeypatch.setitem(reproduce.SUITES, "panoptic", suite | {"settings": suite["settings"][:3]})
+    passes, forward = [], type(load_model(load_config(trained_config))).forward
+
+    def stop_once(model, inputs):
+        passes.append(inputs[0]["image_id"])
+        if len(passes) == 4:
+            raise KeyboardInterrupt
+        return forward(model, inputs)
+
+    monkeypatch.setattr(type(load_model(load_config(trained_config))), "forward", stop_once)
+    arguments = ["reproduce", "--suite", "panoptic", "--limit", 2, "--output"]
+    with pytest.raises(SystemExit):
+        command(*arguments, tmp_path / "resumed")
+    command(*arguments, tmp_path / "resumed")
+    assert passes == [0, 1, 0, 1, 1, 0, 1]
+    assert "(55.91)" in capsys.readouterr().out
+    command(*arguments, tmp_path / "whole")
+    resumed, whole = (
+        json.loads((tmp_path / n / "reproduce.json").read_text()) for n in ("resumed", "whole")
+    )
+    for task in ("bbox", "segm", "panoptic_seg", "sem_seg"):
+        assert [result[task] for result in resumed] == [result[task] for result in whole]
+
+
+def test_export_checks_the_whole_network(any_config, tmp_path, capsys):
+    options = [f"{ADAPTER}.METHOD", "lines", f"{ADAPTER}.L_M", 1]
+    arguments = [
+        "export",
+        "--config",
+        any_config,
+        "--size",
+        "64x96",
+        "--output",
+        tmp_path / "m.onnx",
+    ]
+    with pytest.raises(SystemExit, match="PRECISION bf16 cannot be exported"):
+        command(*arguments, "MODEL.PRECISION", "bf16")
+    command(*arguments, *options)
+    assert "logits: relative error" in capsys.readouterr().out and (tmp_path / "m.onnx").exists()
+
+
+def test_benchmark_follows_the_paper_for_segmenter(tiny_segmenter, tmp_path):
+    command(
+        "benchmark",
+        "--config",
+        tiny_segmenter,
+        "--repeats",
+        1,
+        "OUTPUT_DIR",
+        tmp_path,
+        f"{ADAPTER}.L_M",
+        4,
+    )
+    report = json.loads((tmp_path / "benchmark.json").read_text())
+    assert (report["scope"], report["size"]) == ("model", [48, 48])
+    assert report["results"][1]["gflops_per_image"] < report["results"][0]["gflops_per_image"]
+
+
+def test_the_demo_shows_a_trained_model(tmp_path, capsys, monkeypatch):
+    """Downloads Swin-B."""
+    monkeypatch.setattr("token_adapter.cli.demo.count_gflops", lambda *_: 1.0)  # slow, tested above
+    command("demo", "--output", tmp_path, "TEST.MAX_IMAGES", 4)
+    unreduced, *reduced = json.loads((tmp_path / "results.json").read_text())
+    assert unreduced["segm"]["AP"] > 45 and unreduced["panoptic_seg"]["PQ"] > 60
+    assert min(result["segm"]["AP"] for result in reduced) < unreduced["segm"]["AP"] - 2
+    assert "synthetic" in capsys.readouterr().out and (tmp_path / "side_by_side.png").exists()
