@@ -11,6 +11,7 @@ from token_adapter.ops.deformable import sample_grids, sample_then_project
 from token_adapter.ops.levels import stack_levels
 from token_adapter.ops.linear import in_pieces, linear, set_precision
 from token_adapter.projects.maskdino.masks import Masks
+from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 
 
 @pytest.mark.parametrize(
@@ -80,3 +81,17 @@ def test_mask_bands_equal_resizing_twice(output):
     padded = F.interpolate(logits, (64, 96), mode="bilinear")
     expected = F.interpolate(padded[..., :51, :90], output, mode="bilinear")[0]
     close(torch.cat([band for _, band in masks.bands(torch.tensor([3, 1]))], dim=1), expected)
+
+
+@pytest.mark.parametrize("finest_first", [True, False])
+def test_two_extra_levels_are_ordered_as_in_the_original(finest_first):
+    decoder = PixelDecoder(
+        {"res5": 4}, extra_levels=2, finest_first=finest_first, width=32, depth=0
+    )
+    seen = []
+    decoder.transformer.register_forward_pre_hook(lambda _, args: seen.extend(args[1:]))
+    decoder({"res5": torch.randn(1, 4, 8, 8)})
+    tokens, positions = ([level.height for level in levels] for levels in seen)
+    assert (tokens, positions) == (
+        ([8, 2, 4], [8, 4, 2]) if finest_first else ([2, 4, 8], [4, 2, 8])
+    )

@@ -83,9 +83,9 @@ class DeformableEncoder(MergesQueries):
         self.encoder = nn.Module()
         self.encoder.layers = nn.ModuleList(layers)
 
-    def forward(self, tokens: Tensor, levels: Levels) -> Tensor:
+    def forward(self, tokens: Tensor, levels: Levels, position_levels: Levels) -> Tensor:
         """Map (B, S, C) to the same shape. Without gradients, `tokens` may be overwritten."""
-        embedded = zip(levels, self.level_embed, strict=True)
+        embedded = zip(position_levels, self.level_embed, strict=True)
         positions = torch.cat([_positions(*pair) for pair in embedded]).expand_as(tokens)
         centres = torch.cat([level.centres(tokens.device) for level in levels])
         centres = centres.expand(tokens.shape[0], -1, -1)

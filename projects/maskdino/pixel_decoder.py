@@ -79,7 +79,7 @@ class PixelDecoder(nn.Module):
     def forward(self, features: Mapping[str, Tensor]) -> Encoded:
         grids = {name: feature.permute(0, 2, 3, 1) for name, feature in features.items()}
         tokens, levels = self._project(grids)
-        memory = self.transformer(tokens, levels)
+        memory = self.transformer(tokens, levels, self._position_levels(levels))
 
         lateral = _convolve_and_normalise(grids[self.lateral], self.adapter_1, self.adapter_1.norm)
         finest = levels[0 if self.finest_first else -1].grid(memory)
@@ -88,6 +88,13 @@ class PixelDecoder(nn.Module):
             finest = finest.permute(0, 2, 3, 1)
         fused = _convolve_and_normalise(lateral + finest, self.layer_1, self.layer_1.norm).relu_()
         return Encoded(memory, levels, convolve(fused, self.mask_features).float())
+
+    def _position_levels(self, levels: Levels) -> Levels:
+        """The original reverses its extra levels, but not their position embeddings."""
+        count = len(self.names)
+        if self.finest_first:
+            return levels[:count] + levels[count:][::-1]
+        return levels[:-count][::-1] + levels[-count:]
 
     def _project(self, grids: Mapping[str, Tensor]) -> tuple[Tensor, Levels]:
         main = [self.input_proj[index](grids[name]) for index, name in enumerate(self.names)]

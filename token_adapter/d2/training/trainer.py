@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from detectron2.config import CfgNode
 from detectron2.data import build_detection_train_loader
 from detectron2.data.samplers import TrainingSampler
-from detectron2.engine import DefaultTrainer, HookBase, hooks
+from detectron2.engine import (
+    AMPTrainer,
+    DefaultTrainer,
+    HookBase,
+    SimpleTrainer,
+    TrainerBase,
+    hooks,
+)
 from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import CommonMetricPrinter, JSONWriter
@@ -34,16 +40,29 @@ WRITE_PERIOD = 20
 class Trainer(DefaultTrainer):
     def __init__(self, cfg: CfgNode, evaluate: Callable[[Any], Any] | None = None) -> None:
         """`evaluate` is called every `TEST.EVAL_PERIOD` steps, and returns metrics to log."""
+        # DefaultTrainer's own constructor takes every process for a GPU.
+        TrainerBase.__init__(self)
         _check(cfg)
-        self._records = _training_records(cfg)
-        self._evaluate = evaluate
-        self._seed(cfg, 0)
+        self.cfg, self._records, self._evaluate = cfg, _training_records(cfg), evaluate
+        self.start_iter, self.max_iter = 0, cfg.SOLVER.MAX_ITER
+        self._seed()
         # Weights train in float32. Mixed precision is SOLVER.AMP's job, on GPUs.
-        self.network = build_untrained(with_overrides(cfg, {"MODEL.PRECISION": "fp32"})).train()
-        if cfg.MODEL.RESNETS.NORM == "SyncBN" and comm.get_world_size() > 1:
-            nn.SyncBatchNorm.convert_sync_batchnorm(self.network)
-        amp = cfg.SOLVER.AMP.ENABLED and cfg.MODEL.DEVICE != "cpu"
-        super().__init__(with_overrides(cfg, {"SOLVER.AMP.ENABLED": amp}))
+        plain = with_overrides(cfg, {"MODEL.PRECISION": "fp32", "MODEL.COMPILE": False})
+        self.network = build_untrained(plain).train()
+        on_gpu = self.network.device.type == "cuda"
+        model: nn.Module = self.network
+        if comm.get_world_size() > 1:
+            if on_gpu and cfg.MODEL.RESNETS.NORM == "SyncBN":
+                nn.SyncBatchNorm.convert_sync_batchnorm(model)
+            model = nn.parallel.DistributedDataParallel(
+                model, broadcast_buffers=False, find_unused_parameters=cfg.MODEL.MaskDINO.DN == "no"
+            )
+        optimizer = build_optimizer(cfg, self.network)
+        stepper = AMPTrainer if on_gpu and cfg.SOLVER.AMP.ENABLED else SimpleTrainer
+        self._trainer = stepper(model, self._batches(), optimizer)
+        self.scheduler = self.build_lr_scheduler(cfg, optimizer)
+        self.checkpointer = Checkpointer(self.network, cfg.OUTPUT_DIR, trainer=weakref.proxy(self))
+        self.register_hooks(self.build_hooks())
 
     def resume_or_load(self, resume: bool = True) -> None:
         if resume and self.checkpointer.has_checkpoint():
@@ -60,18 +79,8 @@ class Trainer(DefaultTrainer):
         super().load_state_dict(state_dict)
         self._trainer.load_state_dict(state_dict["_trainer"])
 
-    def build_model(self, cfg: CfgNode) -> nn.Module:
-        return self.network
-
-    def build_optimizer(self, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
-        return build_optimizer(cfg, model)
-
-    def build_train_loader(self, cfg: CfgNode) -> Any:
-        return _Loader(self)
-
     def build_hooks(self) -> list[HookBase | None]:
         cfg, is_main = self.cfg, comm.is_main_process()
-        self.checkpointer = Checkpointer(self.network, cfg.OUTPUT_DIR, trainer=weakref.proxy(self))
         period = cfg.SOLVER.CHECKPOINT_PERIOD
         return [
             hooks.IterationTimer(),
@@ -87,13 +96,14 @@ class Trainer(DefaultTrainer):
         metrics.parent.mkdir(parents=True, exist_ok=True)
         return [CommonMetricPrinter(self.max_iter), JSONWriter(str(metrics))]
 
-    def batches(self) -> Any:
-        """Start the data, seeded by the first step so that a resumed run sees new batches."""
+    def _batches(self) -> Iterator[list[Record]]:
+        """Start at the first step, when the weights and the iteration have been restored."""
         cfg = self.cfg
-        self._seed(cfg, self.start_iter)
+        self._seed()
         if cfg.DATALOADER.CACHE_FEATURES:
-            return CachedFeatures(cfg, self._records, self.network)
-        return build_detection_train_loader(
+            yield from CachedFeatures(cfg, self._records, self.network)
+            return
+        yield from build_detection_train_loader(
             self._records,
             mapper=large_scale_jitter(cfg),
             sampler=TrainingSampler(len(self._records)),
@@ -107,20 +117,10 @@ class Trainer(DefaultTrainer):
         if self._evaluate and period > 0 and done % period == 0 and done < self.max_iter:
             self.storage.put_scalars(**self._evaluate(self.network), smoothing_hint=False)
 
-    @staticmethod
-    def _seed(cfg: CfgNode, step: int) -> None:
-        offset = step * comm.get_world_size() + comm.get_rank()
-        seed_all_rng(None if cfg.SEED < 0 else cfg.SEED + offset)
-
-
-class _Loader:
-    """Starts the trainer's data at the first step, when weights and iteration are restored."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = weakref.proxy(trainer)
-
-    def __iter__(self) -> Any:
-        yield from self._trainer.batches()
+    def _seed(self) -> None:
+        """The seed depends on the first step, so that a resumed run sees new batches."""
+        offset = self.start_iter * comm.get_world_size() + comm.get_rank()
+        seed_all_rng(None if self.cfg.SEED < 0 else self.cfg.SEED + offset)
 
 
 class _ProgressBar(HookBase):
