@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from token_adapter.ops.canvas import Canvas
 from token_adapter.ops.deformable import sample_grids, sample_then_project
+from token_adapter.ops.global_attention import global_attention
 from token_adapter.ops.levels import stack_levels
 from token_adapter.ops.linear import in_pieces, linear, set_precision
 from token_adapter.projects.maskdino.masks import Masks
@@ -95,3 +96,11 @@ def test_two_extra_levels_are_ordered_as_in_the_original(finest_first):
     assert (tokens, positions) == (
         ([8, 2, 4], [8, 4, 2]) if finest_first else ([2, 4, 8], [4, 2, 8])
     )
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_tuned_global_attention_equals_the_plain_one(biased):
+    qkv, bias = torch.randn(2, 801, 48), torch.rand(2, 801) if biased else None
+    with torch.no_grad():
+        tuned = global_attention(qkv, 2, bias)
+    close(tuned, global_attention(qkv, 2, bias), 1e-5)
