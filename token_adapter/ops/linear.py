@@ -14,7 +14,7 @@ from token_adapter.ops.backend import is_tuned_cpu, note, uses_onednn
 Activation = Literal["none", "relu", "gelu"]
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-PIECE_ROWS = 1728  # enough for an efficient matrix product; its temporaries stay in cache
+PIECE_ROWS = 2592  # enough to repay oneDNN's repacking of the weights; temporaries stay small
 
 
 class Dense(NamedTuple):
