@@ -104,3 +104,21 @@ def test_tuned_global_attention_equals_the_plain_one(biased):
     with torch.no_grad():
         tuned = global_attention(qkv, 2, bias)
     close(tuned, global_attention(qkv, 2, bias), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.weight[1, 2].add_(1),
+        lambda layer: layer.weight.data.mul_(2),
+        lambda layer: layer.load_state_dict(nn.Linear(70, 50).state_dict()),
+        lambda layer: setattr(layer.weight, "data", torch.randn(50, 70)),
+    ],
+)
+@torch.no_grad()
+def test_a_changed_weight_is_not_served_from_its_packed_copy(change):
+    layer, x = nn.Linear(70, 50), torch.randn(3, 70)
+    before = linear(x, layer)
+    change(layer)
+    close(linear(x, layer), layer(x))
+    assert not torch.allclose(before, layer(x))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from token_adapter.ops.backend import is_tuned_cpu, note, uses_onednn
+from token_adapter.ops.packing import packed
 
 Activation = Literal["none", "relu", "gelu"]
 
@@ -31,6 +32,7 @@ def linear(x: Tensor, layer: nn.Linear | Dense, activation: Activation = "none")
     if uses_onednn(weight) and x.numel():
         note("linear layers", "oneDNN")
         variant = "none" if activation == "gelu" else ""  # the exact GELU, not tanh
+        weight = packed(weight, x.numel() // x.shape[-1])
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], variant)
     note("linear layers", "PyTorch")
     x = F.linear(x, weight, bias)
