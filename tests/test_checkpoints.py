@@ -53,12 +53,16 @@ class Touches:
 
 
 @pytest.mark.parametrize("name, save", [("x.pth", torch.save), ("x.pkl", pickle.dump)])
-def test_checkpoints_run_no_code(tiny_config, weights, tmp_path, name, save):
+def test_checkpoints_run_no_code_unless_trusted(
+    tiny_config, weights, tmp_path, monkeypatch, name, save
+):
     with (tmp_path / name).open("wb") as file:
         save({"model": weights, "extra": Touches(tmp_path / "ran")}, file)
     with pytest.raises(InputError, match="holds a Python object"):
         load(tiny_config, tmp_path / name)
     assert not (tmp_path / "ran").exists()
+    monkeypatch.setenv("TOKEN_ADAPTER_TRUST_FILES", "1")
+    close(load(tiny_config, tmp_path / name), weights, 0)
 
 
 def test_a_truncated_file_is_named(tiny_config, tmp_path):

@@ -44,14 +44,14 @@ def test_values_are_read_as_people_write_them(tmp_path):
     path = tmp_path / "config.yaml"
     text = (
         'MODEL:\n  MaskDINO: {INITIALIZE_BOX_TYPE: no}\n  TOKEN_ADAPTER:\n    STAGE: "2"  # étage\n'
-        "    METHOD: Paper\n    L_M: 1\n    R_W: 0\nSOLVER: {BASE_LR: 1e-4}\n"
+        "    METHOD: Adaptive\n    L_M: 1\n    R_W: 0\nSOLVER: {BASE_LR: 1e-4}\n"
     )
     path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     more = "[{STAGE: 3, L_B: 4, R_W: 0.5}]"
     cfg = load_config(path, [f"{ADAPTER}.R_H", "0", f"{ADAPTER}.MORE_SPANS", more])
     assert spans_from_config(cfg) == [
-        Span("paper", 2, 0, 1, (0, 0)),
-        Span("paper", 3, 4, 1, (0, 0.5)),
+        Span("adaptive", 2, 0, 1, (0, 0)),
+        Span("adaptive", 3, 4, 1, (0, 0.5)),
     ]
     assert cfg.MODEL.MaskDINO.INITIALIZE_BOX_TYPE == "no"
     assert cfg.SOLVER.BASE_LR == 1e-4
@@ -75,7 +75,7 @@ def test_bad_overrides_are_named(overrides, cause):
         load_config("coco/instance/swin_large", overrides)
 
 
-def test_the_official_size_list_is_read_but_no_code_runs(tmp_path):
+def test_the_official_size_list_is_read_but_no_code_runs(tmp_path, monkeypatch):
     path, marker = tmp_path / "config.yaml", tmp_path / "ran"
     line = 'INPUT:\n  MIN_SIZE_TRAIN: !!python/object/apply:eval ["{}"]'
     path.write_text(line.format("[int(x * 0.1 * 512) for x in range(5, 8)]"))
@@ -84,6 +84,9 @@ def test_the_official_size_list_is_read_but_no_code_runs(tmp_path):
     with pytest.raises(InputError, match="cannot run code"):
         load_config(path)
     assert not marker.exists()
+    monkeypatch.setenv("TOKEN_ADAPTER_TRUST_FILES", "1")
+    path.write_text(line.format("[2 ** 9]"))
+    assert load_config(path).INPUT.MIN_SIZE_TRAIN == (512,)
 
 
 def test_detectron2s_own_merging_reads_our_configs():

@@ -101,3 +101,7 @@ def _row(result: dict[str, Any]) -> dict[str, Any]:
         **{f"{label} ms": 1000 * seconds[part] for label, part in parts.items()},
         "im/s": 1 / seconds["total"],
     }
+
+
+if __name__ == "__main__":
+    main()

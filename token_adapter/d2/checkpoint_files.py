@@ -16,6 +16,7 @@ from detectron2.utils.file_io import PathManager
 from torch import Tensor
 
 from token_adapter.d2.config import PACKAGE
+from token_adapter.d2.trust import HINT, files_are_trusted
 from token_adapter.errors import InputError
 
 PACKAGED = "token-adapter://"  # files beside the packaged configs
@@ -40,7 +41,7 @@ class _DataUnpickler(pickle.Unpickler):
             return _load_storage
         if path in ("collections.OrderedDict", "_codecs.encode", "torch._utils._rebuild_tensor_v2"):
             return super().find_class(module, name)
-        raise pickle.UnpicklingError(f"it holds a Python object, {path}")
+        raise pickle.UnpicklingError(f"it holds a Python object, {path}; {HINT}")
 
 
 def _load_storage(data: bytes) -> Any:
@@ -89,15 +90,18 @@ def _read(path: Path) -> Any:
         return safetensors.torch.load_file(path)
     if path.suffix == ".pkl":
         with path.open("rb") as file:
-            return _DataUnpickler(file, encoding="latin1").load()
+            unpickler = pickle.Unpickler if files_are_trusted() else _DataUnpickler
+            return unpickler(file, encoding="latin1").load()
     with torch.serialization.safe_globals([*_DTYPES, *((v, k) for k, v in _NUMPY.items())]):
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+        return torch.load(
+            path, map_location="cpu", weights_only=not files_are_trusted(), mmap=is_zipfile(path)
+        )
 
 
 def _cause(error: Exception) -> str:
     refused = re.search(r"GLOBAL (\S+)", str(error))
     if refused:
-        return f"it holds a Python object, {refused[1]}"
+        return f"it holds a Python object, {refused[1]}; {HINT}"
     if "Python object" in str(error):
         return str(error)
     return f"it is cut short or not a checkpoint ({type(error).__name__})"

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from token_adapter.d2.trust import HINT, files_are_trusted
 from token_adapter.errors import InputError
 
 # The one expression that the official ADE20K and Cityscapes configs pass to `eval`.
@@ -22,7 +23,7 @@ def _size_list(loader: _Loader, node: yaml.SequenceNode) -> list[int]:
     expression = " ".join(map(str, loader.construct_sequence(node)))
     match = _SIZE_LIST.fullmatch(expression)
     if match is None:
-        raise yaml.YAMLError(f"configs cannot run code; write out the value of {expression}")
+        raise yaml.constructor.ConstructorError(problem=f"configs cannot run code: {expression}")
     return [int(x * float(match[1]) * int(match[2])) for x in range(int(match[3]), int(match[4]))]
 
 
@@ -36,11 +37,15 @@ _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _tuple)
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.load(path.read_bytes(), _Loader)
+        values = yaml.load(path.read_bytes(), yaml.UnsafeLoader if files_are_trusted() else _Loader)
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}") from error
+    except yaml.constructor.ConstructorError as error:
+        raise InputError(f"cannot read the config {path}: {error.problem}; {HINT}") from error
     except yaml.YAMLError as error:
-        raise InputError(f"cannot read the config {path}: {error}") from error
+        raise InputError(
+            f"cannot read the config {path}: {' '.join(str(error).split())}"
+        ) from error
     if not isinstance(values, dict):
         raise InputError(f"the config {path} holds no `KEY: value` lines")
     return values
