@@ -139,6 +139,7 @@ def thing_classes(cfg: CfgNode) -> frozenset[int]:
 
 
 def build_postprocessor(cfg: CfgNode) -> Postprocessor:
+    require_choice(cfg, "TEST.AUG.ENABLED", [False])
     test = cfg.MODEL.MaskDINO.TEST
     return Postprocessor(
         things=thing_classes(cfg) if test.PANOPTIC_ON else None,

@@ -21,6 +21,7 @@ from token_adapter.study.settings import Setting, last_blocks, stack_depth
 from token_adapter.study.trial import Trial
 
 PICTURED_SCENES, TIMED_SCENES, PANEL_SIDE = 3, 20, 400
+SHOWN_SCORE = 0.3
 FOR_REAL = """\
 The scenes are synthetic and small, so these figures say nothing about COCO. For the official
 Swin-L model on real COCO, run:
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
             results.append(result | {"gflops": gflops})
             for row, photo, item in zip(pictures, photos, items, strict=False):
                 drawn = annotate(
-                    model.find(item, 0.5), Overlay(photo, PANEL_SIDE), categories_of(cfg)
+                    model.find(item, SHOWN_SCORE), Overlay(photo, PANEL_SIDE), categories_of(cfg)
                 )
                 row[result["settings"]["reduction"]] = drawn.overlay.draw()
         speeds = Trial(model, list(map(Setting, configs)), whole_model=True).speed_alone(items)

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ratios", type=_ratios, nargs="+", default=PAPER_RATIOS, help="one row each: R or R_H,R_W"
     )
-    parser.add_argument("--threshold", type=share, default=0.5, help="lowest score of an instance")
+    parser.add_argument("--threshold", type=share, default=0.3, help="lowest score of an instance")
 
 
 def run(args: argparse.Namespace) -> None:
