@@ -17,7 +17,7 @@ dependencies:
   - pip
   - setuptools 81.*
   # Tests and checks
-  - timm 1.0.27
+  - timm ==1.0.27
   - transformers 5.17.*
   - pytest 9.*
   - hypothesis 6.*
