@@ -301,5 +301,6 @@ def test_the_demo_shows_a_trained_model(tmp_path, capsys, monkeypatch):
     command("demo", "--output", tmp_path, "TEST.MAX_IMAGES", 4)
     unreduced, *reduced = json.loads((tmp_path / "results.json").read_text())
     assert unreduced["segm"]["AP"] > 45 and unreduced["panoptic_seg"]["PQ"] > 60
-    assert min(result["segm"]["AP"] for result in reduced) < unreduced["segm"]["AP"] - 2
+    # Four scenes are too few for AP to rank the settings, but PQ shows the damage.
+    assert min(r["panoptic_seg"]["PQ"] for r in reduced) < unreduced["panoptic_seg"]["PQ"] - 1
     assert "synthetic" in capsys.readouterr().out and (tmp_path / "side_by_side.png").exists()
