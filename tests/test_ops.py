@@ -6,11 +6,12 @@ from helpers import close, small_swin
 from torch import nn
 from torch.nn import functional as F
 
+from token_adapter.ops import backend
 from token_adapter.ops.canvas import Canvas
 from token_adapter.ops.deformable import sample_grids, sample_then_project
 from token_adapter.ops.global_attention import global_attention
 from token_adapter.ops.levels import stack_levels
-from token_adapter.ops.linear import in_pieces, linear, set_precision
+from token_adapter.ops.linear import convolve_maps, in_pieces, linear, set_precision
 from token_adapter.projects.maskdino.masks import Masks
 from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 
@@ -48,6 +49,19 @@ def test_half_precision_stays_close_with_float32_outputs(dtype):
     actual = model(images)["res5"]
     assert actual.dtype == torch.float32
     assert 0 < (actual - expected).norm() / expected.norm() < 0.1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@torch.no_grad()
+def test_a_cpu_without_half_precision_warns_and_agrees_with_torch(dtype, monkeypatch, caplog):
+    monkeypatch.setattr(backend, "_x86_support", lambda: {dtype: False})
+    monkeypatch.setattr(backend, "_ran", set())
+    dense, conv = nn.Linear(9, 5).to(dtype), nn.Conv2d(3, 4, 3, 2, 1).to(dtype)
+    maps = torch.randn(2, 3, 8, 9)
+    torch.testing.assert_close(linear(maps, dense), dense(maps.to(dtype)), atol=1e-2, rtol=1e-2)
+    expected = conv(maps.to(dtype))
+    torch.testing.assert_close(convolve_maps(maps, conv), expected, atol=1e-2, rtol=1e-2)
+    assert caplog.text.count("this CPU lacks the instructions") == 1
 
 
 @pytest.mark.parametrize("sizes", [[(5, 7), (3, 4), (1, 1)], [(1, 2), (2, 9), (4, 18)]])

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from token_adapter.ops.linear import convolve_maps
+
 BLOCKS_PER_STAGE = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 
 
@@ -34,7 +36,7 @@ class NormedConv(nn.Conv2d):
         self.norm = FrozenNorm(target) if frozen else nn.BatchNorm2d(target)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(super().forward(x.to(self.weight.dtype)).float())
+        return self.norm(convolve_maps(x, self).float())
 
 
 class Bottleneck(nn.Module):

@@ -58,11 +58,11 @@ def _may_tune() -> bool:
     return not (_only_pytorch or torch.is_grad_enabled())
 
 
-def note(operation: str, implementation: str) -> None:
+def note(operation: str, implementation: str, level: int = logging.INFO) -> None:
     """Log which implementation ran, the first time that it does."""
     if not is_recording() and (operation, implementation) not in _ran:
         _ran.add((operation, implementation))
-        logger.info("%s: %s", operation, implementation)
+        logger.log(level, "%s: %s", operation, implementation)
 
 
 def implementations_used() -> list[str]:
@@ -76,17 +76,31 @@ def uses_onednn(weight: Tensor) -> bool:
         is_tuned_cpu(weight)
         and not torch.is_autocast_enabled("cpu")
         and bool(torch.backends.mkldnn.enabled)
-        and weight.dtype in _onednn_dtypes()
+        and weight.dtype != torch.float16
+        and _x86_support().get(weight.dtype, False)
     )
 
 
+def multiplies_in_float32(weight: Tensor) -> bool:
+    """Whether to widen half-precision operands, which this CPU multiplies 6 to 10 times slower."""
+    if not (is_tuned_cpu(weight) and _x86_support().get(weight.dtype) is False):
+        return False
+    name = str(weight.dtype).removeprefix("torch.")
+    note(f"{name} products", "float32, since this CPU lacks the instructions", logging.WARNING)
+    return True
+
+
 @functools.cache
-def _onednn_dtypes() -> set[torch.dtype]:
+def _x86_support() -> dict[torch.dtype, bool]:
+    """Say which types oneDNN multiplies on this processor. Empty if it is not an x86."""
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if not (is_x86 and torch.backends.mkldnn.is_available()):
-        return set()
-    has_bf16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return {torch.float32, torch.bfloat16} if has_bf16 else {torch.float32}
+        return {}
+    return {
+        torch.float32: True,
+        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+    }
 
 
 def _cache_by_shape(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from token_adapter.ops.backend import is_tuned_cpu, note, uses_onednn
+from token_adapter.ops.backend import is_tuned_cpu, multiplies_in_float32, note, uses_onednn
 from token_adapter.ops.packing import packed
 
 Activation = Literal["none", "relu", "gelu"]
@@ -29,6 +29,8 @@ def linear(x: Tensor, layer: nn.Linear | Dense, activation: Activation = "none")
     """Map (..., in) to (..., out)."""
     weight, bias = layer.weight, layer.bias
     x = x.to(weight.dtype)
+    if multiplies_in_float32(weight):
+        return linear(x.float(), Dense(*_widened(layer)), activation).to(weight.dtype)
     if uses_onednn(weight) and x.numel():
         note("linear layers", "oneDNN")
         variant = "none" if activation == "gelu" else ""  # the exact GELU, not tanh
@@ -45,7 +47,19 @@ def convolve(grid: Tensor, layer: nn.Conv2d) -> Tensor:
     """Map (B, H, W, in) to (B, H', W', out)."""
     if layer.kernel_size == layer.stride == (1, 1):
         return linear(grid, Dense(layer.weight.flatten(1), layer.bias))
-    return layer(grid.to(layer.weight.dtype).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    return convolve_maps(grid.permute(0, 3, 1, 2), layer).permute(0, 2, 3, 1)
+
+
+def convolve_maps(maps: Tensor, layer: nn.Conv2d) -> Tensor:
+    """Map (B, in, H, W) to (B, out, H', W')."""
+    maps = maps.to(layer.weight.dtype)
+    if multiplies_in_float32(layer.weight):
+        return F.conv2d(maps.float(), *_widened(layer), layer.stride, layer.padding).to(maps.dtype)
+    return F.conv2d(maps, layer.weight, layer.bias, layer.stride, layer.padding)
+
+
+def _widened(layer: nn.Linear | nn.Conv2d | Dense) -> tuple[Tensor, Tensor | None]:
+    return layer.weight.float(), None if layer.bias is None else layer.bias.float()
 
 
 def in_pieces(

@@ -1,5 +1,5 @@
 # Recommended for speed. Its accuracy has not been measured on the official weights.
-# On hardware without bfloat16 instructions, set MODEL.PRECISION to fp16 (GPU) or fp32 (CPU).
+# Without bfloat16 instructions, MODEL.PRECISION fp16 (GPU) or fp32 (CPU) is faster.
 _BASE_: swin_large.yaml
 MODEL:
   PRECISION: bf16
