@@ -15,9 +15,9 @@ from token_adapter.hosts import vit
 from token_adapter.hosts.modules import SwinBlock, VitBlock
 from token_adapter.ops.levels import stack_levels
 from token_adapter.projects.maskdino import encoder
-from token_adapter.reduction import groups as groups_module
+from token_adapter.reduction import sharing
 from token_adapter.reduction.adaptive import group_adaptive
-from token_adapter.reduction.groups import Groups, share_change
+from token_adapter.reduction.groups import Groups
 from token_adapter.reduction.lines import group_lines
 from token_adapter.reduction.methods import group_tokens
 from token_adapter.reduction.neighbours import normalise
@@ -114,8 +114,8 @@ def test_grouping_work_is_linear_in_the_tokens(method):
     assert (counts[1] < 1.1 * counts[0]).all()
 
 
-def test_the_shared_change_converges_to_the_ridge_solution(monkeypatch):
-    monkeypatch.setattr(groups_module, "RIDGE_STEPS", 12)
+def test_the_shared_change_equals_a_solved_ridge_and_a_loop(monkeypatch):
+    monkeypatch.setattr(sharing, "RIDGE_STEPS", 12)
     tokens, change = torch.randn(1, 42, 6), torch.randn(1, 21, 6)
     groups = Groups.from_leaders(torch.arange(42)[None] // 2 * 2, 21)
     normalised = normalise(tokens)[0]
@@ -123,9 +123,15 @@ def test_the_shared_change_converges_to_the_ridge_solution(monkeypatch):
     weighted = inputs.t() / norms.clamp(min=norms.median()) ** 2
     gram = weighted @ inputs
     matrix = torch.linalg.solve(gram + gram.diag().mean() * torch.eye(6), weighted @ change[0])
-    own = (normalised - inputs.repeat_interleave(2, dim=0)) @ matrix
-    expected = tokens + change.repeat_interleave(2, dim=1) + own
-    close(share_change(tokens, normalised[None], groups, change), expected, 1e-3)
+    rest = change[0] - 0.6 * inputs @ matrix
+    trust = (norms.median() / norms).clamp(max=1) ** 2
+    expected = tokens + 0.6 * normalised @ matrix
+    for own, token in enumerate(normalised):
+        missed = min(1, (token - inputs[own // 2]).norm() / token.norm()) ** 2
+        near = [i for i in range(42) if max(abs(i // 7 - own // 7), abs(i % 7 - own % 7)) <= 1]
+        votes = [(1, own // 2)] + [(0.5 * missed * trust[i // 2], i // 2) for i in near]
+        expected[0, own] += sum(w * rest[group] for w, group in votes) / sum(w for w, _ in votes)
+    close(sharing.share_change(tokens, normalised[None], (6, 7), groups, change), expected, 1e-3)
 
 
 @pytest.mark.parametrize("gradients", [False, True])

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from token_adapter.ops.backend import reduction_work, without_autocast
 from token_adapter.reduction.adaptive import group_adaptive
-from token_adapter.reduction.groups import Groups, share_change
+from token_adapter.reduction.groups import Groups
 from token_adapter.reduction.lines import group_lines
 from token_adapter.reduction.neighbours import Size, normalise
+from token_adapter.reduction.sharing import share_change
 from token_adapter.settings import Span
 
 
@@ -18,13 +19,15 @@ from token_adapter.settings import Span
 class Grouped:
     tokens: Tensor  # (B, N, C), as they entered
     normalised: Tensor  # (B, N, C)
+    size: Size
     groups: Groups
     means: Tensor  # (B, M, C): what the span's blocks work on
 
     def restore(self, outputs: Tensor) -> Tensor:
         """Map the blocks' `outputs` (B, M, C) to (B, N, C)."""
         with reduction_work(), without_autocast(outputs):
-            return share_change(self.tokens, self.normalised, self.groups, outputs - self.means)
+            change = outputs - self.means
+            return share_change(self.tokens, self.normalised, self.size, self.groups, change)
 
 
 def group_tokens(tokens: Tensor, size: Size, span: Span) -> Grouped:
@@ -36,4 +39,4 @@ def group_tokens(tokens: Tensor, size: Size, span: Span) -> Grouped:
         else:
             count = max(1, round(size[0] * size[1] * (1 - span.r[0]) * (1 - span.r[1])))
             groups = group_adaptive(normalised.detach(), size, count)
-        return Grouped(tokens, normalised, groups, groups.mean(tokens).to(tokens.dtype))
+        return Grouped(tokens, normalised, size, groups, groups.mean(tokens).to(tokens.dtype))

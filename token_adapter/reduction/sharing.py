@@ -1,0 +1,80 @@
+"""Handing the change of M groups back to their N tokens."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from token_adapter.ops.linear import Dense, linear
+from token_adapter.reduction.groups import Groups
+from token_adapter.reduction.neighbours import Size
+
+RIDGE_STEPS = 4
+# These two were chosen for the least feature error of Swin-B on training photos.
+RIDGE_SHARE = 0.6  # a fit between groups overstates the differences within one
+SURROUNDINGS_WEIGHT = 4.5  # against a token's own group, if that says nothing about the token
+
+
+def share_change(
+    tokens: Tensor, normalised: Tensor, size: Size, groups: Groups, change: Tensor
+) -> Tensor:
+    """Estimate each token's change from its group's (B, M, C), and add it to `tokens` (B, N, C).
+
+    One part is a linear map of the token's own `normalised` input, fitted on this image's groups.
+    The rest is its group's, blended with that of the groups around it on the grid of `size`.
+    """
+    means, change = groups.mean(normalised), change.float()
+    with torch.no_grad():
+        # Groups that change very much are outliers, and would dominate the fit and the blend.
+        norms = torch.linalg.vector_norm(change, dim=2)
+        middle = norms.topk((int(norms.shape[1]) + 1) // 2, dim=1).values[:, -1:]
+        weights = (middle / norms.clamp(min=1e-12)).clamp(max=1)[..., None]
+        pairs = zip((means * weights).unbind(), (change * weights).unbind(), strict=True)
+        maps = [Dense(RIDGE_SHARE * _fit_ridge(inputs, targets)) for inputs, targets in pairs]
+        # Zero for a group of one, whose change is exact.
+        missed = _lengths(normalised - groups.spread(means)) / _lengths(normalised).clamp(min=1e-2)
+        blend = SURROUNDINGS_WEIGHT * missed.clamp(max=1).square()
+        trust = groups.spread(weights.square())
+
+    def explained(inputs: Tensor) -> Tensor:
+        return torch.stack([linear(x, m) for x, m in zip(inputs.unbind(), maps, strict=True)])
+
+    rest = groups.spread(change - explained(means))
+    blended = torch.addcmul(rest, blend, _local_mean(rest * trust, size))
+    total = 1 + blend * _local_mean(trust, size)
+    return torch.addcdiv(tokens + explained(normalised), blended, total).to(tokens.dtype)
+
+
+def _lengths(tokens: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tokens, dim=2, keepdim=True)
+
+
+def _local_mean(values: Tensor, size: Size) -> Tensor:
+    """Average (B, N, C) over the 3 x 3 cells around each, with zeros outside the grid."""
+    maps = values.unflatten(1, size).permute(0, 3, 1, 2)
+    return F.avg_pool2d(maps, 3, stride=1, padding=1).permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def _fit_ridge(inputs: Tensor, targets: Tensor) -> Tensor:
+    """Return the matrix (out, in) that maps `inputs` (M, in) to `targets` (M, out).
+
+    Fixed steps of conjugate gradients need no read from the device, and export to ONNX.
+    """
+    columns = Dense(inputs.t().contiguous())
+    gram = linear(columns.weight, columns)
+    penalty = inputs.square().sum() / inputs.shape[1] + 1e-3
+    system = Dense(gram / penalty + torch.eye(int(gram.shape[0]), device=gram.device))
+    direction = residual = linear(targets.t().contiguous(), columns) / penalty
+    solution, error = torch.zeros_like(residual), _row_products(residual, residual)
+    for _ in range(RIDGE_STEPS):
+        image = linear(direction, system)
+        step = error / _row_products(direction, image).clamp(min=1e-20)
+        solution, residual = solution + step * direction, residual - step * image
+        previous, error = error, _row_products(residual, residual)
+        direction = residual + error / previous.clamp(min=1e-20) * direction
+    return solution
+
+
+def _row_products(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(dim=1, keepdim=True)
