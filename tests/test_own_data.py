@@ -31,20 +31,20 @@ PIXELS = np.random.RandomState(0).randint(256, size=(6, 9, 3), dtype=np.uint8)
 
 
 def write_dataset(folder, ids):
-    """Three images: a polygon, run lengths and nothing. No info, licences, areas or crowd flags."""
+    """Three images: a polygon, run lengths and nothing. No info, boxes, areas or crowd flags."""
     folder.mkdir()
     images = [
         {"id": 10 * i, "file_name": f"été {i}.JPG", "height": 30, "width": 40} for i in range(3)
     ]
     for image in images:
         Image.new("RGB", (40, 30), "teal").save(folder / image["file_name"], "JPEG")
-    shapes = [[[10, 0, 20, 0, 20, 30, 10, 30]], {"size": [30, 40], "counts": [300, 300, 600]}]
+    polygons = [[1, 1, 2, 2], [10, 0, 20, 0, 20, 30, 10, 30]]  # the first is a stray click
+    shapes = [polygons, {"size": [30, 40], "counts": [300, 300, 600]}]
     annotations = [
         {
             "id": i,
             "image_id": 10 * i,
             "category_id": ids[-i],
-            "bbox": [10, 0, 10, 30],
             "segmentation": shape,
         }
         for i, shape in enumerate(shapes)
@@ -79,9 +79,35 @@ def test_an_instance_dataset_scores_100_and_keeps_its_ids(tiny_config, tmp_path,
     (evaluator,) = evaluation.evaluators
     evaluator.reset()
     evaluator.process(evaluation.records, [{"instances": one} for one in (*found, found[0][:0])])
-    assert evaluator.evaluate()["segm"]["AP"] == pytest.approx(100)
+    scores = evaluator.evaluate()
+    assert [scores["segm"]["APs"], scores["bbox"]["AP"]] == pytest.approx([100, 100])
     written = json.loads((tmp_path / "coco_instances_results.json").read_text())
     assert [entry["category_id"] for entry in written] == [ids[0], ids[-1]]
+
+
+@pytest.mark.parametrize(
+    "part, change, message",
+    [
+        (
+            "annotations",
+            lambda entry: entry.update(segmentation=[]),
+            "été 0.JPG has no segmentation",
+        ),
+        ("annotations", lambda entry: entry.pop("image_id"), "annotations has no 'image_id'"),
+        ("images", lambda entry: entry.pop("width"), "height or width of été 0.JPG"),
+        ("images", lambda entry: entry.update(id=10), "the same id to several images"),
+        ("categories", lambda entry: entry.pop("name"), "categories has no 'name'"),
+    ],
+)
+def test_faulty_labels_are_named_before_inference(tiny_config, tmp_path, part, change, message):
+    options = [*write_dataset(tmp_path / "my data", [44]), *INSTANCES_ALONE]
+    (path,) = tmp_path.glob("*/*.json")
+    contents = json.loads(path.read_bytes())
+    change(contents[part][0])
+    path.write_text(json.dumps(contents))
+    with pytest.raises(InputError, match=message):
+        cfg = load_config(tiny_config, [*options, "MODEL.SEM_SEG_HEAD.NUM_CLASSES", 1])
+        Evaluation(cfg, cfg.DATASETS.TEST[0])
 
 
 def test_other_classes_stop_evaluation_but_can_be_trained(tiny_config, tmp_path, capsys):
@@ -112,11 +138,14 @@ def test_a_panoptic_dataset_with_other_ids_scores_the_same(trained_config, scene
         category["id"] += 100 * category["isthing"]
     for segment in (s for entry in contents["annotations"] for s in entry["segments_info"]):
         segment["category_id"] += 100 * (segment["category_id"] <= 6)
+        del segment["area"], segment["iscrowd"]
+    for image in contents["images"]:
+        image["file_name"] = f"images\\{image['file_name']}"
     del contents["info"]
     (folder / "panoptic.json").write_text(json.dumps(contents), "utf-8-sig")
     options = [
         "DATASETS.TEST_FILES.IMAGES",
-        folder / "images",
+        folder,
         "DATASETS.TEST_FILES.PANOPTIC",
         folder / "panoptic.json",
     ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
+from token_adapter.d2.coco_labels import read_coco_json
 from token_adapter.errors import InputError
 
 Record = dict[str, Any]
@@ -21,31 +21,6 @@ class CocoFiles(NamedTuple):
     instances: Path | None = None
     panoptic: Path | None = None
     panoptic_masks: Path | None = None
-
-
-def read_coco_json(path: str | Path) -> Record:
-    try:
-        contents = json.loads(Path(path).read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error
-    for key in ("images", "categories"):
-        if not isinstance(contents, dict) or key not in contents:
-            raise InputError(f"{path} is not in COCO's format: it has no {key!r}")
-    return contents
-
-
-def read_instance_labels(path: str | Path) -> Record:
-    """Read an instance file, and fill in what pycocotools needs but labelling tools leave out."""
-    contents = {"info": {}, **read_coco_json(path)}
-    # pycocotools takes the id 0 for "no match", and keeps one of several equal ids.
-    for number, annotation in enumerate(contents.get("annotations", []), start=1):
-        annotation["id"] = number
-        annotation.setdefault("iscrowd", 0)
-        if "area" not in annotation:
-            annotation["area"] = annotation["bbox"][2] * annotation["bbox"][3]
-    return contents
 
 
 def register_coco_format(
@@ -90,7 +65,7 @@ def _load(files: CocoFiles, classes: dict[int, int], things: dict[int, int]) -> 
     assert path is not None
     contents = read_coco_json(path)
     annotations = defaultdict(list)
-    for annotation in contents.get("annotations", []):
+    for annotation in contents["annotations"]:
         annotations[annotation["image_id"]].append(annotation)
 
     def numbered(item: Record) -> Record:

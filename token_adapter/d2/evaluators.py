@@ -19,7 +19,8 @@ from detectron2.evaluation import COCOEvaluator, COCOPanopticEvaluator, DatasetE
 from detectron2.utils import comm
 from hotcoco.panoptic import PanopticEval
 
-from token_adapter.d2.coco_format import Record, read_coco_json, read_instance_labels
+from token_adapter.d2.coco_format import Record
+from token_adapter.d2.coco_labels import read_instance_labels, read_panoptic_labels
 from token_adapter.d2.datasets import read_semantic_labels
 from token_adapter.errors import InputError
 from token_adapter.files import write_json
@@ -89,9 +90,9 @@ class PanopticEvaluator(COCOPanopticEvaluator):
         predictions = _gather(self._predictions)
         if not predictions:
             return {}
-        truth = read_coco_json(self._metadata.panoptic_json)
         seen = {entry["image_id"] for entry in predictions}
-        truth["annotations"] = [a for a in truth["annotations"] if a["image_id"] in seen]
+        masks = self._metadata.panoptic_root
+        truth = read_panoptic_labels(self._metadata.panoptic_json, masks, seen)
         with tempfile.TemporaryDirectory() as folder:
             annotations = []
             for index, entry in enumerate(predictions):
@@ -101,7 +102,7 @@ class PanopticEvaluator(COCOPanopticEvaluator):
             scorer = PanopticEval(
                 truth,
                 {**truth, "annotations": annotations},
-                gt_folder=self._metadata.panoptic_root,
+                gt_folder=masks,
                 pred_folder=folder,
             )
             scorer.evaluate()
