@@ -114,15 +114,16 @@ def test_grouping_work_is_linear_in_the_tokens(method):
     assert (counts[1] < 1.1 * counts[0]).all()
 
 
-def test_the_shared_change_equals_a_solved_ridge_and_a_loop(monkeypatch):
+@pytest.mark.parametrize("width", [6, 40], ids=["many groups", "few groups"])
+def test_the_shared_change_equals_a_solved_ridge_and_a_loop(monkeypatch, width):
     monkeypatch.setattr(sharing, "RIDGE_STEPS", 12)
-    tokens, change = torch.randn(1, 42, 6), torch.randn(1, 21, 6)
+    tokens, change = torch.randn(1, 42, width), torch.randn(1, 21, width)
     groups = Groups.from_leaders(torch.arange(42)[None] // 2 * 2, 21)
     normalised = normalise(tokens)[0]
-    inputs, norms = normalised.view(21, 2, 6).mean(dim=1), change[0].norm(dim=1)
+    inputs, norms = normalised.view(21, 2, width).mean(dim=1), change[0].norm(dim=1)
     weighted = inputs.t() / norms.clamp(min=norms.median()) ** 2
     gram = weighted @ inputs
-    matrix = torch.linalg.solve(gram + gram.diag().mean() * torch.eye(6), weighted @ change[0])
+    matrix = torch.linalg.solve(gram + gram.diag().mean() * torch.eye(width), weighted @ change[0])
     rest = change[0] - 0.6 * inputs @ matrix
     trust = (norms.median() / norms).clamp(max=1) ** 2
     expected = tokens + 0.6 * normalised @ matrix

@@ -57,17 +57,26 @@ def _local_mean(values: Tensor, size: Size) -> Tensor:
 
 
 def _fit_ridge(inputs: Tensor, targets: Tensor) -> Tensor:
-    """Return the matrix (out, in) that maps `inputs` (M, in) to `targets` (M, out).
+    """Return the matrix (out, in) that maps `inputs` (M, in) to `targets` (M, out)."""
+    count, width = (int(side) for side in inputs.shape)
+    columns, wanted = Dense(inputs.t().contiguous()), targets.t().contiguous()
+    penalty = inputs.square().sum() / width + 1e-3
+    # Few groups make the dual system (M, M) the cheaper one, though it needs twice the steps.
+    if 2 * count**2 < width**2:
+        return linear(_solve(inputs, penalty, wanted, 2 * RIDGE_STEPS), columns)
+    return _solve(columns.weight, penalty, linear(wanted, columns), RIDGE_STEPS)
+
+
+def _solve(rows: Tensor, penalty: Tensor, wanted: Tensor, steps: int) -> Tensor:
+    """Return x (out, n) with x (rows rows^T + penalty I) = `wanted`, for `rows` (n, any).
 
     Fixed steps of conjugate gradients need no read from the device, and export to ONNX.
     """
-    columns = Dense(inputs.t().contiguous())
-    gram = linear(columns.weight, columns)
-    penalty = inputs.square().sum() / inputs.shape[1] + 1e-3
+    gram = linear(rows, Dense(rows))
     system = Dense(gram / penalty + torch.eye(int(gram.shape[0]), device=gram.device))
-    direction = residual = linear(targets.t().contiguous(), columns) / penalty
+    direction = residual = wanted / penalty
     solution, error = torch.zeros_like(residual), _row_products(residual, residual)
-    for _ in range(RIDGE_STEPS):
+    for _ in range(steps):
         image = linear(direction, system)
         step = error / _row_products(direction, image).clamp(min=1e-20)
         solution, residual = solution + step * direction, residual - step * image
