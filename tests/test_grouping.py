@@ -135,6 +135,15 @@ def test_the_shared_change_equals_a_solved_ridge_and_a_loop(monkeypatch, width):
     close(sharing.share_change(tokens, normalised[None], (6, 7), groups, change), expected, 1e-3)
 
 
+@pytest.mark.parametrize("count", [40, 200], ids=["few groups", "many groups"])
+def test_the_fit_does_not_magnify_rounding(count):
+    """As in real features, a few directions hold most of the variance."""
+    inputs, targets = torch.randn(count, 96) / torch.arange(1, 97), torch.randn(count, 96)
+    nudged = inputs * (1 + 1e-7 * torch.randn_like(inputs))
+    first, second = (sharing._fit_ridge(rows, targets) for rows in (inputs, nudged))
+    assert (first - second).norm() < 1e-5 * first.norm()
+
+
 @pytest.mark.parametrize("gradients", [False, True])
 @pytest.mark.parametrize("method", ["lines", "adaptive"])
 def test_a_grouped_swin_span_equals_a_loop(method, gradients):

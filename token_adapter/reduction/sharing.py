@@ -76,13 +76,20 @@ def _solve(rows: Tensor, penalty: Tensor, wanted: Tensor, steps: int) -> Tensor:
     system = Dense(gram / penalty + torch.eye(int(gram.shape[0]), device=gram.device))
     direction = residual = wanted / penalty
     solution, error = torch.zeros_like(residual), _row_products(residual, residual)
-    for _ in range(steps):
+    earlier = []
+    while True:
         image = linear(direction, system)
         step = error / _row_products(direction, image).clamp(min=1e-20)
-        solution, residual = solution + step * direction, residual - step * image
-        previous, error = error, _row_products(residual, residual)
-        direction = residual + error / previous.clamp(min=1e-20) * direction
-    return solution
+        solution = torch.addcmul(solution, step, direction)
+        earlier.append((residual, error.clamp(min=1e-20)))
+        if len(earlier) == steps:
+            return solution
+        residual = torch.addcmul(residual, -step, image)
+        # Residuals are orthogonal in theory. Unless kept so, they magnify rounding a thousandfold.
+        for other, square in earlier:
+            residual = torch.addcmul(residual, -_row_products(residual, other) / square, other)
+        error = _row_products(residual, residual)
+        direction = torch.addcmul(residual, error / earlier[-1][1], direction)
 
 
 def _row_products(a: Tensor, b: Tensor) -> Tensor:
