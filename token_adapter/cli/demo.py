@@ -45,9 +45,7 @@ def run(args: argparse.Namespace) -> None:
         plain, model = without_reduction(cfg), load_model(cfg)
         depth = stack_depth(cfg, model)
         configs = [plain] + [
-            last_blocks(plain, depth, count, METHOD=method)
-            for count in (depth // 2, depth)
-            for method in ("paper", "adaptive")
+            last_blocks(plain, depth, depth, METHOD=method) for method in ("paper", "adaptive")
         ]
         evaluations = [Evaluation(one, cfg.DATASETS.TEST[0]) for one in configs]
         photos = [read_photo(r["file_name"]) for r in evaluations[0].records[:TIMED_SCENES]]
