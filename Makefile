@@ -15,8 +15,9 @@ $(PREFIX)/.ready: environment.yml pyproject.toml
 demo: env
 	$(BIN)/token-adapter demo
 
+# The models are tiny, so two processes of one thread beat one process of two.
 test: env
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: env
 	$(BIN)/ruff check .

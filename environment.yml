@@ -20,6 +20,7 @@ dependencies:
   - timm ==1.0.27
   - transformers 5.17.*
   - pytest 9.*
+  - pytest-xdist 3.*
   - hypothesis 6.*
   - ruff 0.16.*
   - mypy 1.20.*
