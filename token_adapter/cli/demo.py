@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +24,13 @@ from token_adapter.study.trial import Trial
 
 PICTURED_SCENES, TIMED_SCENES, PANEL_SIDE = 3, 20, 400
 SHOWN_SCORE = 0.3
-FOR_REAL = """\
+FOR_REAL = f"""\
 The scenes are synthetic and small, so these figures say nothing about COCO. For the official
 Swin-L model on real COCO, run:
 
-  DETECTRON2_DATASETS=/path/to/datasets .conda/bin/python train_net.py --eval-only \\
-      --config-file configs/coco/instance/swin_large_stage3_lb15_lm3.yaml
+  DETECTRON2_DATASETS=/path/to/datasets {shlex.quote(sys.executable)} \\
+      -m token_adapter.cli.train_net --eval-only \\
+      --config-file coco/instance/swin_large_stage3_lb15_lm3.yaml
 """
 
 
