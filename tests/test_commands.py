@@ -97,8 +97,8 @@ def test_the_token_map_removes_what_the_method_does(any_config, method):
 
 def test_visualize_draws_a_row_per_ratio(any_config, scenes, tmp_path):
     arguments = ["visualize", scenes / "images/000001.png", "--config", any_config, "--output"]
-    command(*arguments, tmp_path / "one.png", "--ratios", "0.3")
-    command(*arguments, tmp_path / "two.png", "--ratios", "0.3", "0,0.6")
+    command(*arguments, tmp_path / "one.png", "--ratio", "0.3")
+    command(*arguments, tmp_path / "two.png", "--ratio", "0.3", "--ratio", "0,0.6", "SEED", 0)
     one, two = (np.asarray(Image.open(tmp_path / name)) for name in ("one.png", "two.png"))
     assert (two[: len(one)] == one).all() and (two[len(one) :] != one).any()
 
@@ -112,7 +112,7 @@ def test_a_backbone_alone_gets_the_token_panels(tiny_config, scenes, tmp_path):
         scenes / "images/000001.png",
         "--config",
         tiny_config,
-        "--ratios",
+        "--ratio",
         "0.3",
     ]
     command(*arguments, "--output", tmp_path / "whole.png")

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser, default="backbones/swin_base", photos=True)
     parser.add_argument("--output", type=Path, default=Path("output/tokens.png"), metavar="PICTURE")
     parser.add_argument(
-        "--ratios", type=_ratios, nargs="+", default=PAPER_RATIOS, help="one row each: R or R_H,R_W"
+        "--ratio", type=_ratios, action="append", help="R or R_H,R_W; repeat it for more rows"
     )
     parser.add_argument("--threshold", type=share, default=0.3, help="lowest score of an instance")
 
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         depth = stack_depth(cfg, model)
         cfg = last_blocks(cfg, depth, -(-depth // 2))
         print(f"The config has no span, so this shows the last {-(-depth // 2)} of {depth} blocks.")
-    settings = [changed(cfg, R_H=rows, R_W=columns) for rows, columns in args.ratios]
+    settings = [changed(cfg, R_H=rows, R_W=columns) for rows, columns in args.ratio or PAPER_RATIOS]
     item = model.prepare(photo)
     images = model.preprocess([item]).tensor
     covered = item["image"].shape[1] / images.shape[2], item["image"].shape[2] / images.shape[3]
