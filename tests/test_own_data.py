@@ -14,6 +14,7 @@ from PIL import Image
 from token_adapter import InputError, files, photos
 from token_adapter.cli import train_net
 from token_adapter.d2 import load_config, load_model
+from token_adapter.d2.coco_labels import read_instance_labels
 from token_adapter.d2.datasets import read_record_photo
 from token_adapter.d2.evaluation import Evaluation
 from token_adapter.d2.inputs import InputMaker
@@ -94,6 +95,9 @@ def test_an_instance_dataset_scores_100_and_keeps_its_ids(tiny_config, tmp_path,
             "été 0.JPG has no segmentation",
         ),
         ("annotations", lambda entry: entry.pop("image_id"), "annotations has no 'image_id'"),
+        ("annotations", lambda entry: entry.update(bbox=[np.nan, 0, 9, 9]), "'bbox': got nan"),
+        ("annotations", lambda entry: entry.update(bbox=[None, 0, 9, 9]), "numbers as 'bbox'"),
+        ("annotations", lambda entry: entry.update(area="n/a"), "id 0 .* 'area'.*'n/a'"),
         ("images", lambda entry: entry.pop("width"), "height or width of été 0.JPG"),
         ("images", lambda entry: entry.update(id=10), "the same id to several images"),
         ("categories", lambda entry: entry.pop("name"), "categories has no 'name'"),
@@ -108,6 +112,20 @@ def test_faulty_labels_are_named_before_inference(tiny_config, tmp_path, part, c
     with pytest.raises(InputError, match=message):
         cfg = load_config(tiny_config, [*options, "MODEL.SEM_SEG_HEAD.NUM_CLASSES", 1])
         Evaluation(cfg, cfg.DATASETS.TEST[0])
+
+
+def test_numbers_saved_as_text_are_numbers(tmp_path):
+    write_dataset(tmp_path / "my data", [44])
+    (path,) = tmp_path.glob("*/*.json")
+    contents = json.loads(path.read_bytes())
+    contents["images"][0]["height"] = "30"
+    polygon = ["10", "0", "20", "0", "20", "30", "10", "30"]
+    contents["annotations"][0].update(
+        iscrowd="0", bbox=["10", "0", "9.5", "30"], segmentation=[polygon]
+    )
+    path.write_text(json.dumps(contents))
+    read = read_instance_labels(path)["annotations"][0]
+    assert (read["iscrowd"], read["bbox"], read["area"]) == (0, [10, 0, 9.5, 30], 300)
 
 
 def test_other_classes_stop_evaluation_but_can_be_trained(tiny_config, tmp_path, capsys):

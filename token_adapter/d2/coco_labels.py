@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ _NEEDED = {
     "categories": ("id", "name"),
     "annotations": ("image_id",),
 }
+_NUMERIC = ("height", "width", "area", "iscrowd", "isthing", "bbox", "segmentation")
 
 
 def read_coco_json(path: str | Path) -> dict[str, Any]:
@@ -34,6 +36,8 @@ def read_coco_json(path: str | Path) -> dict[str, Any]:
                 raise InputError(f"{path}: one of its {part} has no {absent[0]!r}")
             if "file_name" in entry:  # as a tool on Windows wrote it
                 entry["file_name"] = entry["file_name"].replace("\\", "/")
+            for one in (entry, *entry.get("segments_info", ())):
+                _read_numbers(one, f"{path}: the entry with id {one.get('id')} in its {part}")
     listed = {image["id"] for image in contents["images"]}
     if len(listed) < len(contents["images"]):
         raise InputError(f"{path} gives the same id to several images")
@@ -77,6 +81,24 @@ def read_panoptic_labels(path: str | Path, masks: str | Path, images: set[Any]) 
         for segment in segments:
             segment.setdefault("iscrowd", 0)
     return contents
+
+
+def _read_numbers(entry: dict[str, Any], place: str) -> None:
+    """A NaN in a box, or an `iscrowd` of "0", would change the scores without any error."""
+    for key in _NUMERIC:
+        if entry.get(key) and not isinstance(entry[key], dict):  # a dict holds run lengths
+            try:
+                entry[key] = _finite(entry[key])
+            except (TypeError, ValueError) as error:
+                raise InputError(f"{place} needs finite numbers as {key!r}: {error}") from error
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    if not math.isfinite(number := float(value)):
+        raise ValueError(f"got {value}")
+    return int(number) if number.is_integer() else number
 
 
 def _encoded(shape: Any, height: int, width: int) -> Any:
