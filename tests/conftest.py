@@ -30,8 +30,8 @@ def test_data():
 def scenes(tmp_path_factory):
     """Five sample scenes, registered as `tiny_scenes`."""
     # Imported here, so that the tests of the library run without Detectron2.
-    from token_adapter.d2.coco_format import register_coco_format
-    from token_adapter.d2.sample_data import scene_files
+    from token_adapter.d2.data.coco_format import register_coco_format
+    from token_adapter.d2.data.sample_data import scene_files
     from token_adapter.sample.dataset import CATEGORIES, write_scenes
 
     folder = tmp_path_factory.mktemp("data") / "scenes"
@@ -45,7 +45,7 @@ def tiny_config(scenes, tmp_path_factory):
     """The YAML file of a tiny panoptic MaskDINO, with random weights beside it."""
     from helpers import TINY_YAML, shake
 
-    from token_adapter.d2.config import find_config, load_config
+    from token_adapter.d2.config.loading import find_config, load_config
     from token_adapter.d2.models import build_untrained
 
     path = tmp_path_factory.mktemp("tiny") / "tiny.yaml"
@@ -63,7 +63,7 @@ def tiny_segmenter(tmp_path_factory):
     """The `variant.yml` of a tiny Segmenter, with random weights beside it."""
     from helpers import TINY_VARIANT, shake
 
-    from token_adapter.d2.config import load_config
+    from token_adapter.d2.config.loading import load_config
     from token_adapter.d2.models import build_untrained
 
     path = tmp_path_factory.mktemp("segmenter") / "variant.yml"

@@ -12,11 +12,11 @@ from pycocotools.coco import COCO
 from token_adapter import cli
 from token_adapter.cli import reproduce
 from token_adapter.d2 import load_config, load_model
-from token_adapter.d2.evaluation import Evaluation
-from token_adapter.d2.hook import spans_from_config
-from token_adapter.d2.meta_arch import MetaArch
+from token_adapter.d2.evaluation.running import Evaluation
 from token_adapter.inspection import token_map
 from token_adapter.label_images import read_segment_ids
+from token_adapter.modeling.hook import spans_from_config
+from token_adapter.modeling.meta_arch import MetaArch
 from token_adapter.photos import read_photo
 from token_adapter.reduction.paper import NORMAL
 from token_adapter.settings import METHODS

@@ -4,8 +4,8 @@ from detectron2.config import get_cfg
 
 from token_adapter import InputError
 from token_adapter.d2 import add_token_adapter_config, load_config
-from token_adapter.d2.config import PACKAGE
-from token_adapter.d2.hook import spans_from_config
+from token_adapter.d2.config.loading import PACKAGE
+from token_adapter.modeling.hook import spans_from_config
 from token_adapter.settings import Span
 
 ADAPTER = "MODEL.TOKEN_ADAPTER"

@@ -13,8 +13,12 @@ from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from token_adapter.d2.datasets import load_records
-from token_adapter.d2.evaluators import InstanceEvaluator, PanopticEvaluator, SemanticEvaluator
+from token_adapter.d2.data.datasets import load_records
+from token_adapter.d2.evaluation.evaluators import (
+    InstanceEvaluator,
+    PanopticEvaluator,
+    SemanticEvaluator,
+)
 from token_adapter.label_images import read_segment_ids
 
 IMAGES = 10

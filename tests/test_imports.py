@@ -1,6 +1,7 @@
 """Imports run one way, and the library needs only torch."""
 
 import ast
+import graphlib
 import os
 import subprocess
 import sys
@@ -10,50 +11,54 @@ import token_adapter
 
 PACKAGE = Path(token_adapter.__file__).parent
 
-# A module may import from its own layer and from earlier ones.
-LAYERS = [
-    {"errors", "files", "settings"},
-    {"ops", "reduction"},
-    {"hosts"},
-    {"patching", "inspection", "compiling", "__init__"},
-    {"projects"},
-    {"measure", "exporting", "photos", "label_images", "sample", "pictures"},
-    {"d2", "configs"},
-    {"study"},
-    {"cli", "__main__"},
-]
-TORCH_ONLY = 4  # the layers before this one
-GLUE = {"meta_arch", "from_config"}  # the files of a project that belong to d2
+# A module may import from its own part and from earlier ones.
+PARTS = """
+    errors files settings ops reduction hosts patching inspection compiling precision
+    calibration calibrating accelerating __init__
+    measure photos label_images sample pictures exporting
+    modeling projects d2 study configs cli __main__ released
+""".split()  # noqa: SIM905
+TORCH_ONLY = PARTS.index("__init__")
 
 
-def layer(parts):
-    name = "d2" if parts[0] == "projects" and parts[-1] in GLUE else parts[0]
-    return next(index for index, names in enumerate(LAYERS) if name in names)
+def modules():
+    for folder, _, names in os.walk(PACKAGE, followlinks=True):
+        for path in (Path(folder, name) for name in names if name.endswith(".py")):
+            yield path.relative_to(PACKAGE).with_suffix("").parts, ast.parse(path.read_text())
 
 
 def imports():
-    for folder, _, names in os.walk(PACKAGE, followlinks=True):
-        for path in (Path(folder, name) for name in names if name.endswith(".py")):
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    for name in (
-                        [node.module]
-                        if isinstance(node, ast.ImportFrom)
-                        else [a.name for a in node.names]
-                    ):
-                        yield path.relative_to(PACKAGE).with_suffix("").parts, name.split(".")
+    """Yield each importing module, and what it imports, with `from a import b` as a.b."""
+    for importer, tree in modules():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for alias in node.names:
+                    yield importer, (prefix + alias.name).split(".")
 
 
 def test_imports_run_one_way():
     seen = list(imports())
     assert any(importer[0] == "projects" for importer, _ in seen)
     for importer, (top, *inner) in seen:
-        if top == "token_adapter":
-            assert layer(inner or ["__init__"]) <= layer(importer), (importer, inner)
-        elif top == "detectron2":
-            assert layer(importer) >= layer(["d2"]), importer
-        elif layer(importer) < TORCH_ONLY:
+        place = PARTS.index(importer[0])
+        if top == "token_adapter" and (importer, inner) != (("__init__",), ["released"]):
+            part = inner[0] if inner and inner[0] in PARTS else "__init__"
+            assert PARTS.index(part) <= place, (importer, inner)
+        elif top in ("detectron2", "pycocotools"):
+            assert place >= PARTS.index("modeling"), importer
+        elif place <= TORCH_ONLY and top != "token_adapter":
             assert top in {*sys.stdlib_module_names, "torch", "triton"}, (importer, top)
+
+
+def test_no_modules_import_each_other():
+    names = {parts for parts, _ in modules()}
+    graph = {name: set() for name in names}
+    for importer, (top, *inner) in imports():
+        if top == "token_adapter":
+            graph[importer] |= {tuple(inner), tuple(inner[:-1])} & names - {importer}
+    assert sum(map(len, graph.values())) > 300
+    graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
 
 
 def test_with_torch_alone_apply_works_and_commands_say_what_to_install():

@@ -14,10 +14,10 @@ from PIL import Image
 from token_adapter import InputError, files, photos
 from token_adapter.cli import train_net
 from token_adapter.d2 import load_config, load_model
-from token_adapter.d2.coco_labels import read_instance_labels
-from token_adapter.d2.datasets import read_record_photo
-from token_adapter.d2.evaluation import Evaluation
-from token_adapter.d2.inputs import InputMaker
+from token_adapter.d2.data.coco_labels import read_instance_labels
+from token_adapter.d2.data.datasets import read_record_photo
+from token_adapter.d2.evaluation.running import Evaluation
+from token_adapter.modeling.inputs import InputMaker
 from token_adapter.photos import read_photo
 from token_adapter.sample import dataset
 from token_adapter.settings import METHODS
@@ -263,7 +263,7 @@ def test_a_journal_with_a_cut_line_resumes(trained_config, tmp_path, monkeypatch
     cfg = load_config(trained_config)
     model, evaluation = load_model(cfg), Evaluation(cfg, "tiny_scenes", tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr("token_adapter.d2.journal.Journal.discard", lambda _: None)
+        patch.setattr("token_adapter.d2.evaluation.journal.Journal.discard", lambda _: None)
         expected = evaluation.run(model)
     (journal,) = tmp_path.glob("unfinished-*/*.jsonl")
     journal.write_bytes(journal.read_bytes()[:-50])

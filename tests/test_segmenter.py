@@ -12,12 +12,12 @@ from torch.nn import functional as F
 
 from token_adapter import InputError
 from token_adapter.d2 import load_config, load_model
-from token_adapter.d2.datasets import load_records
-from token_adapter.d2.evaluators import SemanticEvaluator
-from token_adapter.d2.hook import spans_from_config
+from token_adapter.d2.checkpoints.weights import load_weights
+from token_adapter.d2.data.datasets import load_records
+from token_adapter.d2.data.semantic_data import register_semantic_datasets
+from token_adapter.d2.evaluation.evaluators import SemanticEvaluator
 from token_adapter.d2.models import build_untrained
-from token_adapter.d2.semantic_data import register_semantic_datasets
-from token_adapter.d2.weights import load_weights
+from token_adapter.modeling.hook import spans_from_config
 from token_adapter.settings import METHODS
 
 ADAPTER = "MODEL.TOKEN_ADAPTER"

@@ -12,7 +12,7 @@ from PIL import Image
 from token_adapter import InputError, cli
 from token_adapter.cli import train_net
 from token_adapter.d2 import load_config, load_model, pretrained
-from token_adapter.d2.datasets import load_records
+from token_adapter.d2.data.datasets import load_records
 from token_adapter.d2.models import build_untrained, load_starting_weights
 from token_adapter.d2.training.mapper import TrainingMapper, large_scale_jitter
 from token_adapter.d2.training.optimizer import build_optimizer

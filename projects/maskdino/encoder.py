@@ -11,11 +11,11 @@ from token_adapter.hosts.modules import MergesQueries
 from token_adapter.ops.backend import reduction_work, without_autocast
 from token_adapter.ops.levels import Level, Levels
 from token_adapter.ops.linear import in_pieces, linear
+from token_adapter.ops.rows import take_rows
 from token_adapter.projects.maskdino.layers import DeformableAttention, sine_embedding
 from token_adapter.reduction.adaptive import adaptive_leaders
 from token_adapter.reduction.groups import Groups
 from token_adapter.reduction.neighbours import normalise
-from token_adapter.reduction.rows import take_rows
 
 GROUPING_RADIUS = 2  # a group samples around its mean position, so it has to stay compact
 

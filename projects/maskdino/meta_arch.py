@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import default_collate
 
-from token_adapter.d2.hook import attach
-from token_adapter.d2.meta_arch import Found, MetaArch
+from token_adapter.modeling.hook import attach
+from token_adapter.modeling.meta_arch import Found, MetaArch
 from token_adapter.ops.linear import PRECISIONS, set_precision
 from token_adapter.projects.maskdino.boxes import from_corners
 from token_adapter.projects.maskdino.from_config import (

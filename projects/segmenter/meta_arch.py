@@ -10,14 +10,15 @@ from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 from torch import Tensor, nn
 
-from token_adapter.d2.config import require_choice
-from token_adapter.d2.hook import attach, spans_from_config
-from token_adapter.d2.meta_arch import Found, MetaArch
 from token_adapter.errors import InputError
+from token_adapter.modeling.choices import require_choice
+from token_adapter.modeling.hook import attach, spans_from_config
+from token_adapter.modeling.meta_arch import Found, MetaArch
 from token_adapter.ops.bands import resized_bands
 from token_adapter.ops.linear import PRECISIONS, set_precision
 from token_adapter.projects.segmenter.decoders import LinearDecoder, MaskDecoder
 from token_adapter.projects.segmenter.encoder import Vit
+from token_adapter.projects.segmenter.inputs import SegmenterInputs
 from token_adapter.projects.segmenter.network import Network
 from token_adapter.projects.segmenter.sliding import sliding_logits
 
@@ -29,6 +30,7 @@ class TokenAdapterSegmenter(MetaArch):
     """Returns class probabilities as `sem_seg`."""
 
     unused_weights = ("encoder.head.", "encoder.head_dist.")  # ImageNet classifiers
+    input_maker = SegmenterInputs
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__(cfg)
@@ -49,6 +51,18 @@ class TokenAdapterSegmenter(MetaArch):
         self.flip = cfg.TEST.AUG.ENABLED and cfg.TEST.AUG.FLIP
         set_precision(self, PRECISIONS[cfg.MODEL.PRECISION])
         attach(self, cfg)
+
+    @classmethod
+    def tasks(cls, cfg: CfgNode) -> list[str]:
+        return ["semantic"]
+
+    @classmethod
+    def benchmarked(cls, cfg: CfgNode) -> tuple[str, int]:
+        return "model", cls.usual_side(cfg)
+
+    @classmethod
+    def usual_side(cls, cfg: CfgNode) -> int:
+        return cfg.MODEL.SEGMENTER.WINDOW_SIZE
 
     @property
     def backbone(self) -> Vit:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from token_adapter.cli.console import short_errors
+from token_adapter.cli.user_modules import add_import_argument, import_user_modules
 
 COMMANDS = {
     "demo": "evaluate the sample model, unreduced and reduced",
@@ -39,4 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         command = import_module(f"token_adapter.cli.{name.replace('-', '_')}")
         parser = argparse.ArgumentParser(f"token-adapter {name}", description=COMMANDS[name])
         command.add_arguments(parser)
-        command.run(parser.parse_intermixed_args(arguments[1:]))
+        add_import_argument(parser)
+        args = parser.parse_intermixed_args(arguments[1:])
+        import_user_modules(args.imports)
+        command.run(args)

@@ -14,14 +14,14 @@ from detectron2.config import CfgNode
 from token_adapter.cli.arguments import add_config_arguments, image_size, positive_int
 from token_adapter.cli.console import print_table
 from token_adapter.d2 import attach, load_config
-from token_adapter.d2.config import is_segmenter
-from token_adapter.d2.hook import describe_reduction, without_reduction
 from token_adapter.d2.models import build_untrained
 from token_adapter.files import write_json
 from token_adapter.measure.environment import describe_environment
 from token_adapter.measure.flops import count_gflops
 from token_adapter.measure.profile import profile_pass
 from token_adapter.measure.timing import time_in_turns
+from token_adapter.modeling.hook import describe_reduction, without_reduction
+from token_adapter.modeling.meta_arch import architecture
 
 NOTICEABLE_SPEED_UP = 1.02
 
@@ -40,10 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     cfg = load_config(args.config_file, args.opts)
-    scope, size = "backbone", (1152, 1152)
-    if is_segmenter(cfg):
-        scope, size = "model", (cfg.MODEL.SEGMENTER.WINDOW_SIZE,) * 2
-    args.scope, args.size = args.scope or scope, args.size or size
+    scope, side = architecture(cfg).benchmarked(cfg)
+    args.scope, args.size = args.scope or scope, args.size or (side, side)
     on_cpu = cfg.MODEL.DEVICE == "cpu"
     report = {
         "config": args.config_file,

@@ -13,11 +13,10 @@ from torch import Tensor
 
 from token_adapter.cli.arguments import add_config_arguments, image_size, load_command_config
 from token_adapter.cli.console import logging_to
-from token_adapter.d2.config import is_segmenter
-from token_adapter.d2.meta_arch import MetaArch
 from token_adapter.d2.models import load_model, load_model_or_backbone
 from token_adapter.errors import InputError
 from token_adapter.exporting import export_onnx
+from token_adapter.modeling.meta_arch import MetaArch, architecture
 from token_adapter.sample.scenes import draw_scene
 
 
@@ -40,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     if cfg.TEST.AUG.ENABLED:
         raise InputError("TEST.AUG cannot be exported: it runs the network at several sizes")
     cfg.MODEL.DEVICE, cfg.MODEL.COMPILE = "cpu", False
-    side = cfg.MODEL.SEGMENTER.WINDOW_SIZE if is_segmenter(cfg) else cfg.INPUT.MIN_SIZE_TEST
+    side = architecture(cfg).usual_side(cfg)
     size = args.size or (side, side)
     with logging_to(args.output.with_suffix(".log")):
         model = load_model(cfg) if args.scope == "model" else load_model_or_backbone(cfg)

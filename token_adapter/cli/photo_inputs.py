@@ -13,9 +13,9 @@ from PIL import Image
 from tqdm import tqdm
 
 from token_adapter.cli.arguments import image_size, positive_int
-from token_adapter.d2.coco_format import Record
-from token_adapter.d2.meta_arch import MetaArch
+from token_adapter.d2.data.coco_format import Record
 from token_adapter.errors import InputError
+from token_adapter.modeling.meta_arch import MetaArch
 from token_adapter.photos import find_photos, read_photo
 
 

@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from token_adapter.cli.arguments import add_config_arguments, load_command_config, share
 from token_adapter.d2 import load_model
-from token_adapter.d2.coco_format import Record
-from token_adapter.d2.config import predicted_tasks
+from token_adapter.d2.config.loading import predicted_tasks
+from token_adapter.d2.data.coco_format import Record
 from token_adapter.d2.predictions import annotate, categories_of
 from token_adapter.errors import InputError
 from token_adapter.files import write_json

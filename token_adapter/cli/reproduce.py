@@ -12,10 +12,10 @@ from detectron2.config import CfgNode
 from token_adapter.cli.arguments import add_override_arguments, positive_int
 from token_adapter.cli.console import format_table, headline_metrics, logging_to
 from token_adapter.d2 import attach, load_config, load_model
-from token_adapter.d2.checkpoint_files import locate
-from token_adapter.d2.config import PACKAGE
-from token_adapter.d2.evaluation import Evaluation
-from token_adapter.d2.yaml_files import read_yaml
+from token_adapter.d2.checkpoints.files import locate
+from token_adapter.d2.config.loading import PACKAGE
+from token_adapter.d2.config.yaml_files import read_yaml
+from token_adapter.d2.evaluation.running import Evaluation
 from token_adapter.errors import InputError
 from token_adapter.files import write_json, write_text
 from token_adapter.study.settings import changed

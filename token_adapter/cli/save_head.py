@@ -7,7 +7,7 @@ from pathlib import Path
 
 import safetensors.torch
 
-from token_adapter.d2.checkpoint_files import locate, read_checkpoint
+from token_adapter.d2.checkpoints.files import locate, read_checkpoint
 from token_adapter.files import replacing
 
 

@@ -14,13 +14,14 @@ from detectron2.engine import default_argument_parser
 from detectron2.utils import comm
 
 from token_adapter.cli.console import headline_metrics, logging_to, print_table, short_errors
+from token_adapter.cli.user_modules import add_import_argument, import_user_modules
 from token_adapter.d2 import load_config, load_model
-from token_adapter.d2.evaluation import Evaluation
+from token_adapter.d2.evaluation.running import Evaluation
 from token_adapter.d2.launch import Cluster, launch
-from token_adapter.d2.meta_arch import MetaArch
 from token_adapter.d2.training.trainer import Trainer
 from token_adapter.errors import InputError
 from token_adapter.files import write_json, write_text
+from token_adapter.modeling.meta_arch import MetaArch
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +29,10 @@ logger = logging.getLogger(__name__)
 def main(argv: Sequence[str] | None = None) -> None:
     parser = default_argument_parser()
     parser.set_defaults(dist_url="auto")
+    add_import_argument(parser)
     args = parser.parse_args(argv)
     with short_errors():
+        import_user_modules(args.imports)
         if not args.config_file:
             raise InputError("name a config with --config-file")
         on_gpus = load_config(args.config_file, args.opts).MODEL.DEVICE != "cpu"
@@ -40,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 @short_errors()
 def run(args: argparse.Namespace) -> None:
     """Train or evaluate, in one of the processes."""
+    import_user_modules(getattr(args, "imports", ()))  # a spawned process starts bare
     cfg = load_config(args.config_file, args.opts)
     output, rank = Path(cfg.OUTPUT_DIR), comm.get_rank()
     with logging_to(output / (f"log.rank{rank}.txt" if rank else "log.txt")):

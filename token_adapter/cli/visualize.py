@@ -10,11 +10,11 @@ from PIL import Image
 
 from token_adapter.cli.arguments import add_config_arguments, load_command_config, share
 from token_adapter.d2 import attach
-from token_adapter.d2.hook import without_reduction
 from token_adapter.d2.models import load_model_or_backbone
 from token_adapter.d2.predictions import annotate, categories_of
 from token_adapter.errors import InputError
 from token_adapter.inspection import token_map
+from token_adapter.modeling.hook import without_reduction
 from token_adapter.photos import read_photo
 from token_adapter.pictures.overlay import Overlay
 from token_adapter.pictures.sheet import check_picture_name, contact_sheet, save_picture

@@ -12,14 +12,15 @@ if find_spec("detectron2") is None:
 
 from detectron2.utils.file_io import PathManager
 
-from token_adapter.d2.config import add_token_adapter_config, load_config
-from token_adapter.d2.hook import attach
+from token_adapter.d2.config.loading import PACKAGE, add_token_adapter_config, load_config
+from token_adapter.d2.data.sample_data import register_sample
+from token_adapter.d2.data.semantic_data import register_semantic_datasets
 from token_adapter.d2.models import load_model
-from token_adapter.d2.sample_data import register_sample
-from token_adapter.d2.semantic_data import register_semantic_datasets
+from token_adapter.modeling.hook import attach
 
-for _project in ("maskdino", "segmenter"):  # fills Detectron2's registries
-    import_module(f"token_adapter.projects.{_project}.meta_arch")
+# A project's `meta_arch.py` fills Detectron2's registries.
+for _file in sorted(PACKAGE.glob("projects/*/meta_arch.py")):
+    import_module(f"token_adapter.projects.{_file.parent.name}.meta_arch")
 register_semantic_datasets()
 register_sample()
 PathManager.set_logging(False)  # iopath's telemetry fails with a traceback

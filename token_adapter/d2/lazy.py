@@ -10,10 +10,10 @@ from detectron2.config import CfgNode
 from omegaconf import OmegaConf
 from torch import nn
 
-from token_adapter.d2.config import load_config
-from token_adapter.d2.datasets import build_test_loader, load_records
+from token_adapter.d2.config.loading import load_config
+from token_adapter.d2.config.overrides import flatten
+from token_adapter.d2.data.datasets import build_test_loader, load_records
 from token_adapter.d2.models import build_untrained, load_model
-from token_adapter.d2.overrides import flatten
 from token_adapter.errors import InputError
 
 WARM_UP_IMAGES = 5  # the script reads this many by index

@@ -11,13 +11,13 @@ from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, build_mod
 from torch import Tensor, nn
 
 from token_adapter.compiling import compile_backbone
-from token_adapter.d2.checkpoint_files import locate, read_checkpoint
-from token_adapter.d2.hook import attach
-from token_adapter.d2.meta_arch import MetaArch
-from token_adapter.d2.pretrained import official_backbone_names, read_backbone_weights
-from token_adapter.d2.weights import load_weights
+from token_adapter.d2.checkpoints.files import locate, read_checkpoint
+from token_adapter.d2.checkpoints.pretrained import official_backbone_names, read_backbone_weights
+from token_adapter.d2.checkpoints.weights import load_weights
 from token_adapter.errors import InputError
-from token_adapter.ops.backend import set_ops
+from token_adapter.modeling.hook import attach
+from token_adapter.modeling.meta_arch import MetaArch
+from token_adapter.ops.backend import configure_ops
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def build_untrained(cfg: CfgNode) -> MetaArch:
         raise InputError(f"unknown MODEL.META_ARCHITECTURE {cfg.MODEL.META_ARCHITECTURE!r}")
     if cfg.MODEL.BACKBONE.NAME not in BACKBONE_REGISTRY:
         raise InputError(f"unknown MODEL.BACKBONE.NAME {cfg.MODEL.BACKBONE.NAME!r}")
-    set_ops(cfg.MODEL.OPS)
+    configure_ops(cfg.MODEL.OPS)
     model = attach(build_model(cfg), cfg).eval()
     if cfg.MODEL.COMPILE:
         compile_backbone(model.backbone)

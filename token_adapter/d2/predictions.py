@@ -12,8 +12,8 @@ from detectron2.structures import Instances
 from numpy.typing import NDArray
 from pycocotools import mask as rle
 
-from token_adapter.d2.coco_format import Record
-from token_adapter.d2.meta_arch import Found
+from token_adapter.d2.data.coco_format import Record
+from token_adapter.modeling.meta_arch import Found
 from token_adapter.pictures.overlay import Overlay
 
 

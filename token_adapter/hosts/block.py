@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from token_adapter.ops.linear import Dense, linear
+from token_adapter.ops.linear import Dense, Layer, linear
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class BlockView:
     """Names the parts of a pre-norm block, wherever its library keeps them."""
 
     norm1: Callable[[Tensor], Tensor]
-    qkv: nn.Linear | Dense
+    qkv: Layer
     projection: nn.Linear | Dense
     norm2: Callable[[Tensor], Tensor]
     mlp: Callable[[Tensor], Tensor]

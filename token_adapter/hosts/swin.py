@@ -12,11 +12,11 @@ from torch.nn import functional as F
 from token_adapter.hosts.block import BlockView
 from token_adapter.ops.backend import is_tuned_cpu, note, reduction_work
 from token_adapter.ops.linear import PIECE_ROWS, in_pieces
+from token_adapter.ops.rows import take_rows
 from token_adapter.ops.window_attention import WindowAttention
 from token_adapter.ops.windows import Size, Tiling, grid_parts
 from token_adapter.reduction.groups import Groups
 from token_adapter.reduction.methods import group_tokens
-from token_adapter.reduction.rows import take_rows
 from token_adapter.reduction.windowed import eject_windows, inject_windows
 from token_adapter.settings import Span
 

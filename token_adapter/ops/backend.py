@@ -24,7 +24,7 @@ OPS = ("auto", "pytorch")
 REDUCTION_LABEL = "token_adapter.reduction"
 
 _HAS_TRITON = find_spec("triton") is not None
-_only_pytorch = False
+_chosen = {"user": "auto", "config": "auto"}
 _ran: set[tuple[str, str]] = set()
 
 
@@ -35,10 +35,16 @@ def is_recording() -> bool:
 
 def set_ops(choice: str) -> None:
     """Choose for the whole process: `auto`, or `pytorch` for the plain implementations alone."""
-    global _only_pytorch
     if choice not in OPS:
         raise InputError(f"OPS must be {' or '.join(OPS)}, got {choice!r}")
-    _only_pytorch = choice == "pytorch"
+    _chosen.update(user=choice, config="auto")
+
+
+def configure_ops(choice: str) -> None:
+    """Follow the config of a model that is being built, unless `set_ops` has asked for PyTorch."""
+    user = _chosen["user"]
+    set_ops(choice)
+    _chosen.update(user=user, config=choice)
 
 
 def is_tuned_cpu(tensor: Tensor) -> bool:
@@ -55,7 +61,7 @@ def wants_triton(tensor: Tensor) -> bool:
 
 
 def _may_tune() -> bool:
-    return not (_only_pytorch or torch.is_grad_enabled())
+    return not ("pytorch" in _chosen.values() or torch.is_grad_enabled())
 
 
 def note(operation: str, implementation: str, level: int = logging.INFO) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
@@ -25,8 +26,30 @@ class Dense(NamedTuple):
     bias: Tensor | None = None
 
 
-def linear(x: Tensor, layer: nn.Linear | Dense, activation: Activation = "none") -> Tensor:
+@dataclass(eq=False)
+class Joined:
+    """Linear layers that read one input, such as separate q, k and v, taken as one."""
+
+    parts: tuple[nn.Linear, ...]
+
+    @property
+    def weight(self) -> Tensor:
+        return torch.cat([part.weight for part in self.parts])
+
+    @property
+    def bias(self) -> Tensor:
+        return torch.cat(
+            [p.weight.new_zeros(len(p.weight)) if p.bias is None else p.bias for p in self.parts]
+        )
+
+
+Layer = nn.Linear | Dense | Joined
+
+
+def linear(x: Tensor, layer: Layer, activation: Activation = "none") -> Tensor:
     """Map (..., in) to (..., out)."""
+    if isinstance(layer, Joined):
+        return torch.cat([linear(x, part, activation) for part in layer.parts], dim=-1)
     weight, bias = layer.weight, layer.bias
     x = x.to(weight.dtype)
     if multiplies_in_float32(weight):

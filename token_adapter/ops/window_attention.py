@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from token_adapter.ops import backend, self_check
 from token_adapter.ops.backend import is_tuned_cpu
+from token_adapter.ops.rows import flat_index, sum_rows, take_rows
 from token_adapter.ops.windows import (
     Size,
     Tiling,
@@ -19,7 +20,6 @@ from token_adapter.ops.windows import (
     relative_position_index,
     whole_grid,
 )
-from token_adapter.reduction.rows import flat_index, sum_rows, take_rows
 
 GROUPED_PART_SLOTS = 576  # no matrix product needs them large, so they stay in the nearest cache
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from token_adapter.ops.backend import large_shape_cache, shape_cache
+from token_adapter.ops.rows import take_rows
 from token_adapter.reduction.groups import Groups
 from token_adapter.reduction.neighbours import (
     Size,
@@ -22,7 +23,6 @@ from token_adapter.reduction.neighbours import (
     neighbour_index,
     offsets,
 )
-from token_adapter.reduction.rows import take_rows
 
 RADIUS = 3
 CHEAP_PER_MERGE = 1.5  # groups that may merge in a round, per merge that is still to be made

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from token_adapter.reduction.rows import sum_rows, take_rows
+from token_adapter.ops.rows import sum_rows, take_rows
 
 
 class Groups(NamedTuple):

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from token_adapter.ops.backend import large_shape_cache, shape_cache
 from token_adapter.ops.linear import in_pieces
-from token_adapter.reduction.rows import take_rows
+from token_adapter.ops.rows import take_rows
 
 Size = tuple[int, int]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from token_adapter.ops.backend import without_autocast
-from token_adapter.reduction.rows import sum_rows, take_rows
+from token_adapter.ops.rows import sum_rows, take_rows
 
 NORMAL, UNIQUE, REPRESENTATIVE = 0, 1, 2
 _NO_MATCH = -2.0  # below every cosine

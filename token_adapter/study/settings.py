@@ -8,11 +8,11 @@ from typing import Any
 from detectron2.config import CfgNode
 from torch import nn
 
-from token_adapter.d2.config import with_overrides
-from token_adapter.d2.hook import describe_reduction, spans_from_config, without_reduction
+from token_adapter.d2.config.loading import with_overrides
 from token_adapter.errors import InputError
 from token_adapter.hosts.discovery import find_backbone
 from token_adapter.hosts.modules import MergesQueries
+from token_adapter.modeling.hook import describe_reduction, spans_from_config, without_reduction
 from token_adapter.settings import METHODS
 
 CONTROL_SCALES = (0.85, 0.7)

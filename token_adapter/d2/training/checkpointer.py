@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
 
-from token_adapter.d2.checkpoint_files import read_checkpoint
-from token_adapter.d2.weights import load_weights
+from token_adapter.d2.checkpoints.files import read_checkpoint
+from token_adapter.d2.checkpoints.weights import load_weights
 from token_adapter.files import replacing, write_text
 
 

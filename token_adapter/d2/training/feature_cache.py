@@ -17,7 +17,7 @@ from detectron2.data.samplers import TrainingSampler
 from detectron2.utils import comm
 from tqdm import tqdm
 
-from token_adapter.d2.coco_format import Record
+from token_adapter.d2.data.coco_format import Record
 from token_adapter.d2.training.mapper import TrainingMapper
 from token_adapter.files import replacing
 from token_adapter.ops.linear import PRECISIONS, set_precision

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from pycocotools import mask as rle
 from torch.nn import functional as F
 
-from token_adapter.d2.coco_format import Record
-from token_adapter.d2.datasets import read_record_photo
+from token_adapter.d2.data.coco_format import Record
+from token_adapter.d2.data.datasets import read_record_photo
 from token_adapter.errors import InputError
 from token_adapter.label_images import read_segment_ids
 

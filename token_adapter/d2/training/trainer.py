@@ -24,15 +24,16 @@ from detectron2.utils.events import CommonMetricPrinter, JSONWriter
 from torch import nn
 from tqdm import tqdm
 
-from token_adapter.d2.coco_format import Record
-from token_adapter.d2.config import require_choice, with_overrides
-from token_adapter.d2.datasets import check_class_count, load_records
+from token_adapter.d2.config.loading import with_overrides
+from token_adapter.d2.data.coco_format import Record
+from token_adapter.d2.data.datasets import check_class_count, load_records
 from token_adapter.d2.models import build_untrained, load_starting_weights
 from token_adapter.d2.training.checkpointer import Checkpointer
 from token_adapter.d2.training.feature_cache import CachedFeatures
 from token_adapter.d2.training.mapper import large_scale_jitter
 from token_adapter.d2.training.optimizer import build_optimizer
 from token_adapter.errors import InputError
+from token_adapter.modeling.choices import require_choice
 
 WRITE_PERIOD = 20
 

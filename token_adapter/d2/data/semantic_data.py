@@ -9,7 +9,7 @@ from pathlib import Path
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets.builtin_meta import ADE20K_SEM_SEG_CATEGORIES, CITYSCAPES_CATEGORIES
 
-from token_adapter.d2.coco_format import Record
+from token_adapter.d2.data.coco_format import Record
 
 IGNORE = 255
 

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from functools import reduce
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode, get_cfg
 
-from token_adapter.d2.hook import spans_from_config
-from token_adapter.d2.overrides import flatten, merge, pair_up
-from token_adapter.d2.own_data import register_own_dataset
-from token_adapter.d2.yaml_files import read_with_bases, read_yaml
+from token_adapter.d2.config.overrides import flatten, merge, pair_up
+from token_adapter.d2.config.yaml_files import read_with_bases, read_yaml
+from token_adapter.d2.data.own_data import register_own_dataset
 from token_adapter.errors import InputError
+from token_adapter.modeling.choices import require_choice
+from token_adapter.modeling.hook import spans_from_config
+from token_adapter.modeling.meta_arch import architecture
 from token_adapter.ops.backend import OPS
 from token_adapter.ops.linear import PRECISIONS
 from token_adapter.projects.segmenter.variant import is_variant, translate_variant
 
-PACKAGE = Path(__file__).parents[1]
+PACKAGE = Path(__file__).parents[2]
 
 # Registries refuse duplicates, so ours have names that can live beside the original package's.
 _BACKBONES = {
@@ -37,8 +38,11 @@ _DATASETS = {
 
 def add_token_adapter_config(cfg: CfgNode) -> None:
     """Add the keys of Token Adapter and of its models. Keys that `cfg` has keep their values."""
-    for folder in ("d2", "projects/maskdino", "projects/segmenter"):
-        _add_missing(cfg, read_yaml(PACKAGE / folder / "defaults.yaml"))
+    for path in (
+        PACKAGE / "modeling/defaults.yaml",
+        *sorted(PACKAGE.glob("projects/*/defaults.yaml")),
+    ):
+        _add_missing(cfg, read_yaml(path))
 
 
 def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
@@ -86,21 +90,7 @@ def with_overrides(cfg: CfgNode, overrides: Mapping[str, Any]) -> CfgNode:
 
 
 def predicted_tasks(cfg: CfgNode) -> list[str]:
-    """Say which of `instance`, `panoptic` and `semantic` the model returns."""
-    if is_segmenter(cfg):
-        return ["semantic"]
-    switches = cfg.MODEL.MaskDINO.TEST
-    return [task for task in ("instance", "panoptic", "semantic") if switches[f"{task.upper()}_ON"]]
-
-
-def is_segmenter(cfg: CfgNode) -> bool:
-    return cfg.MODEL.META_ARCHITECTURE == "TokenAdapterSegmenter"
-
-
-def require_choice(cfg: CfgNode, key: str, choices: Collection[Any]) -> None:
-    value = reduce(getattr, key.split("."), cfg)
-    if value not in choices:
-        raise InputError(f"{key} must be {' or '.join(map(str, choices))}, got {value!r}")
+    return architecture(cfg).tasks(cfg)
 
 
 def _add_missing(node: CfgNode, values: Mapping[str, Any]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
-from token_adapter.d2.coco_format import CocoFiles, register_coco_format
+from token_adapter.d2.data.coco_format import CocoFiles, register_coco_format
 from token_adapter.sample.dataset import CATEGORIES, SPLITS, ensure_split, split_folder
 
 

@@ -1,6 +1,7 @@
 # The keys that Token Adapter adds. docs/config.md describes them.
 MODEL:
   PRECISION: fp32
+  CALIBRATION: ""
   OPS: auto
   COMPILE: false
   BACKBONE:
@@ -17,8 +18,11 @@ MODEL:
     EJECT_THRESHOLD: 1.0
     MORE_SPANS: []
     ENCODER_R: 0.0
+INPUT:
+  SCALE_TEST: 1.0
 TEST:
   MAX_IMAGES: 0
+  PAD_MULTIPLE: 0
 DATALOADER:
   CACHE_FEATURES: false
 DATASETS:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from detectron2.config import CfgNode
@@ -12,35 +11,32 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from token_adapter.d2.config import is_segmenter
-
 
 class InputMaker:
+    """Resizes as Detectron2's test loader does. A model with another protocol subclasses it."""
+
     def __init__(self, cfg: CfgNode) -> None:
         self.limits = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
         self.reads_bgr = cfg.INPUT.FORMAT == "BGR"
-        self.is_segmenter = is_segmenter(cfg)
-        self.keeps_original = self.is_segmenter and cfg.TEST.AUG.ENABLED
 
     def __call__(self, photo: NDArray[np.uint8]) -> dict[str, Any]:
         """`photo` is RGB, (H, W, 3)."""
-        item = {"image": self.resized(photo), "height": photo.shape[0], "width": photo.shape[1]}
-        return item | {"original": photo} if self.keeps_original else item
+        return {"image": self.resized(photo), "height": photo.shape[0], "width": photo.shape[1]}
+
+    def of_record(self, photo: NDArray[np.uint8], record: dict[str, Any]) -> dict[str, Any]:
+        """Like a call, for a dataset's photo. A model that is prompted with labels adds them."""
+        return self(photo)
 
     def resized(self, photo: NDArray[np.uint8], factor: float = 1.0) -> Tensor:
         """Return (3, h, w), within `factor` times the limits. A short side of 0 keeps the size."""
         short, long = (int(limit * factor) for limit in self.limits)
-        pixels: NDArray[Any] = photo
-        if short:
-            scale = min(short / min(photo.shape[:2]), long / max(photo.shape[:2]))
-            height, width = (max(1, int(side * scale + 0.5)) for side in photo.shape[:2])
-            if self.is_segmenter:  # no antialiasing
-                pixels = cv2.resize(photo, (width, height), interpolation=cv2.INTER_LINEAR)
-            else:
-                size = _detectron2_size(photo.shape[1], photo.shape[0], short, long)
-                pixels = np.asarray(Image.fromarray(photo).resize(size, Image.Resampling.BILINEAR))
+        pixels = self.fitted(photo, short, long) if short else photo
         pixels = pixels[..., ::-1] if self.reads_bgr else pixels
         return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
+
+    def fitted(self, photo: NDArray[np.uint8], short: int, long: int) -> NDArray[Any]:
+        size = _detectron2_size(photo.shape[1], photo.shape[0], short, long)
+        return np.asarray(Image.fromarray(photo).resize(size, Image.Resampling.BILINEAR))
 
 
 def _detectron2_size(width: int, height: int, short: int, long: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
-from token_adapter.d2.coco_labels import read_coco_json
+from token_adapter.d2.data.coco_labels import read_coco_json
 from token_adapter.errors import InputError
 
 Record = dict[str, Any]

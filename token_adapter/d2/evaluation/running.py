@@ -16,16 +16,20 @@ from detectron2.evaluation import inference_on_dataset
 from detectron2.utils import comm
 from tqdm import tqdm
 
-from token_adapter.d2.coco_format import Record
-from token_adapter.d2.config import predicted_tasks, with_overrides
-from token_adapter.d2.datasets import build_test_loader, check_class_count, load_records
-from token_adapter.d2.evaluators import InstanceEvaluator, PanopticEvaluator, SemanticEvaluator
-from token_adapter.d2.hook import describe_reduction
-from token_adapter.d2.journal import Journal
-from token_adapter.d2.meta_arch import MetaArch
+from token_adapter.d2.config.loading import predicted_tasks, with_overrides
+from token_adapter.d2.data.coco_format import Record
+from token_adapter.d2.data.datasets import build_test_loader, check_class_count, load_records
+from token_adapter.d2.evaluation.evaluators import (
+    InstanceEvaluator,
+    PanopticEvaluator,
+    SemanticEvaluator,
+)
+from token_adapter.d2.evaluation.journal import Journal
 from token_adapter.errors import InputError
 from token_adapter.measure.environment import describe_environment
 from token_adapter.measure.timing import PartTimer, after_warm_up, mean_by_part
+from token_adapter.modeling.hook import describe_reduction
+from token_adapter.modeling.meta_arch import MetaArch
 
 logger = logging.getLogger(__name__)
 

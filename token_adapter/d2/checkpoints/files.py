@@ -15,8 +15,8 @@ import torch
 from detectron2.utils.file_io import PathManager
 from torch import Tensor
 
-from token_adapter.d2.config import PACKAGE
-from token_adapter.d2.trust import HINT, files_are_trusted
+from token_adapter.d2.config.loading import PACKAGE
+from token_adapter.d2.config.trust import HINT, files_are_trusted
 from token_adapter.errors import InputError
 
 PACKAGED = "token-adapter://"  # files beside the packaged configs

@@ -13,11 +13,12 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.build import build_detection_test_loader
 from numpy.typing import NDArray
 
-from token_adapter.d2.coco_format import Record
-from token_adapter.d2.config import predicted_tasks
-from token_adapter.d2.inputs import InputMaker
+from token_adapter.d2.config.loading import predicted_tasks
+from token_adapter.d2.data.coco_format import Record
 from token_adapter.errors import InputError
 from token_adapter.label_images import read_label_image, read_segment_ids
+from token_adapter.modeling.inputs import InputMaker
+from token_adapter.modeling.meta_arch import architecture
 from token_adapter.photos import read_photo
 
 _FILE_KEYS = ("file_name", "pan_seg_file_name", "sem_seg_file_name")
@@ -74,7 +75,7 @@ def build_test_loader(cfg: CfgNode, records: list[Record]) -> Any:
     workers = 0 if cfg.MODEL.DEVICE == "cpu" else cfg.DATALOADER.NUM_WORKERS
     if not records:
         return []
-    mapper = partial(_test_input, InputMaker(cfg))
+    mapper = partial(_test_input, architecture(cfg).input_maker(cfg))
     return build_detection_test_loader(
         records, mapper=mapper, sampler=range(len(records)), num_workers=workers
     )
@@ -82,7 +83,7 @@ def build_test_loader(cfg: CfgNode, records: list[Record]) -> Any:
 
 def _test_input(prepare: InputMaker, record: Record) -> Record:
     kept = {key: record[key] for key in ("file_name", "image_id", "position") if key in record}
-    return kept | prepare(read_record_photo(record))
+    return kept | prepare.of_record(read_record_photo(record), record)
 
 
 def read_record_photo(record: Record) -> NDArray[np.uint8]:

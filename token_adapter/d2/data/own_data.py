@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-from token_adapter.d2.coco_format import CocoFiles, register_coco_format
-from token_adapter.d2.coco_labels import read_coco_json
+from token_adapter.d2.data.coco_format import CocoFiles, register_coco_format
+from token_adapter.d2.data.coco_labels import read_coco_json
 from token_adapter.errors import InputError
 
 

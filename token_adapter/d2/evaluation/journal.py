@@ -11,7 +11,7 @@ from typing import Any
 
 from detectron2.evaluation import DatasetEvaluator
 
-from token_adapter.d2.coco_format import Record
+from token_adapter.d2.data.coco_format import Record
 
 
 class Journal(DatasetEvaluator):

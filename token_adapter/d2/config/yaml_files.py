@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from token_adapter.d2.trust import HINT, files_are_trusted
+from token_adapter.d2.config.trust import HINT, files_are_trusted
 from token_adapter.errors import InputError
 
 # The one expression that the official ADE20K and Cityscapes configs pass to `eval`.

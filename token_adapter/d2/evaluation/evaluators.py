@@ -19,9 +19,9 @@ from detectron2.evaluation import COCOEvaluator, COCOPanopticEvaluator, DatasetE
 from detectron2.utils import comm
 from hotcoco.panoptic import PanopticEval
 
-from token_adapter.d2.coco_format import Record
-from token_adapter.d2.coco_labels import read_instance_labels, read_panoptic_labels
-from token_adapter.d2.datasets import read_semantic_labels
+from token_adapter.d2.data.coco_format import Record
+from token_adapter.d2.data.coco_labels import read_instance_labels, read_panoptic_labels
+from token_adapter.d2.data.datasets import read_semantic_labels
 from token_adapter.errors import InputError
 from token_adapter.files import write_json
 from token_adapter.label_images import segment_id_image

@@ -1,0 +1,118 @@
+"""What the commands need from a model, beyond Detectron2's `forward`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import META_ARCH_REGISTRY
+from detectron2.structures import ImageList, Instances
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from token_adapter.errors import InputError
+from token_adapter.modeling.inputs import InputMaker
+
+
+class Found(NamedTuple):
+    """A model's result for one photo, in a form that stays small when the photo is large."""
+
+    instances: Iterable[Instances] | None = None  # a few at a time
+    panoptic: tuple[Tensor, list[dict[str, Any]]] | None = None
+    labels: Tensor | None = None  # (H, W): semantic classes
+
+
+class MetaArch(nn.Module, ABC):
+    """Subclasses also have a `backbone` and a `sem_seg_head`.
+
+    An input is Detectron2's dict of `image`, `height` and `width`. These may be there too:
+
+    - `scale`: the image is this share of its usual size, as `scaled` makes it.
+    - `original`: the photo itself, (H, W, 3), for a model that resizes it several times.
+    - `features`: in training, the backbone's stored output.
+    """
+
+    pixel_mean: Tensor
+    pixel_std: Tensor
+    size_divisibility: int
+    unused_weights: tuple[str, ...] = ()  # prefixes of keys that official checkpoints hold in vain
+    input_maker: type[InputMaker] = InputMaker
+    borrows_blocks = False  # its backbone is another library's, whose blocks all get the tuned ops
+
+    def __init__(self, cfg: CfgNode) -> None:
+        super().__init__()
+        self.prepare = self.input_maker(cfg)
+        for name, values in {"mean": cfg.MODEL.PIXEL_MEAN, "std": cfg.MODEL.PIXEL_STD}.items():
+            self.register_buffer(f"pixel_{name}", torch.tensor(values).view(3, 1, 1), False)
+
+    @classmethod
+    def tasks(cls, cfg: CfgNode) -> list[str]:
+        """Say what the model predicts: `instance`, `panoptic` or `semantic`."""
+        switches = cfg.MODEL.MaskDINO.TEST
+        return [
+            task for task in ("instance", "panoptic", "semantic") if switches[f"{task.upper()}_ON"]
+        ]
+
+    @classmethod
+    def benchmarked(cls, cfg: CfgNode) -> tuple[str, int]:
+        """Return the scope, `backbone` or `model`, and the input's side of published timings."""
+        return "backbone", 1152
+
+    @classmethod
+    def usual_side(cls, cfg: CfgNode) -> int:
+        """Return the side of a square input such as the network sees in evaluation."""
+        return cfg.INPUT.MIN_SIZE_TEST
+
+    @property
+    def device(self) -> torch.device:
+        return self.pixel_mean.device
+
+    @abstractmethod
+    def network(self) -> nn.Module:
+        """Return the model from normalised images to raw outputs. The weights are shared."""
+
+    @abstractmethod
+    def feature_maps(self, images: Tensor) -> list[Tensor]:
+        """Return the backbone's features (B, C, h, w) on which the feature error is measured."""
+
+    @abstractmethod
+    def find(self, item: dict[str, Any], threshold: float) -> Found:
+        """Run on one input, keeping the instances that score at least `threshold`."""
+
+    def importance(self, item: dict[str, Any]) -> Tensor:
+        """Run on one input, and map how much of the result depends on each place, 0 or more.
+
+        The map (h, w) has any resolution, and covers the padded image of `preprocess`.
+        """
+        raise InputError(f"{type(self).__name__} does not say what in its output is important")
+
+    def scaled(self, item: dict[str, Any], scale: float) -> dict[str, Any]:
+        """Return the input with a smaller image. The result keeps its size."""
+        size = [max(1, round(scale * side)) for side in item["image"].shape[1:]]
+        image = F.interpolate(item["image"][None].float(), size, mode="bilinear", antialias=True)
+        height, width = self.output_size(item)
+        scale *= item.get("scale", 1)
+        return {**item, "image": image[0], "height": height, "width": width, "scale": scale}
+
+    def normalise(self, image: Tensor) -> Tensor:
+        return (image.to(self.device) - self.pixel_mean) / self.pixel_std
+
+    def preprocess(self, batched_inputs: list[dict[str, Any]]) -> ImageList:
+        images = [self.normalise(item["image"]) for item in batched_inputs]
+        return ImageList.from_tensors(images, self.size_divisibility)
+
+    @staticmethod
+    def output_size(item: dict[str, Any]) -> tuple[int, int]:
+        return item.get("height", item["image"].shape[1]), item.get("width", item["image"].shape[2])
+
+
+def architecture(cfg: CfgNode) -> type[MetaArch]:
+    """Return the class that describes the config's model. Foreign ones get the defaults."""
+    name = cfg.MODEL.META_ARCHITECTURE
+    if name not in META_ARCH_REGISTRY:
+        raise InputError(f"unknown MODEL.META_ARCHITECTURE {name!r}")
+    found = META_ARCH_REGISTRY.get(name)
+    return found if isinstance(found, type) and issubclass(found, MetaArch) else MetaArch
