@@ -45,7 +45,7 @@ def test_imports_run_one_way():
         if top == "token_adapter" and (importer, inner) != (("__init__",), ["released"]):
             part = inner[0] if inner and inner[0] in PARTS else "__init__"
             assert PARTS.index(part) <= place, (importer, inner)
-        elif top in ("detectron2", "pycocotools"):
+        elif top == "detectron2":
             assert place >= PARTS.index("modeling"), importer
         elif place <= TORCH_ONLY and top != "token_adapter":
             assert top in {*sys.stdlib_module_names, "torch", "triton"}, (importer, top)

@@ -23,6 +23,7 @@ from token_adapter.projects.maskdino.from_config import (
     build_recipe,
     thing_classes,
 )
+from token_adapter.projects.maskdino.importance import instance_importance
 from token_adapter.projects.maskdino.masks import Masks
 from token_adapter.projects.maskdino.network import Network
 from token_adapter.projects.maskdino.postprocess import Choice
@@ -124,6 +125,12 @@ class TokenAdapterMaskDINO(MetaArch):
             post.panoptic(logits, masks) if self.panoptic_on else None,
             labels,
         )
+
+    @torch.no_grad()
+    def importance(self, item: dict[str, Any]) -> Tensor:
+        ((logits, _, masks),) = self._raw_outputs([item])
+        classes = logits.shape[1] - self.postprocessor.no_object_class
+        return instance_importance(logits[:, :classes], masks)
 
     def _raw_outputs(
         self, batched_inputs: list[dict[str, Any]]
