@@ -11,14 +11,21 @@ import token_adapter
 
 PACKAGE = Path(token_adapter.__file__).parent
 
-# A module may import from its own part and from earlier ones.
+# A module may import from its own part and from earlier ones. Parts joined by + share a place.
 PARTS = """
-    errors files settings ops reduction hosts patching inspection compiling precision
+    errors files ops reduction+settings hosts patching inspection compiling precision
     calibration calibrating accelerating __init__
-    measure photos label_images sample pictures exporting
-    modeling projects d2 study configs cli __main__ released
+    measure photos label_images sample pictures exporting study
+    modeling projects d2 configs cli __main__ released
 """.split()  # noqa: SIM905
-TORCH_ONLY = PARTS.index("__init__")
+PLACES = {name: place for place, part in enumerate(PARTS) for name in part.split("+")}
+TORCH_ONLY = PLACES["__init__"]
+BUILDS_NETWORKS = ("measure", "peers")  # how its files' paths start; it stands after `projects`
+
+
+def place_of(parts):
+    is_peer = "/".join(parts).startswith("/".join(BUILDS_NETWORKS))
+    return PLACES["projects" if is_peer else parts[0]]
 
 
 def modules():
@@ -41,12 +48,12 @@ def test_imports_run_one_way():
     seen = list(imports())
     assert any(importer[0] == "projects" for importer, _ in seen)
     for importer, (top, *inner) in seen:
-        place = PARTS.index(importer[0])
+        place = place_of(importer)
         if top == "token_adapter" and (importer, inner) != (("__init__",), ["released"]):
-            part = inner[0] if inner and inner[0] in PARTS else "__init__"
-            assert PARTS.index(part) <= place, (importer, inner)
+            imported = inner if inner and inner[0] in PLACES else ["__init__"]
+            assert place_of(imported) <= place, (importer, inner)
         elif top == "detectron2":
-            assert place >= PARTS.index("modeling"), importer
+            assert place >= PLACES["modeling"], importer
         elif place <= TORCH_ONLY and top != "token_adapter":
             assert top in {*sys.stdlib_module_names, "torch", "triton"}, (importer, top)
 

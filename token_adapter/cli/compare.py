@@ -16,12 +16,12 @@ from token_adapter.cli.photo_inputs import PhotoInputs, add_photo_arguments
 from token_adapter.d2.data.datasets import build_test_loader
 from token_adapter.d2.evaluation.running import Evaluation
 from token_adapter.d2.models import load_model_or_backbone
+from token_adapter.d2.study.settings import Setting, parse_setting, usual_settings, with_baselines
 from token_adapter.errors import InputError
 from token_adapter.files import write_json, write_text
 from token_adapter.measure.environment import describe_environment
 from token_adapter.modeling.meta_arch import MetaArch
 from token_adapter.study.plot import plot_trade_off
-from token_adapter.study.settings import Setting, parse_setting, usual_settings, with_baselines
 from token_adapter.study.trial import Trial
 
 _PLOTTED = ("mask AP", "PQ", "mIoU", "feature error")  # the first of these that there is

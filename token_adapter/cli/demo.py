@@ -13,13 +13,13 @@ from token_adapter.cli.console import headline_metrics, logging_to, print_table
 from token_adapter.d2 import attach, load_model
 from token_adapter.d2.evaluation.running import Evaluation
 from token_adapter.d2.predictions import annotate, categories_of
+from token_adapter.d2.study.settings import Setting, last_blocks, stack_depth
 from token_adapter.files import write_json
 from token_adapter.measure.flops import count_gflops
 from token_adapter.modeling.hook import without_reduction
 from token_adapter.photos import read_photo
 from token_adapter.pictures.overlay import Overlay
 from token_adapter.pictures.sheet import contact_sheet, save_picture
-from token_adapter.study.settings import Setting, last_blocks, stack_depth
 from token_adapter.study.trial import Trial
 
 PICTURED_SCENES, TIMED_SCENES, PANEL_SIDE = 3, 20, 400

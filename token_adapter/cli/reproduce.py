@@ -16,9 +16,9 @@ from token_adapter.d2.checkpoints.files import locate
 from token_adapter.d2.config.loading import PACKAGE
 from token_adapter.d2.config.yaml_files import read_yaml
 from token_adapter.d2.evaluation.running import Evaluation
+from token_adapter.d2.study.settings import changed
 from token_adapter.errors import InputError
 from token_adapter.files import write_json, write_text
-from token_adapter.study.settings import changed
 
 SUITES = read_yaml(PACKAGE / "study/published.yaml")
 

@@ -12,12 +12,12 @@ from token_adapter.cli.arguments import add_config_arguments, load_command_confi
 from token_adapter.cli.console import print_table
 from token_adapter.cli.photo_inputs import PhotoInputs, add_photo_arguments
 from token_adapter.d2.models import load_model_or_backbone
+from token_adapter.d2.study.settings import Setting, last_blocks, stack_depth
 from token_adapter.errors import InputError
 from token_adapter.files import write_text
 from token_adapter.measure.environment import describe_environment
 from token_adapter.modeling.hook import describe_reduction, without_reduction
 from token_adapter.study.search import Candidate, Outcome, least_damaging, search
-from token_adapter.study.settings import Setting, last_blocks, stack_depth
 from token_adapter.study.trial import Trial
 
 ROUGH_PHOTOS, FEWEST_TIMINGS = 3, 5

@@ -1,0 +1,1 @@
+"""The Detectron2 side of a study: settings as configs, and datasets as labels."""
