@@ -1,7 +1,7 @@
-"""Copies of weights in oneDNN's own layout.
+"""Copies of weights in oneDNN's own layout, and how to tell that a copy is out of date.
 
-oneDNN otherwise repacks a weight on every call. With a few hundred tokens that takes as long as
-the product itself, and reducing the tokens would not shorten it.
+oneDNN otherwise repacks a weight on every call. With a few hundred tokens that is a large share of
+the product's time, and reducing the tokens would not shorten it.
 """
 
 from __future__ import annotations
@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from token_adapter.ops.backend import shape_cache
+
 MOST_ROWS = 1536  # with more, repacking is cheap and a copy is not worth its memory
-PROBED_VALUES = 61
 
 
 class _Packed(NamedTuple):
     weight: Tensor
-    identity: tuple[int, int]
-    probe: list[float]
+    fingerprint: Tensor
 
 
 _copies = WeakIdKeyDictionary()  # an entry goes with its parameter
@@ -27,14 +27,26 @@ _copies = WeakIdKeyDictionary()  # an entry goes with its parameter
 
 def packed(weight: Tensor, rows: int) -> Tensor:
     """Return the form of `weight` to multiply `rows` tokens with."""
-    lasting = isinstance(weight, nn.Parameter) and not weight.is_inference()
-    if not lasting or rows > MOST_ROWS or weight.dtype != torch.float32:
+    if not isinstance(weight, nn.Parameter) or rows > MOST_ROWS or weight.dtype != torch.float32:
         return weight
-    # A change through `.data` leaves the version as it is, so some values are compared as well.
-    identity = weight._version, weight.data_ptr()
-    probe = weight.flatten()[:: weight.numel() // PROBED_VALUES + 1].tolist()
-    copy = _copies.get(weight)
-    if copy is None or copy.identity != identity or copy.probe != probe:
+    current, copy = fingerprint(weight), _copies.get(weight)
+    if copy is None or not torch.equal(copy.fingerprint, current):
         layout = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), MOST_ROWS)
-        copy = _copies[weight] = _Packed(layout, identity, probe)
+        copy = _copies[weight] = _Packed(layout, current)
     return copy.weight
+
+
+def fingerprint(weight: Tensor) -> Tensor:
+    """Return the bits (out,) of the product of a float32 `weight` (out, in) with a fixed token.
+
+    A write through `.data` or NumPy leaves no trace but the values, so all of them are read. This
+    sees any change beyond a product's own rounding, even a permutation, which a checksum misses.
+    """
+    return torch.mv(weight.detach(), _probe(int(weight.shape[1]))).view(torch.int32)
+
+
+@shape_cache
+def _probe(width: int) -> Tensor:
+    """Return (width,) values with no pattern, and none near zero."""
+    noise = torch.arange(1, width + 1, dtype=torch.float64, device="cpu").square().sin()
+    return (noise + noise.sign()).float()
