@@ -17,12 +17,20 @@ from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 
 
 @pytest.mark.parametrize(
-    "name, function", [("none", nn.Identity()), ("relu", F.relu), ("gelu", F.gelu)]
+    "name, function",
+    [
+        ("none", nn.Identity()),
+        ("relu", F.relu),
+        ("gelu", F.gelu),
+        ("gelu_tanh", nn.GELU("tanh")),
+        ("quick_gelu", lambda x: x * torch.sigmoid(1.702 * x)),
+    ],
 )
-@torch.no_grad()
-def test_linear_equals_torch(name, function):
+@pytest.mark.parametrize("gradients", [False, True])
+def test_linear_equals_torch(name, function, gradients):
     layer, x = nn.Linear(7, 5), 3 * torch.randn(2, 7, 9).transpose(1, 2)
-    close(linear(x, layer, name), function(layer(x)), 1e-5)
+    with torch.set_grad_enabled(gradients):
+        close(linear(x, layer, name), function(layer(x)), 1e-5)
 
 
 @torch.no_grad()
@@ -125,6 +133,10 @@ def test_tuned_global_attention_equals_the_plain_one(biased):
     [
         lambda layer: layer.weight[1, 2].add_(1),
         lambda layer: layer.weight.data.mul_(2),
+        lambda layer: layer.weight.data[1, 2].zero_(),
+        lambda layer: layer.weight.data.clamp_(max=0.999 * layer.weight.max()),
+        lambda layer: layer.weight.data.copy_(layer.weight.roll(2, dims=1)),
+        lambda layer: layer.weight.detach().numpy()[7, 8:9].fill(0),
         lambda layer: layer.load_state_dict(nn.Linear(70, 50).state_dict()),
         lambda layer: setattr(layer.weight, "data", torch.randn(50, 70)),
     ],
@@ -134,5 +146,5 @@ def test_a_changed_weight_is_not_served_from_its_packed_copy(change):
     layer, x = nn.Linear(70, 50), torch.randn(3, 70)
     before = linear(x, layer)
     change(layer)
-    close(linear(x, layer), layer(x))
-    assert not torch.allclose(before, layer(x))
+    close(linear(x, layer), layer(x), 2e-6)
+    assert (before - layer(x)).abs().max() > 1e-5

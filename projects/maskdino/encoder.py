@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from token_adapter.hosts.modules import MergesQueries
 from token_adapter.ops.backend import reduction_work, without_autocast
 from token_adapter.ops.levels import Level, Levels
-from token_adapter.ops.linear import in_pieces, linear
+from token_adapter.ops.linear import in_pieces, linear, two_layers
 from token_adapter.ops.rows import take_rows
 from token_adapter.projects.maskdino.layers import DeformableAttention, sine_embedding
 from token_adapter.reduction.adaptive import adaptive_leaders
@@ -39,6 +39,8 @@ class EncoderLayer(nn.Module):
         nn.init.xavier_uniform_(self.linear2.weight)
 
     def feed_forward(self, tokens: Tensor) -> Tensor:
+        if not (self.training and self.dropout.p):
+            return two_layers(tokens, self.linear1, "relu", self.linear2)
         hidden = self.dropout(linear(tokens, self.linear1, "relu"))
         return self.dropout(linear(hidden, self.linear2))
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from token_adapter.hosts.modules import PatchEmbedding, SwinBlock
-from token_adapter.ops.linear import in_pieces, linear
+from token_adapter.ops.linear import Dense, in_pieces, linear
 
 
 class PatchMerging(nn.Module):
@@ -25,8 +25,9 @@ class PatchMerging(nn.Module):
             grid = F.pad(grid, (0, 0, 0, grid.shape[2] % 2, 0, grid.shape[1] % 2))
         # The weights expect each 2 x 2 cell column by column.
         cells = grid.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).permute(0, 1, 3, 4, 2, 5)
+        reduction = Dense(self.reduction.weight)  # never int8: the whole stream passes through it
         return in_pieces(
-            lambda rows: linear(self.norm(rows.flatten(3)), self.reduction).float(), cells, rows=8
+            lambda rows: linear(self.norm(rows.flatten(3)), reduction).float(), cells, rows=8
         )
 
 

@@ -8,18 +8,20 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from token_adapter.ops.linear import Dense, Layer, linear
+from token_adapter.ops.activations import Activation
+from token_adapter.ops.linear import Dense, Layer, linear, two_layers
 
 
 @dataclass(eq=False)
 class FeedForward:
-    """Two linear layers around the exact GELU."""
+    """Two linear layers around an activation, by default the exact GELU."""
 
     fc1: nn.Linear | Dense
     fc2: nn.Linear | Dense
+    activation: Activation = "gelu"
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        return linear(linear(tokens, self.fc1, "gelu"), self.fc2)
+        return two_layers(tokens, self.fc1, self.activation, self.fc2)
 
 
 @dataclass(frozen=True, kw_only=True)

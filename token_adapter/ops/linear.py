@@ -1,22 +1,28 @@
-"""Linear layers and convolutions. Each runs in the precision of its weight."""
+"""Linear layers and convolutions. Each runs in the precision of its weight, or in int8."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from token_adapter.ops import int8
+from token_adapter.ops.activations import FUSED, Activation, activate
 from token_adapter.ops.backend import is_tuned_cpu, multiplies_in_float32, note, uses_onednn
 from token_adapter.ops.packing import packed
 
-Activation = Literal["none", "relu", "gelu"]
-
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "int8": torch.int8,
+}
 PIECE_ROWS = 2592  # enough to repay oneDNN's repacking of the weights; temporaries stay small
+INT8_HIDDEN_VALUES, INT8_FEWEST_ROWS = 2**20, 384  # int8 passes over its hidden values many times
 
 
 class Dense(NamedTuple):
@@ -48,22 +54,42 @@ Layer = nn.Linear | Dense | Joined
 
 def linear(x: Tensor, layer: Layer, activation: Activation = "none") -> Tensor:
     """Map (..., in) to (..., out)."""
+    quantised = int8.quantised(layer.parts if isinstance(layer, Joined) else [layer])
+    if quantised is not None and x.numel():
+        y = quantised.multiply(_float_rows(x), layer.bias)
+        return activate(y, activation, in_place=True).view(*x.shape[:-1], -1)
     if isinstance(layer, Joined):
         return torch.cat([linear(x, part, activation) for part in layer.parts], dim=-1)
+    int8.observe(layer, x)
     weight, bias = layer.weight, layer.bias
     x = x.to(weight.dtype)
     if multiplies_in_float32(weight):
         return linear(x.float(), Dense(*_widened(layer)), activation).to(weight.dtype)
     if uses_onednn(weight) and x.numel():
         note("linear layers", "oneDNN")
-        variant = "none" if activation == "gelu" else ""  # the exact GELU, not tanh
+        name, variant = FUSED.get(activation, FUSED["none"])
         weight = packed(weight, x.numel() // x.shape[-1])
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], variant)
+        y = torch.ops.mkldnn._linear_pointwise(x, weight, bias, name, [], variant)
+        return y if activation in FUSED else activate(y, activation, in_place=True)
     note("linear layers", "PyTorch")
-    x = F.linear(x, weight, bias)
-    if activation == "none":
-        return x
-    return F.gelu(x) if activation == "gelu" else F.relu(x)
+    return activate(F.linear(x, weight, bias), activation)
+
+
+def two_layers(x: Tensor, first: Layer, activation: Activation, second: Layer) -> Tensor:
+    """Map (..., in) through two linear layers with an activation between them."""
+    expand, contract = int8.quantised([first]), int8.quantised([second])
+    if expand is None or contract is None or not x.numel():
+        return linear(linear(x, first, activation), second)
+    rows, results = _float_rows(x), []
+    most = max(INT8_FEWEST_ROWS, INT8_HIDDEN_VALUES // len(first.weight))
+    for piece in rows.chunk(max(1, round(len(rows) / most))):
+        hidden = activate(expand.multiply(piece, first.bias), activation, in_place=True)
+        results.append(contract.multiply(hidden, second.bias, overwrite=True))
+    return (results[0] if len(results) == 1 else torch.cat(results)).view(*x.shape[:-1], -1)
+
+
+def _float_rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1]).float().contiguous()
 
 
 def convolve(grid: Tensor, layer: nn.Conv2d) -> Tensor:
@@ -107,8 +133,17 @@ def in_pieces(
 
 
 def set_precision(module: nn.Module, dtype: torch.dtype) -> None:
-    """Cast the linear layers and convolutions. Norms and residual streams stay in float32."""
+    """Cast the linear layers and convolutions. Norms and residual streams stay in float32.
+
+    With int8 the weights are float32, and `linear` quantises a copy when it first needs one.
+    """
+    is_int8 = dtype == torch.int8
+    if is_int8:
+        for device in {parameter.device for parameter in module.parameters()}:
+            int8.require_support("cpu" if device.type == "meta" else device)  # weights load later
     for layer in module.modules():
+        if isinstance(layer, nn.Linear):
+            int8.enable(layer, is_int8)
         if isinstance(layer, nn.Linear | nn.Conv2d):
             for parameter in layer.parameters(recurse=False):
-                parameter.data = parameter.data.to(dtype)
+                parameter.data = parameter.data.to(torch.float32 if is_int8 else dtype)

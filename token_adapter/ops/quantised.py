@@ -1,0 +1,88 @@
+"""The arithmetic of an int8 linear layer: a scale per row of the weight, and one per token.
+
+No scale is fixed in advance, so nothing is clipped, and a token's result does not depend on the
+others in its call.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+# Added to a small float32, this leaves the nearest integer in the lowest bits: rounding and
+# converting then take two fast passes.
+_ROUNDER = 1.5 * 2**23
+_LEAST_STEP = 1e-30
+
+
+class QuantisedWeight:
+    """A weight (out, in) in oneDNN's layout.
+
+    `ranges` (3, in) holds the lowest, highest and mean value of each input channel. With it, inputs
+    are centred, and channels that stand out are shrunk at the weight's expense.
+    """
+
+    def __init__(self, weight: Tensor, ranges: Tensor | None = None) -> None:
+        self.gain = self.shift = self.centre_output = None
+        if ranges is not None:
+            self.gain = _balancing_gain(weight, ranges)
+            self.shift, self.centre_output = -ranges[2] * self.gain, torch.mv(weight, ranges[2])
+            weight = weight / self.gain
+        largest = torch.maximum(weight.amax(dim=1), -weight.amin(dim=1))
+        self.steps = (largest / largest_weight()).clamp(min=_LEAST_STEP)
+        whole = (weight / self.steps[:, None]).round_()
+        self.packed = torch.ops.onednn.qlinear_prepack(whole.to(torch.int8), None)
+        self.per_zero = -whole.sum(dim=1) * self.steps  # undoes a zero point of 1
+        # A zero point per token gains up to a bit, and costs a pass over the output.
+        self.is_symmetric = weight.shape[0] > weight.shape[1]
+
+    def multiply(self, x: Tensor, bias: Tensor | None, overwrite: bool = False) -> Tensor:
+        """Map float32 (N, in) to (N, out). With `overwrite`, `x` serves as scratch space."""
+        if self.gain is not None and self.shift is not None:
+            x, overwrite = (
+                torch.addcmul(self.shift, x, self.gain, out=x if overwrite else None),
+                True,
+            )
+            bias = self.centre_output if bias is None else bias + self.centre_output
+        low, high = x.amin(dim=1, keepdim=True), x.amax(dim=1, keepdim=True)
+        zero: Tensor | float
+        if self.is_symmetric:
+            step, zero = torch.maximum(high, low.neg_()).div_(127).clamp_(min=_LEAST_STEP), 128.0
+        else:
+            step = (high.clamp_(min=0) - low.clamp_(max=0)).div_(254).clamp_(min=_LEAST_STEP)
+            zero = low.div_(step).neg_().ceil_()
+        scaled = torch.mul(x, step.reciprocal(), out=x if overwrite else None)
+        whole = scaled.add_(zero + _ROUNDER).view(torch.int32).to(torch.uint8)
+        if isinstance(zero, Tensor):
+            y = _product(whole, self.packed, self.steps).addcmul_(zero, self.per_zero)
+        else:
+            y = _product(whole, self.packed, self.steps, zero * self.per_zero)
+        return y.mul_(step) if bias is None else torch.addcmul(bias, y, step, out=y)
+
+
+def _balancing_gain(weight: Tensor, ranges: Tensor) -> Tensor:
+    """Return factors (in,) that share each channel's size evenly between input and weight."""
+    low, high, mean = ranges
+    sizes = torch.maximum(high - mean, mean - low), weight.abs().amax(dim=0)
+    # A channel that was quiet in calibration may not be later, so none counts as below the median.
+    of_input, of_weight = (size.clamp(min=size.median().clamp(min=1e-6)) for size in sizes)
+    return (of_weight / of_input).sqrt()
+
+
+@functools.cache
+def largest_weight() -> int:
+    """Return 127, or 63 on a processor without VNNI, which adds pairs of products in 16 bits."""
+    side = 64
+    tokens = torch.full((side, side), 255, dtype=torch.uint8)
+    weight = torch.ops.onednn.qlinear_prepack(torch.full((side, side), 127, dtype=torch.int8), None)
+    sums = _product(tokens, weight, torch.ones(side, dtype=torch.float32))
+    return 127 if bool((sums == side * 255 * 127).all()) else 63
+
+
+def _product(tokens: Tensor, packed: Tensor, steps: Tensor, bias: Tensor | None = None) -> Tensor:
+    zeros = torch.zeros(1, dtype=torch.long)
+    return torch.ops.onednn.qlinear_pointwise(
+        tokens, 1.0, 0, packed, steps, zeros, bias, 1.0, 0, torch.float32, "none", [], ""
+    )
