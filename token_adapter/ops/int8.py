@@ -9,10 +9,10 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from token_adapter.errors import InputError
 from token_adapter.ops import backend
@@ -30,12 +30,12 @@ class _Mark(NamedTuple):
 
 class _Copy(NamedTuple):
     weight: QuantisedWeight
-    fingerprint: Tensor
-    ranges: Tensor | None
+    fingerprint: Tensor  # of the weights and the ranges
 
 
 _UNMARKED = _Mark()
-_copies: WeakKeyDictionary[nn.Linear, _Copy] = WeakKeyDictionary()
+# By weight, and then by whether it is calibrated: models that share weights share their copies.
+_copies = WeakIdKeyDictionary()
 
 
 def require_support(device: torch.device | str = "cpu") -> None:
@@ -47,9 +47,9 @@ def require_support(device: torch.device | str = "cpu") -> None:
 
 
 def enable(layer: nn.Linear, enabled: bool) -> None:
+    if _mark(layer).enabled and not enabled:
+        _copies.pop(layer.weight, None)
     _update(layer, enabled=enabled)
-    if not enabled:
-        _copies.pop(layer, None)
 
 
 def is_enabled(model: nn.Module) -> bool:
@@ -80,7 +80,7 @@ def use_ranges(model: nn.Module, ranges: Mapping[str, Tensor] | None) -> None:
         if not values.isfinite().all():
             raise InputError(f"the calibration's ranges for {name} are not finite")
     for name, layer in layers.items():
-        own = ranges[name].to("cpu", torch.float32, copy=True) if name in ranges else None
+        own = ranges[name].cpu().float().contiguous() if name in ranges else None
         _update(layer, ranges=own)
 
 
@@ -110,10 +110,13 @@ def quantised(layers: Sequence[Any]) -> QuantisedWeight | None:
         )
     backend.note("linear layers", f"oneDNN int8, {largest_weight().bit_length() + 1}-bit weights")
     current, ranges = torch.cat([fingerprint(w) for w in weights]), _mark(layers[0]).ranges
-    copy = _copies.get(layers[0])
-    if copy is None or copy.ranges is not ranges or not torch.equal(copy.fingerprint, current):
+    if ranges is not None:
+        current = torch.cat([current, ranges.view(torch.int32).flatten()])
+    copies = _copies.setdefault(weights[0], {})
+    copy = copies.get(ranges is None)
+    if copy is None or not torch.equal(copy.fingerprint, current):
         joined = weights[0] if len(weights) == 1 else torch.cat(weights)
-        copy = _copies[layers[0]] = _Copy(QuantisedWeight(joined, ranges), current, ranges)
+        copy = copies[ranges is None] = _Copy(QuantisedWeight(joined, ranges), current)
     return copy.weight
 
 
