@@ -17,8 +17,8 @@ class SegmenterInputs(InputMaker):
         super().__init__(cfg)
         self.keeps_original = cfg.TEST.AUG.ENABLED
 
-    def __call__(self, photo: NDArray[np.uint8]) -> dict[str, Any]:
-        item = super().__call__(photo)
+    def usual(self, photo: NDArray[np.uint8]) -> dict[str, Any]:
+        item = super().usual(photo)
         return item | {"original": photo} if self.keeps_original else item
 
     def fitted(self, photo: NDArray[np.uint8], short: int, long: int) -> NDArray[Any]:

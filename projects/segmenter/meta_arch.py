@@ -9,8 +9,10 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from token_adapter.errors import InputError
+from token_adapter.modeling.boundaries import region_importance
 from token_adapter.modeling.choices import require_choice
 from token_adapter.modeling.hook import attach, spans_from_config
 from token_adapter.modeling.meta_arch import Found, MetaArch
@@ -49,7 +51,8 @@ class TokenAdapterSegmenter(MetaArch):
         self.window_batch = own.WINDOW_BATCH
         self.scales = list(own.SCALES) if cfg.TEST.AUG.ENABLED else []
         self.flip = cfg.TEST.AUG.ENABLED and cfg.TEST.AUG.FLIP
-        set_precision(self, PRECISIONS[cfg.MODEL.PRECISION])
+        narrowed = self.encoder if cfg.MODEL.PRECISION == "int8" else self
+        set_precision(narrowed, PRECISIONS[cfg.MODEL.PRECISION])
         attach(self, cfg)
 
     @classmethod
@@ -98,6 +101,13 @@ class TokenAdapterSegmenter(MetaArch):
         bands = [band.argmax(dim=2).to(torch.int16) for _, band in self._probabilities(item)]
         return Found(labels=torch.cat(bands))
 
+    @torch.no_grad()
+    def importance(self, item: dict[str, Any]) -> Tensor:
+        """One pass over the whole image, with no windows, so that the map covers one grid."""
+        logits = self.logits(self.preprocess([item]).tensor)
+        labels = F.avg_pool2d(logits, max(1, self.size_divisibility // 4))[0].argmax(dim=0)
+        return region_importance(labels == labels.unique()[:, None, None], reach=2)
+
     def _probabilities(self, item: dict[str, Any]) -> Iterator[tuple[slice, Tensor]]:
         """Yield rows of the output and the class probabilities there, (rows, W, K)."""
         size = self.output_size(item)
@@ -115,13 +125,13 @@ class TokenAdapterSegmenter(MetaArch):
 
     def _views(self, item: dict[str, Any]) -> Iterator[Tensor]:
         """Yield the logits (K, h, w) of each scale, plain and mirrored back."""
-        pictures = [item["image"]]
+        pictures, share = [item["image"]], item.get("scale", 1)
         if self.scales:
             photo = item.get("original", item["image"].permute(1, 2, 0).cpu().numpy())
-            pictures = [self.prepare.resized(photo, scale) for scale in self.scales]
+            pictures = [self.prepare.resized(photo, share * scale) for scale in self.scales]
         batch = self.window_batch or (1 if self.device.type == "cpu" else GPU_WINDOW_BATCH)
         # A smaller input needs smaller windows, or it would just be enlarged again.
-        window, stride = (round(item.get("scale", 1) * side) for side in (self.window, self.stride))
+        window, stride = (max(1, round(share * side)) for side in (self.window, self.stride))
         for picture in pictures:
             image = self.normalise(picture)
             yield sliding_logits(self.logits, image, window, stride, batch)
@@ -134,6 +144,8 @@ def _check(cfg: CfgNode) -> None:
     require_choice(cfg, "MODEL.SEGMENTER.DECODER", ["mask", "linear"])
     if not 0 < own.WINDOW_STRIDE <= own.WINDOW_SIZE:
         raise InputError(f"WINDOW_STRIDE must be from 1 to WINDOW_SIZE, got {own.WINDOW_STRIDE}")
+    if cfg.TEST.PAD_MULTIPLE:
+        raise InputError("TEST.PAD_MULTIPLE is not for Segmenter: its windows have one size")
     ends = [span.l_b + span.l_m for span in spans_from_config(cfg)]
     if own.KEEP_REDUCED and ends and max(ends) < own.DEPTH:
         raise InputError(f"KEEP_REDUCED needs L_B + L_M to be {own.DEPTH}, the last block")

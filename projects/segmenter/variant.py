@@ -28,7 +28,7 @@ def translate_variant(variant: Mapping[str, Any], path: Path) -> dict[str, Any]:
     try:
         net, data, windows = (variant[f"{part}_kwargs"] for part in ("net", "dataset", "inference"))
         mean, deviation = _NORMALISATION[data["normalization"]]
-        dataset, sides = _DATASETS[data["dataset"]]
+        dataset, sides = _DATASETS.get(data["dataset"], ("", None))
         short, long = sides or (windows["im_size"], 4 * windows["im_size"])
         is_linear = "linear" in net["decoder"]["name"]
         segmenter = {
@@ -51,7 +51,7 @@ def translate_variant(variant: Mapping[str, Any], path: Path) -> dict[str, Any]:
             "MODEL.SEM_SEG_HEAD.NUM_CLASSES": net["n_cls"],
             "MODEL.SEGMENTER": segmenter,
             "INPUT": {"FORMAT": "RGB", "MIN_SIZE_TEST": short, "MAX_SIZE_TEST": long},
-            "DATASETS.TEST": [dataset],
+            "DATASETS.TEST": [dataset] if dataset else [],
         }
     except KeyError as error:
         raise InputError(f"{path}: the entry or value {error} is missing or unknown") from error

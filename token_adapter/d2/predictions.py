@@ -5,37 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from detectron2.config import CfgNode
-from detectron2.data import MetadataCatalog
 from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.structures import Instances
 from numpy.typing import NDArray
 from pycocotools import mask as rle
 
 from token_adapter.d2.data.coco_format import Record
+from token_adapter.modeling.classes import configured_classes
 from token_adapter.modeling.meta_arch import Found
 from token_adapter.pictures.overlay import Overlay
 
-
-def categories_of(cfg: CfgNode) -> list[Record]:
-    """Return the id and name of each of the model's classes, from the config's datasets."""
-    count = cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES
-    for dataset in (*cfg.DATASETS.TEST, *cfg.DATASETS.TRAIN):
-        metadata = MetadataCatalog.get(dataset)
-        names = metadata.get("stuff_classes") or metadata.get("thing_classes") or []
-        if len(names) == count:
-            things = metadata.get("thing_dataset_id_to_contiguous_id", {})
-            classes = things | metadata.get("stuff_dataset_id_to_contiguous_id", {})
-            ids = {index: key for key, index in classes.items()}
-            return [
-                {
-                    "id": ids.get(index, index),
-                    "name": name,
-                    "isthing": int(index in things.values()),
-                }
-                for index, name in enumerate(names)
-            ]
-    return [{"id": index, "name": f"class {index}", "isthing": 1} for index in range(count)]
+categories_of = configured_classes
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,7 +12,6 @@ from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import ImageList, Instances
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from token_adapter.errors import InputError
 from token_adapter.modeling.inputs import InputMaker
@@ -32,6 +32,7 @@ class MetaArch(nn.Module, ABC):
 
     - `scale`: the image is this share of its usual size, as `scaled` makes it.
     - `original`: the photo itself, (H, W, 3), for a model that resizes it several times.
+    - `prompts`: for the task `prompted`, Instances with `gt_boxes` and `gt_classes`.
     - `features`: in training, the backbone's stored output.
     """
 
@@ -41,16 +42,26 @@ class MetaArch(nn.Module, ABC):
     unused_weights: tuple[str, ...] = ()  # prefixes of keys that official checkpoints hold in vain
     input_maker: type[InputMaker] = InputMaker
     borrows_blocks = False  # its backbone is another library's, whose blocks all get the tuned ops
+    loads_own_weights = False  # MODEL.WEIGHTS is a hub model or a folder, which building it loads
+    open_vocabulary = False  # it takes any classes, by their names
+    usual_threshold = 0.5  # the lowest score of an instance that is worth showing
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__()
         self.prepare = self.input_maker(cfg)
         for name, values in {"mean": cfg.MODEL.PIXEL_MEAN, "std": cfg.MODEL.PIXEL_STD}.items():
             self.register_buffer(f"pixel_{name}", torch.tensor(values).view(3, 1, 1), False)
+        self.pad_multiple = cfg.TEST.PAD_MULTIPLE
+        if self.pad_multiple < 0:
+            raise InputError(f"TEST.PAD_MULTIPLE must be 0 (off) or more, got {self.pad_multiple}")
+        self.register_forward_pre_hook(_at_test_scale)
 
     @classmethod
     def tasks(cls, cfg: CfgNode) -> list[str]:
-        """Say what the model predicts: `instance`, `panoptic` or `semantic`."""
+        """Say what the model predicts: `instance`, `panoptic`, `semantic`, or one of these.
+
+        `detection` is instances without masks, and `prompted` is one mask per given box.
+        """
         switches = cfg.MODEL.MaskDINO.TEST
         return [
             task for task in ("instance", "panoptic", "semantic") if switches[f"{task.upper()}_ON"]
@@ -91,22 +102,33 @@ class MetaArch(nn.Module, ABC):
 
     def scaled(self, item: dict[str, Any], scale: float) -> dict[str, Any]:
         """Return the input with a smaller image. The result keeps its size."""
-        size = [max(1, round(scale * side)) for side in item["image"].shape[1:]]
-        image = F.interpolate(item["image"][None].float(), size, mode="bilinear", antialias=True)
-        height, width = self.output_size(item)
-        scale *= item.get("scale", 1)
-        return {**item, "image": image[0], "height": height, "width": width, "scale": scale}
+        return self.prepare.scaled(item, scale)
 
     def normalise(self, image: Tensor) -> Tensor:
+        if self.pixel_mean.dtype != torch.float32:
+            raise InputError(
+                f"the whole model was cast to {self.pixel_mean.dtype}, but some layers need "
+                "float32: set MODEL.PRECISION in its config instead"
+            )
         return (image.to(self.device) - self.pixel_mean) / self.pixel_std
 
     def preprocess(self, batched_inputs: list[dict[str, Any]]) -> ImageList:
         images = [self.normalise(item["image"]) for item in batched_inputs]
-        return ImageList.from_tensors(images, self.size_divisibility)
+        multiple = self.size_divisibility
+        if self.pad_multiple and not self.training:  # few sizes mean few compiled graphs
+            multiple = math.lcm(max(1, multiple), self.pad_multiple)
+        return ImageList.from_tensors(images, multiple)
 
     @staticmethod
     def output_size(item: dict[str, Any]) -> tuple[int, int]:
         return item.get("height", item["image"].shape[1]), item.get("width", item["image"].shape[2])
+
+
+def _at_test_scale(model: MetaArch, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Make `INPUT.SCALE_TEST` hold for inputs from Detectron2's own loaders too."""
+    if model.training or model.prepare.scale == 1 or not arguments:
+        return None
+    return ([model.prepare.at_test_scale(item) for item in arguments[0]],)
 
 
 def architecture(cfg: CfgNode) -> type[MetaArch]:

@@ -1,0 +1,1 @@
+"""OWL-ViT, an open-vocabulary detector, around the model of transformers."""

@@ -1,0 +1,105 @@
+"""OWL-ViT as a Detectron2 meta-architecture."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import META_ARCH_REGISTRY
+from detectron2.structures import Boxes, Instances
+from torch import Tensor
+
+from token_adapter.modeling.choices import require_choice
+from token_adapter.modeling.hook import attach
+from token_adapter.modeling.meta_arch import Found, MetaArch
+from token_adapter.ops.linear import PRECISIONS, set_precision
+from token_adapter.projects.owl.inputs import OwlInputs, class_prompts
+from token_adapter.projects.owl.network import Network, load_network
+from token_adapter.projects.owl.postprocess import (
+    USUAL_THRESHOLD,
+    Detections,
+    best_pairs,
+    distinct_objects,
+    patch_importance,
+)
+
+
+@META_ARCH_REGISTRY.register()
+class TokenAdapterOwl(MetaArch):
+    """Returns `instances` without masks."""
+
+    input_maker = OwlInputs
+    borrows_blocks = loads_own_weights = open_vocabulary = True
+    usual_threshold = USUAL_THRESHOLD
+
+    def __init__(self, cfg: CfgNode) -> None:
+        super().__init__(cfg)
+        require_choice(cfg, "TEST.AUG.ENABLED", [False])
+        require_choice(cfg, "TEST.PAD_MULTIPLE", [0])  # all inputs have one size
+        network = load_network(cfg.MODEL.WEIGHTS, class_prompts(cfg))
+        self.backbone, self.sem_seg_head = network.backbone, network.head
+        require_choice(cfg, "MODEL.OWL.PATCH_SIZE", [self.backbone.patch])
+        self.size_divisibility = self.backbone.patch
+        self.detections = cfg.TEST.DETECTIONS_PER_IMAGE
+        set_precision(self.backbone.vision.encoder.layers, PRECISIONS[cfg.MODEL.PRECISION])
+        attach(self, cfg)
+
+    @classmethod
+    def tasks(cls, cfg: CfgNode) -> list[str]:
+        return ["detection"]
+
+    @classmethod
+    def benchmarked(cls, cfg: CfgNode) -> tuple[str, int]:
+        return "model", cls.usual_side(cfg)
+
+    @classmethod
+    def usual_side(cls, cfg: CfgNode) -> int:
+        return cfg.INPUT.MAX_SIZE_TEST
+
+    def network(self) -> Network:
+        return Network(self.backbone, self.sem_seg_head)
+
+    def feature_maps(self, images: Tensor) -> list[Tensor]:
+        patches = self.backbone(images)[:, 1:]
+        return [patches.unflatten(1, self.backbone.grid_size(images)).permute(0, 3, 1, 2)]
+
+    @torch.no_grad()
+    def forward(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Instances]]:
+        return [
+            {"instances": self._instances(best_pairs(logits, boxes, self.detections), item)}
+            for item, logits, boxes in self._raw_outputs(batched_inputs)
+        ]
+
+    @torch.no_grad()
+    def find(self, item: dict[str, Any], threshold: float) -> Found:
+        ((_, logits, boxes),) = self._raw_outputs([item])
+        found = self._instances(distinct_objects(logits, boxes, self.detections), item)
+        return Found([found[(found.scores >= threshold) & (found.scores > 0)]])
+
+    @torch.no_grad()
+    def importance(self, item: dict[str, Any]) -> Tensor:
+        ((_, logits, _),) = self._raw_outputs([item])
+        return patch_importance(logits).view(self._padded_grid(item))
+
+    def _raw_outputs(
+        self, batched_inputs: list[dict[str, Any]]
+    ) -> Iterator[tuple[dict[str, Any], Tensor, Tensor]]:
+        """Yield each input, its logits and its boxes. Only inputs of one size share a pass."""
+        for _, group in groupby(batched_inputs, self._padded_grid):
+            items = list(group)
+            outputs = self.network()(self.preprocess(items).tensor)
+            yield from zip(items, outputs["pred_logits"], outputs["pred_boxes"], strict=True)
+
+    def _padded_grid(self, item: dict[str, Any]) -> list[int]:
+        return [-(-side // self.backbone.patch) for side in item["image"].shape[1:]]
+
+    def _instances(self, found: Detections, item: dict[str, Any]) -> Instances:
+        size, grid = self.output_size(item), self._padded_grid(item)
+        height, width = (
+            size[i] * grid[i] * self.backbone.patch / item["image"].shape[i + 1] for i in (0, 1)
+        )
+        boxes = Boxes(found.boxes * found.boxes.new_tensor([width, height, width, height]))
+        return Instances(size, pred_boxes=boxes, scores=found.scores, pred_classes=found.classes)

@@ -1,0 +1,1 @@
+"""SAM, which segments what a box points at, around the model of transformers."""

@@ -1,0 +1,55 @@
+"""SAM's way of resizing a photo, and the boxes that prompt it."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.structures import Boxes, BoxMode, Instances
+from numpy.typing import NDArray
+
+from token_adapter.modeling.inputs import PatchInputs
+from token_adapter.projects.owl.finder import Finder
+from token_adapter.projects.owl.postprocess import USUAL_THRESHOLD
+
+
+class SamInputs(PatchInputs):
+    """A dataset's photo is prompted with its labelled boxes, and any other with OWL-ViT's."""
+
+    mode = "bilinear"
+
+    def __init__(self, cfg: CfgNode) -> None:
+        self.patch, self.cfg = cfg.MODEL.SAM.PATCH_SIZE, cfg.clone()
+        super().__init__(cfg)
+
+    @cached_property
+    def finder(self) -> Finder:
+        return Finder(self.cfg, self.cfg.MODEL.SAM.FINDER, "MODEL.SAM.FINDER")
+
+    def __call__(self, photo: NDArray[np.uint8]) -> dict[str, Any]:
+        """`candidates` holds all that was found, for a caller with a threshold of its own."""
+        found = self.finder(photo)
+        candidates = Instances(
+            found.image_size,
+            gt_boxes=found.pred_boxes,
+            gt_classes=found.pred_classes,
+            scores=found.scores,
+        )
+        prompts = candidates[candidates.scores >= USUAL_THRESHOLD]
+        return super().__call__(photo) | {"prompts": prompts, "candidates": candidates}
+
+    def of_record(self, photo: NDArray[np.uint8], record: dict[str, Any]) -> dict[str, Any]:
+        objects = [one for one in record.get("annotations", []) if not one.get("iscrowd")]
+        corners = [
+            BoxMode.convert(list(map(float, one["bbox"])), one["bbox_mode"], BoxMode.XYXY_ABS)
+            for one in objects
+        ]
+        prompts = Instances(
+            photo.shape[:2],
+            gt_boxes=Boxes(torch.tensor(corners)),
+            gt_classes=torch.tensor([one["category_id"] for one in objects], dtype=torch.int64),
+        )
+        return super().__call__(photo) | {"prompts": prompts}
