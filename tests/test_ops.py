@@ -12,6 +12,7 @@ from token_adapter.ops.deformable import sample_grids, sample_then_project
 from token_adapter.ops.global_attention import global_attention
 from token_adapter.ops.levels import stack_levels
 from token_adapter.ops.linear import convolve_maps, in_pieces, linear, set_precision
+from token_adapter.projects.maskdino import encoder
 from token_adapter.projects.maskdino.masks import Masks
 from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 
@@ -148,3 +149,18 @@ def test_a_changed_weight_is_not_served_from_its_packed_copy(change):
     change(layer)
     close(linear(x, layer), layer(x), 2e-6)
     assert (before - layer(x)).abs().max() > 1e-5
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 0.97])
+@pytest.mark.parametrize("sizes", [[(9, 11), (5, 6)], [(2, 3), (9, 11), (1, 2)], [(7, 8)]])
+def test_the_encoder_in_place_equals_the_differentiable_one(sizes, share, monkeypatch):
+    monkeypatch.setattr(encoder, "PIECE_ROWS", 8)
+    # Any value that the canvas reads without having written it would show.
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda x, *size: x.new_full(size, torch.nan))
+    levels, model = stack_levels(sizes), encoder.DeformableEncoder(16, 8, 2, len(sizes), 2, 0.0)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.5)
+    model.merged_share, tokens = share, torch.randn(2, sum(map(math.prod, sizes)), 16)
+    with torch.no_grad():
+        tuned = model(tokens.clone(), levels, levels)
+    close(tuned, model(tokens, levels, levels))

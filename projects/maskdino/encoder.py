@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from token_adapter.hosts.modules import MergesQueries
-from token_adapter.ops.backend import reduction_work, without_autocast
+from token_adapter.ops.backend import is_tuned_cpu, note, reduction_work, without_autocast
+from token_adapter.ops.canvas import Canvas
 from token_adapter.ops.levels import Level, Levels
-from token_adapter.ops.linear import in_pieces, linear, two_layers
+from token_adapter.ops.linear import PIECE_ROWS, in_pieces, linear, two_layers
+from token_adapter.ops.members import Members, list_members
 from token_adapter.ops.rows import take_rows
-from token_adapter.projects.maskdino.layers import DeformableAttention, sine_embedding
+from token_adapter.projects.maskdino.layers import (
+    BoundAttention,
+    DeformableAttention,
+    sine_embedding,
+)
 from token_adapter.reduction.adaptive import adaptive_leaders
 from token_adapter.reduction.groups import Groups
 from token_adapter.reduction.neighbours import normalise
@@ -24,6 +31,14 @@ class MergedQueries(NamedTuple):
     groups: Groups
     positions: Tensor  # (B, M, C)
     centres: Tensor  # (B, M, 2)
+
+
+class _MergedPiece(NamedTuple):
+    """Some of one image's m groups."""
+
+    members: Members
+    positions: Tensor  # (1, m, C)
+    centres: Tensor  # (1, m, 2)
 
 
 class EncoderLayer(nn.Module):
@@ -44,15 +59,34 @@ class EncoderLayer(nn.Module):
         hidden = self.dropout(linear(tokens, self.linear1, "relu"))
         return self.dropout(linear(hidden, self.linear2))
 
-    def forward(self, tokens: Tensor, positions: Tensor, centres: Tensor, levels: Levels) -> Tensor:
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        centres: Tensor,
+        levels: Levels,
+        canvas: Canvas | None = None,
+    ) -> Tensor:
         """Update tokens (B, S, C), given their position embeddings and centres (B, S, 2)."""
-        attend = self.self_attn.bind(tokens, levels, int(tokens.shape[1]))
+        attend = self.self_attn.bind(tokens, levels, int(tokens.shape[1]), canvas)
+        return in_pieces(partial(self.update, attend), tokens, positions, centres, reuse=True)
 
-        def update(tokens: Tensor, positions: Tensor, centres: Tensor) -> Tensor:
-            tokens = self.norm1(tokens + self.dropout(attend(tokens + positions, centres)))
-            return self.norm2(tokens + self.feed_forward(tokens))
+    def update(
+        self, attend: BoundAttention, tokens: Tensor, positions: Tensor, centres: Tensor
+    ) -> Tensor:
+        """Run the layer on any of the tokens that `attend` is bound to."""
+        tokens = self.norm1(tokens + self.dropout(attend(tokens + positions, centres)))
+        return self.norm2(tokens + self.feed_forward(tokens))
 
-        return in_pieces(update, tokens, positions, centres, reuse=True)
+    def update_merged(self, attend: BoundAttention, table: Tensor, piece: _MergedPiece) -> None:
+        """Do what `forward_merged` does for a few groups, in place in one image's table (S, C)."""
+        members = piece.members
+        means = members.mean(table)[None]
+        attended = self.dropout(attend(means + piece.positions, piece.centres)).float()
+        fed = self.feed_forward(self.norm1(means.add_(attended)))
+        own = table.index_select(0, members.tokens).add_(attended[0].index_select(0, members.group))
+        own = self.norm1(own).add_(fed[0].index_select(0, members.group))
+        table.index_copy_(0, members.tokens, self.norm2(own))
 
     def forward_merged(self, tokens: Tensor, queries: MergedQueries, levels: Levels) -> Tensor:
         """Like `forward`, but sampling and the feed-forward run once per group.
@@ -87,14 +121,19 @@ class DeformableEncoder(MergesQueries):
 
     def forward(self, tokens: Tensor, levels: Levels, position_levels: Levels) -> Tensor:
         """Map (B, S, C) to the same shape. Without gradients, `tokens` may be overwritten."""
-        embedded = zip(position_levels, self.level_embed, strict=True)
-        positions = torch.cat([_positions(*pair) for pair in embedded]).expand_as(tokens)
+        positions = _positions(position_levels, self.level_embed).expand_as(tokens)
         centres = torch.cat([level.centres(tokens.device) for level in levels])
         centres = centres.expand(tokens.shape[0], -1, -1)
         layers: Any = self.encoder.layers
         if not self.merged_share:
+            canvas = self._shared_canvas(tokens, levels)
             for layer in layers:
-                tokens = layer(tokens, positions, centres, levels)
+                tokens = layer(tokens, positions, centres, levels, canvas)
+            return tokens
+        canvas = self._shared_canvas(tokens[:1], levels)
+        if canvas is not None:
+            for image in tokens.split(1):
+                self._merged_in_place(image, positions[:1], centres[:1], canvas)
             return tokens
         with reduction_work():
             groups = _group_finest(tokens.detach(), levels, self.merged_share)
@@ -103,10 +142,45 @@ class DeformableEncoder(MergesQueries):
             tokens = layer.forward_merged(tokens, queries, levels)
         return tokens
 
+    def _shared_canvas(self, tokens: Tensor, levels: Levels) -> Canvas | None:
+        """Return one canvas for all layers' values, where the CPU's tuned path runs."""
+        layers: Any = self.encoder.layers
+        if not (is_tuned_cpu(tokens) and layers):
+            return None
+        note("deformable attention", "embedding_bag")
+        attention = layers[0].self_attn
+        return Canvas(tokens, attention.value_proj, levels, attention.heads, blank=True)
+
+    def _merged_in_place(
+        self, tokens: Tensor, positions: Tensor, centres: Tensor, canvas: Canvas
+    ) -> None:
+        """Update one image's tokens (1, S, C), each piece going through a whole layer at once."""
+        levels, finest, pieces = canvas.levels, _finest(canvas.levels), []
+        start, end = finest.start, finest.start + finest.height * finest.width
+        with reduction_work():
+            groups = _group_finest(tokens, levels, self.merged_share)
+            for run in list_members(groups.of_token[0, start:end] - start, PIECE_ROWS):
+                members = run._replace(tokens=run.tokens + start)
+                means = (members.mean(table[0])[None] for table in (positions, centres))
+                pieces.append(_MergedPiece(members, *means))
+        others = [rows for rows in (slice(start), slice(end, None)) if tokens[:, rows].numel()]
+        layers: Any = self.encoder.layers
+        for layer in layers:
+            attend = layer.self_attn.bind(tokens, levels, int(groups.sizes.shape[1]), canvas)
+            for piece in pieces:
+                layer.update_merged(attend, tokens[0], piece)
+            for rows in others:
+                tables = tokens[:, rows], positions[:, rows], centres[:, rows]
+                tokens[:, rows] = in_pieces(partial(layer.update, attend), *tables, reuse=True)
+
+
+def _finest(levels: Levels) -> Level:
+    return max(levels, key=lambda level: level.height * level.width)
+
 
 def _group_finest(tokens: Tensor, levels: Levels, merged_share: float) -> Groups:
     """Group the finest level's tokens. Every other token is a group of its own."""
-    finest = max(levels, key=lambda level: level.height * level.width)
+    finest = _finest(levels)
     size, area = (finest.height, finest.width), finest.height * finest.width
     count = max(1, round(area * (1 - merged_share)))
     with without_autocast(tokens):
@@ -117,11 +191,17 @@ def _group_finest(tokens: Tensor, levels: Levels, merged_share: float) -> Groups
     return Groups.from_leaders(leaders, int(tokens.shape[1]) - area + count)
 
 
-def _positions(level: Level, embedding: Tensor) -> Tensor:
-    """Return the sine embedding of each token plus the level's `embedding` (C,), (h * w, C)."""
-    rows, columns = (
-        sine_embedding(torch.arange(1, size + 1, device=half.device) / (size + 1e-6), len(half))
-        + half
-        for size, half in zip((level.height, level.width), embedding.chunk(2), strict=True)
-    )
-    return torch.cat(torch.broadcast_tensors(rows[:, None], columns), dim=2).flatten(0, 1)
+def _positions(levels: Levels, embeddings: Tensor) -> Tensor:
+    """Return the sine embedding of each token plus its level's row of `embeddings`, (S, C)."""
+    lines, pairs, start = [], [], 0
+    for level, embedding in zip(levels, embeddings, strict=True):
+        numbers = []
+        for size, half in zip((level.height, level.width), embedding.chunk(2), strict=True):
+            steps = torch.arange(size, device=half.device)
+            lines.append(sine_embedding((steps + 1) / (size + 1e-6), len(half)) + half)
+            numbers.append(steps + start)
+            start += size
+        pairs.append(torch.stack(torch.broadcast_tensors(numbers[0][:, None], numbers[1]), dim=2))
+    # One half of the channels depends on the row alone, and the other on the column.
+    index = torch.cat([pair.flatten() for pair in pairs])
+    return torch.cat(lines).index_select(0, index).view(-1, embeddings.shape[1])

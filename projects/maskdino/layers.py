@@ -9,6 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from token_adapter.ops.canvas import Canvas
 from token_adapter.ops.deformable import Sampler, make_sampler
 from token_adapter.ops.levels import Levels, point_levels
 from token_adapter.ops.linear import Dense, linear
@@ -54,8 +55,16 @@ class DeformableAttention(nn.Module):
         nn.init.xavier_uniform_(self.value_proj.weight)
         nn.init.xavier_uniform_(self.output_proj.weight)
 
-    def bind(self, tokens: Tensor, levels: Levels, queries: int) -> BoundAttention:
-        """Prepare to attend to `tokens` (B, S, C), for `queries` queries in all."""
+    def bind(
+        self, tokens: Tensor, levels: Levels, queries: int, canvas: Canvas | None = None
+    ) -> BoundAttention:
+        """Prepare to attend to `tokens` (B, S, C), for `queries` queries in all.
+
+        A `canvas` for these levels is painted over.
+        """
+        if canvas is not None:
+            canvas.paint(tokens, self.value_proj)
+            return BoundAttention(self, canvas.sample, levels)
         sampler = make_sampler(tokens, self.value_proj, levels, self.heads, POINTS, queries)
         return BoundAttention(self, sampler, levels)
 

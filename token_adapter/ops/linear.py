@@ -84,7 +84,7 @@ def two_layers(x: Tensor, first: Layer, activation: Activation, second: Layer) -
     most = max(INT8_FEWEST_ROWS, INT8_HIDDEN_VALUES // len(first.weight))
     for piece in rows.chunk(max(1, round(len(rows) / most))):
         hidden = activate(expand.multiply(piece, first.bias), activation, in_place=True)
-        results.append(contract.multiply(hidden, second.bias, overwrite=True))
+        results.append(contract.multiply(hidden, second.bias, True, signed=activation != "relu"))
     return (results[0] if len(results) == 1 else torch.cat(results)).view(*x.shape[:-1], -1)
 
 

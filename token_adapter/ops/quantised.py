@@ -38,28 +38,37 @@ class QuantisedWeight:
         # A zero point per token gains up to a bit, and costs a pass over the output.
         self.is_symmetric = weight.shape[0] > weight.shape[1]
 
-    def multiply(self, x: Tensor, bias: Tensor | None, overwrite: bool = False) -> Tensor:
-        """Map float32 (N, in) to (N, out). With `overwrite`, `x` serves as scratch space."""
+    def multiply(
+        self, x: Tensor, bias: Tensor | None, overwrite: bool = False, signed: bool = True
+    ) -> Tensor:
+        """Map float32 (N, in) to (N, out).
+
+        With `overwrite`, `x` serves as scratch space. Unless `signed`, none of it is negative.
+        """
         if self.gain is not None and self.shift is not None:
-            x, overwrite = (
-                torch.addcmul(self.shift, x, self.gain, out=x if overwrite else None),
-                True,
-            )
+            x = torch.addcmul(self.shift, x, self.gain, out=x if overwrite else None)
             bias = self.centre_output if bias is None else bias + self.centre_output
-        low, high = x.amin(dim=1, keepdim=True), x.amax(dim=1, keepdim=True)
-        zero: Tensor | float
-        if self.is_symmetric:
-            step, zero = torch.maximum(high, low.neg_()).div_(127).clamp_(min=_LEAST_STEP), 128.0
-        else:
-            step = (high.clamp_(min=0) - low.clamp_(max=0)).div_(254).clamp_(min=_LEAST_STEP)
+            overwrite = signed = True
+        high, scratch = x.amax(dim=1, keepdim=True), x if overwrite else None
+        if signed and not self.is_symmetric:
+            low = x.amin(dim=1, keepdim=True).clamp_(max=0)
+            step = high.clamp_(min=0).sub_(low).div_(254).clamp_(min=_LEAST_STEP)
             zero = low.div_(step).neg_().ceil_()
-        scaled = torch.mul(x, step.reciprocal(), out=x if overwrite else None)
-        whole = scaled.add_(zero + _ROUNDER).view(torch.int32).to(torch.uint8)
-        if isinstance(zero, Tensor):
-            y = _product(whole, self.packed, self.steps).addcmul_(zero, self.per_zero)
+            rounded = torch.mul(x, step.reciprocal(), out=scratch).add_(zero + _ROUNDER)
+            y = _product(_low_bytes(rounded), self.packed, self.steps).addcmul_(zero, self.per_zero)
         else:
-            y = _product(whole, self.packed, self.steps, zero * self.per_zero)
+            if signed:
+                high = torch.maximum(high, x.amin(dim=1, keepdim=True).neg_())
+            middle, steps = (128, 127) if signed else (0, 255)
+            step = high.div_(steps).clamp_(min=_LEAST_STEP)
+            rounder = x.new_full(x.shape[1:], _ROUNDER + middle)
+            rounded = torch.addcmul(rounder, x, step.reciprocal(), out=scratch)
+            y = _product(_low_bytes(rounded), self.packed, self.steps, middle * self.per_zero)
         return y.mul_(step) if bias is None else torch.addcmul(bias, y, step, out=y)
+
+
+def _low_bytes(rounded: Tensor) -> Tensor:
+    return rounded.view(torch.int32).to(torch.uint8)
 
 
 def _balancing_gain(weight: Tensor, ranges: Tensor) -> Tensor:
