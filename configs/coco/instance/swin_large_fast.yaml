@@ -1,5 +1,5 @@
-# Recommended for speed. Its accuracy has not been measured on the official weights.
-# Without bfloat16 instructions, MODEL.PRECISION fp16 (GPU) or fp32 (CPU) is faster.
+# For speed on a CPU with bfloat16 instructions; swin_large_cpu is faster, and needs none.
+# On a GPU its grouping probably loses time. Its accuracy has not been measured on the official weights.
 _BASE_: swin_large.yaml
 MODEL:
   PRECISION: bf16

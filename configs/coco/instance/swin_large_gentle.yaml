@@ -1,4 +1,5 @@
-# Recommended for little loss. Its accuracy has not been measured on the official weights.
+# For little loss on a CPU. On a GPU its grouping probably loses time.
+# Its accuracy has not been measured on the official weights.
 _BASE_: swin_large.yaml
 MODEL:
   TOKEN_ADAPTER:
