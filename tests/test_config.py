@@ -67,7 +67,7 @@ def test_values_are_read_as_people_write_them(tmp_path):
         ([f"{ADAPTER}.L_M"], "pairs"),
         ([f"{ADAPTER}.R_H", "1"], "R_H must be at least 0 and below 1"),
         ([f"{ADAPTER}.MORE_SPANS", "[2]"], "a span must look like"),
-        (["MODEL.PRECISION", "int8"], "fp32 or bf16 or fp16"),
+        (["MODEL.PRECISION", "int4"], "fp32 or bf16 or fp16"),
     ],
 )
 def test_bad_overrides_are_named(overrides, cause):

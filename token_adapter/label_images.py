@@ -8,16 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from token_adapter.errors import InputError
+from token_adapter.photos import opened
+
+MAX_LABEL = 2**16 - 1  # of a class in a semantic label image
 
 
 def read_label_image(path: str | Path, mode: str | None = None) -> NDArray[np.int32]:
     """Return the stored values, which for a palette image are its indices."""
-    try:
-        with Image.open(path) as image:
-            return np.asarray(image.convert(mode) if mode else image).astype(np.int32)
-    except (OSError, SyntaxError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
+    with opened(path) as image:
+        if image.format == "JPEG":
+            raise ValueError("it is a JPEG, whose compression changes labels")
+        stored = np.asarray(image.convert(mode) if mode else image)
+        if stored.dtype.kind == "f" and (stored % 1 != 0).any():
+            raise ValueError("it holds fractions, not labels")
+        return stored.astype(np.int32)
 
 
 def read_segment_ids(path: str | Path) -> NDArray[np.int32]:

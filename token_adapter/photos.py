@@ -2,37 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from token_adapter.errors import InputError
 
 MAX_PIXELS = 260_000_000  # above the 200 to 250 million of the largest camera sensors
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm"}
+_UNCLEAR = "so white is unclear: save it with 8 bits, or stretched to 0 to 65535"
 
 
-def read_photo(path: str | Path) -> NDArray[np.uint8]:
-    """Return RGB (H, W, 3) as a viewer shows it: upright, and transparency on white."""
+@contextmanager
+def opened(path: str | Path) -> Iterator[Image.Image]:
+    """Open a photo or a label image, refusing one of over `MAX_PIXELS` from its header."""
     # Pillow's own limit is global, and lower than what cameras produce.
     limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
         with Image.open(path) as stored:
             if stored.width * stored.height > MAX_PIXELS:
                 raise ValueError(f"{stored.width} x {stored.height} is over {MAX_PIXELS:,} pixels")
-            image = ImageOps.exif_transpose(stored)
+            yield stored
     except (OSError, ValueError, SyntaxError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
     finally:
         Image.MAX_IMAGE_PIXELS = limit
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+
+
+def photo_size(path: str | Path) -> tuple[int, int]:
+    """Return the upright height and width, from the header alone."""
+    with opened(path) as stored:
+        # The base class reads no pixels in search of more tags. A TIFF's size is upright already.
+        orientation = Image.Image.getexif(stored).get(ExifTags.Base.Orientation)
+        is_turned = orientation in (5, 6, 7, 8) and stored.format != "TIFF"
+        return stored.size if is_turned else (stored.height, stored.width)
+
+
+def read_photo(path: str | Path) -> NDArray[np.uint8]:
+    """Return RGB (H, W, 3) as a viewer shows it: upright, and transparency on white."""
+    with opened(path) as stored:
+        return pixels_of(stored)
+
+
+def pixels_of(stored: Image.Image) -> NDArray[np.uint8]:
+    """Like `read_photo`, for an open image. A ValueError says that its range is unclear."""
+    is_deep = any(";16" in str(tile[3]) for tile in getattr(stored, "tile", ()))
+    image = ImageOps.exif_transpose(stored)
+    if image.mode == "F" or image.mode.startswith("I"):  # `convert` would clip these
+        image = _from_16_bits(np.asarray(image))
+    elif is_deep and stored.format != "BMP":  # Pillow has kept the high byte of each colour
+        _require_whole_range(0, int(np.asarray(image.convert("RGB")).max()) * 257)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image.convert("RGB"))
+
+
+def _from_16_bits(values: NDArray[Any]) -> Image.Image:
+    low, high = values.min().item(), values.max().item()
+    if values.dtype.kind == "f":
+        raise ValueError(f"it holds fractions from {low:.4g} to {high:.4g}, {_UNCLEAR}")
+    _require_whole_range(low, high)
+    return Image.fromarray((values >> 8).astype(np.uint8))
+
+
+def _require_whole_range(low: int, high: int) -> None:
+    """Sensors of 10 to 14 bits save to 16-bit files, which do not say so."""
+    if low < 0 or high >= 2**16 or 0 < high < 2**14:
+        raise ValueError(f"its values of over 8 bits run from {low} to {high}, {_UNCLEAR}")
 
 
 def find_photos(sources: Iterable[Path], skip: Collection[Path] = ()) -> list[Path]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from detectron2.config import CfgNode
-from detectron2.data import MetadataCatalog
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone
 
 from token_adapter.errors import InputError
 from token_adapter.modeling.choices import require_choice
+from token_adapter.modeling.classes import named_classes
 from token_adapter.projects.maskdino.decoder import BOX_STYLES, Decoder
 from token_adapter.projects.maskdino.network import Head
 from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
@@ -58,6 +58,9 @@ class TokenAdapterResNet(ResNet, _Described):
         require_choice(cfg, "MODEL.RESNETS.DEPTH", BLOCKS_PER_STAGE)
         require_choice(cfg, "MODEL.RESNETS.NORM", ["FrozenBN", "BN", "SyncBN"])
         require_choice(cfg, "MODEL.RESNETS.NUM_GROUPS", [1])
+        require_choice(cfg, "MODEL.RESNETS.WIDTH_PER_GROUP", [64])
+        require_choice(cfg, "MODEL.RESNETS.STEM_OUT_CHANNELS", [64])
+        require_choice(cfg, "MODEL.RESNETS.RES2_OUT_CHANNELS", [256])
         require_choice(cfg, "MODEL.RESNETS.RES5_DILATION", [1])
         require_choice(cfg, "MODEL.RESNETS.DEFORM_ON_PER_STAGE", [[False] * 4])
         super().__init__(resnet.DEPTH, resnet.STRIDE_IN_1X1, resnet.NORM == "FrozenBN")
@@ -74,6 +77,10 @@ def build_head(cfg: CfgNode, shapes: dict[str, ShapeSpec]) -> Head:
     if len(features) > head.TOTAL_NUM_FEATURE_LEVELS:
         raise InputError(f"TOTAL_NUM_FEATURE_LEVELS must be at least {len(features)}")
     require_choice(cfg, "MODEL.SEM_SEG_HEAD.FEATURE_ORDER", ["low2high", "high2low"])
+    require_choice(cfg, "MODEL.SEM_SEG_HEAD.NAME", ["MaskDINOHead", "SemSegFPNHead"])  # or unset
+    require_choice(cfg, "MODEL.SEM_SEG_HEAD.PIXEL_DECODER_NAME", ["MaskDINOEncoder"])
+    require_choice(cfg, "MODEL.SEM_SEG_HEAD.COMMON_STRIDE", [4])
+    require_choice(cfg, "MODEL.MaskDINO.TRANSFORMER_DECODER_NAME", ["MaskDINODecoder"])
     require_choice(cfg, "MODEL.SEM_SEG_HEAD.NORM", ["GN"])
     require_choice(cfg, "MODEL.SEM_SEG_HEAD.CONVS_DIM", [dino.HIDDEN_DIM])
     require_choice(cfg, "MODEL.MaskDINO.ENFORCE_INPUT_PROJ", [False])
@@ -130,12 +137,13 @@ def _has_no_object_class(cfg: CfgNode) -> bool:
 
 
 def thing_classes(cfg: CfgNode) -> frozenset[int]:
-    """Read them from the training set, as the original does, or else from the test set."""
-    name = next(iter((*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST)), "")
-    things = name and MetadataCatalog.get(name).get("thing_dataset_id_to_contiguous_id")
-    if not things:
-        raise InputError(f"a panoptic model needs thing classes, but the dataset {name!r} has none")
-    return frozenset(things.values())
+    if not (named := named_classes(cfg)):
+        raise InputError(
+            f"a panoptic model must know which of its {cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES} classes "
+            "are things, and no registered dataset of the config has that many: set MODEL.CLASSES "
+            "or DATASETS.TEST_FILES"
+        )
+    return frozenset(index for index, category in enumerate(named) if category["isthing"])
 
 
 def build_postprocessor(cfg: CfgNode) -> Postprocessor:

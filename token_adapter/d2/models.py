@@ -13,20 +13,28 @@ from torch import Tensor, nn
 from token_adapter.compiling import compile_backbone
 from token_adapter.d2.checkpoints.files import locate, read_checkpoint
 from token_adapter.d2.checkpoints.pretrained import official_backbone_names, read_backbone_weights
-from token_adapter.d2.checkpoints.weights import load_weights
+from token_adapter.d2.checkpoints.weights import first_few, load_weights
+from token_adapter.d2.data.classes import with_known_classes
 from token_adapter.errors import InputError
+from token_adapter.modeling.choices import require_choice
 from token_adapter.modeling.hook import attach
-from token_adapter.modeling.meta_arch import MetaArch
+from token_adapter.modeling.meta_arch import MetaArch, architecture
 from token_adapter.ops.backend import configure_ops
+from token_adapter.ops.int8 import require_support
 
 logger = logging.getLogger(__name__)
 
 
 def load_model(cfg: CfgNode) -> MetaArch:
     """Return the model in eval mode, with checked weights and the adapter on."""
+    if architecture(cfg).loads_own_weights:
+        require_choice(cfg, "MODEL.BACKBONE.WEIGHTS", [""])
+        return build_untrained(cfg)
     model = build_untrained(cfg)
     path = locate(cfg.MODEL.WEIGHTS)
-    load_weights(model, _pretrained_backbone(cfg) | read_checkpoint(path)["model"], str(path))
+    load_weights(
+        model, _pretrained_backbone(model, cfg) | read_checkpoint(path)["model"], str(path)
+    )
     return model
 
 
@@ -44,35 +52,42 @@ def load_starting_weights(model: nn.Module, cfg: CfgNode) -> None:
 
     A checkpoint for other classes is accepted, and its class layers stay as initialised.
     """
-    weights, source = _pretrained_backbone(cfg), cfg.MODEL.WEIGHTS or cfg.MODEL.BACKBONE.WEIGHTS
-    if cfg.MODEL.WEIGHTS:
-        stored = read_checkpoint(locate(cfg.MODEL.WEIGHTS))["model"]
-        weights |= stored if _has_head(stored) else _in_backbone(official_backbone_names(stored))
-    if not weights:
+    source = cfg.MODEL.WEIGHTS or cfg.MODEL.BACKBONE.WEIGHTS
+    if not source:
         logger.warning("no weights are named, so training starts from random ones")
         return
-    own = model.state_dict()
-    if _has_head(weights):
-        classes = [key for key in own if re.search("class_embed|label_enc|empty_weight", key)]
-        fresh = [key for key in classes if key in weights and weights[key].shape != own[key].shape]
+    own, weights = model.state_dict(), _pretrained_backbone(model, cfg)
+    head = [key for key in own if not key.startswith(_backbone_prefix(model))]
+    stored = read_checkpoint(locate(source))["model"] if cfg.MODEL.WEIGHTS else {}
+    if stored.keys() & head:
+        weights |= stored
+        classes = [key for key in head if re.search("class_embed|label_enc|empty_weight", key)]
+        fresh = [key for key in classes if key in stored and stored[key].shape != own[key].shape]
         if fresh:
             logger.warning("%s has other classes; re-initialised %s", source, ", ".join(fresh))
+        if absent := [key for key in classes if "label_enc" in key and key not in stored]:
+            logger.warning("%s lacks %s, which starts from random values", source, absent[0])
     else:
-        fresh = [key for key in own if not key.startswith("backbone.")]
+        weights |= _in_backbone(model, official_backbone_names(stored), source) if stored else {}
+        fresh = head
     load_weights(model, weights | {key: own[key] for key in fresh}, source)
 
 
-def _pretrained_backbone(cfg: CfgNode) -> dict[str, Tensor]:
+def _pretrained_backbone(model: nn.Module, cfg: CfgNode) -> dict[str, Tensor]:
     source = cfg.MODEL.BACKBONE.WEIGHTS
-    return _in_backbone(read_backbone_weights(source)) if source else {}
+    return _in_backbone(model, read_backbone_weights(source), source) if source else {}
 
 
-def _in_backbone(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {f"backbone.{key}": tensor for key, tensor in weights.items()}
+def _backbone_prefix(model: nn.Module) -> str:
+    return next(f"{name}." for name, part in model.named_modules() if part is model.backbone)
 
 
-def _has_head(weights: dict[str, Tensor]) -> bool:
-    return any(key.startswith("sem_seg_head.") for key in weights)
+def _in_backbone(model: nn.Module, weights: dict[str, Tensor], source: str) -> dict[str, Tensor]:
+    prefix = _backbone_prefix(model)
+    named = {prefix + key: tensor for key, tensor in weights.items()}
+    if not named.keys() & model.state_dict().keys():
+        raise InputError(f"no tensor of {source} is one of this model's: {first_few([*weights])}")
+    return named
 
 
 def build_untrained(cfg: CfgNode) -> MetaArch:
@@ -82,11 +97,26 @@ def build_untrained(cfg: CfgNode) -> MetaArch:
         raise InputError(f"unknown MODEL.META_ARCHITECTURE {cfg.MODEL.META_ARCHITECTURE!r}")
     if cfg.MODEL.BACKBONE.NAME not in BACKBONE_REGISTRY:
         raise InputError(f"unknown MODEL.BACKBONE.NAME {cfg.MODEL.BACKBONE.NAME!r}")
-    configure_ops(cfg.MODEL.OPS)
-    model = attach(build_model(cfg), cfg).eval()
+    if cfg.MODEL.PRECISION == "int8":
+        require_support(cfg.MODEL.DEVICE)
+        if cfg.MODEL.COMPILE:
+            raise InputError("int8 cannot be compiled: set MODEL.COMPILE to False")
+    _configure_torch(cfg)
+    model = attach(build_model(with_known_classes(cfg)), cfg).eval()
     if cfg.MODEL.COMPILE:
         compile_backbone(model.backbone)
     return model
+
+
+def _configure_torch(cfg: CfgNode) -> None:
+    """These hold for the whole process."""
+    configure_ops(cfg.MODEL.OPS)
+    if cfg.CUDNN_BENCHMARK:
+        torch.backends.cudnn.benchmark = True
+    if cfg.FLOAT32_PRECISION:
+        require_choice(cfg, "FLOAT32_PRECISION", ["highest", "high", "medium"])
+        torch.set_float32_matmul_precision(cfg.FLOAT32_PRECISION)
+        torch.backends.cudnn.allow_tf32 = cfg.FLOAT32_PRECISION != "highest"
 
 
 def _check_device(name: str) -> None:

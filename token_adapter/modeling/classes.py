@@ -44,7 +44,9 @@ def configured_classes(cfg: CfgNode) -> Classes:
     """Return `named_classes`, and numbered ones for those that nothing names."""
     named = named_classes(cfg)
     if not has_fixed_classes(cfg):
-        return named
+        if not named and "detection" in architecture(cfg).tasks(cfg):
+            raise InputError("name what to find, as in MODEL.CLASSES '[cat, dog]'")
+        return named or [{"id": 1, "name": "object", "isthing": 1}]
     taken = max((c["id"] for c in named if isinstance(c["id"], int)), default=-1) + 1
     return named + [
         {"id": taken + index - len(named), "name": f"class {index}", "isthing": int(not named)}
@@ -84,7 +86,11 @@ def _all_things(classes: Classes) -> bool:
 
 def _entry(index: int, entry: Any) -> dict[str, Any]:
     given = dict(entry) if isinstance(entry, Mapping) else {"name": entry}
-    if not (isinstance(given.get("name"), str | int) and {*given} <= {"id", "name", "isthing"}):
+    if not (
+        type(given.get("name")) in (str, int)
+        and str(given["name"]).strip()
+        and {*given} <= {"id", "name", "isthing"}
+    ):
         raise InputError(f"MODEL.CLASSES needs names, or {{name, id, isthing}}: got {entry!r}")
     name, is_thing = str(given["name"]), given.get("isthing", 1) not in (0, "0")
-    return {"id": given.get("id", index), "name": name, "isthing": int(is_thing)}
+    return {"id": given.get("id", index + 1), "name": name, "isthing": int(is_thing)}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import io
 import pickle
 import re
+from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from zipfile import is_zipfile
@@ -13,13 +15,16 @@ import numpy as np
 import safetensors.torch
 import torch
 from detectron2.utils.file_io import PathManager
-from torch import Tensor
 
+from token_adapter.d2.checkpoints.downloads import download
+from token_adapter.d2.checkpoints.wrappers import unwrap
 from token_adapter.d2.config.loading import PACKAGE
 from token_adapter.d2.config.trust import HINT, files_are_trusted
 from token_adapter.errors import InputError
 
 PACKAGED = "token-adapter://"  # files beside the packaged configs
+CLASSES_KEY = "token_adapter_classes_v1"
+_MODEL_ZOO = "detectron2://", "https://dl.fbaipublicfiles.com/detectron2/"
 
 # What pickles of numpy scalars and arrays refer to, under the names of numpy 1 and of numpy 2.
 _NUMPY: dict[str, Any] = {"numpy.ndarray": np.ndarray, "numpy.dtype": np.dtype}
@@ -49,7 +54,7 @@ def _load_storage(data: bytes) -> Any:
 
 
 def locate(source: str, key: str = "MODEL.WEIGHTS") -> Path:
-    """Return the file that `source` names, downloading a URL into Detectron2's cache once."""
+    """Return the file that `source` names, downloading a URL once."""
     if not source:
         raise InputError(f"{key} is empty: name a checkpoint file or URL")
     if source.startswith(PACKAGED):
@@ -59,29 +64,44 @@ def locate(source: str, key: str = "MODEL.WEIGHTS") -> Path:
         if not path.is_file():
             raise InputError(f"{key}: no such file: {source}")
         return path
-    try:
-        return Path(PathManager.get_local_path(source))
+    if source.startswith(_MODEL_ZOO[0]):
+        source = source.replace(*_MODEL_ZOO, 1)
+    if source.lower().startswith(("http://", "https://", "ftp://")):
+        return download(source, key, _contents)
+    try:  # a scheme that the user has registered with Detectron2
+        path = Path(PathManager.get_local_path(source))
     except OSError as error:
-        raise InputError(
-            f"cannot download {source} ({error}). Fetch it another way and set {key} to it"
-        ) from error
+        raise InputError(f"{key}: cannot get {source} ({error})") from error
+    if not path.is_file():
+        raise InputError(f"{key}: no such file: {source}")
+    return path
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Return the file's contents, with the weights under `model`."""
     try:
+        contents = _contents(path)
+        return {**contents, "model": unwrap(contents)}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"cannot read the checkpoint {path}: {error}") from error
+
+
+def recorded_classes(source: str) -> list[dict[str, Any]]:
+    """Return the classes that our training saved with the weights, if `source` is such a file."""
+    if source.endswith(".pth") and is_zipfile(path := Path(source).expanduser()):
+        return read_checkpoint(path).get(CLASSES_KEY, [])
+    return []
+
+
+def _contents(path: Path) -> Mapping[Any, Any]:
+    try:
         contents = _read(path)
     except Exception as error:  # a damaged file can fail anywhere in a decoder
-        raise InputError(f"cannot read the checkpoint {path}: {_cause(error)}") from error
-    if not isinstance(contents, dict):
-        raise InputError(f"the checkpoint {path} holds a {type(contents).__name__}, not weights")
-    if not isinstance(contents.get("model"), dict):
-        contents = {"model": contents}
-    contents["model"] = {
-        key.removeprefix("module."): torch.as_tensor(value)
-        for key, value in contents["model"].items()
-        if isinstance(value, Tensor | np.ndarray)
-    }
+        raise ValueError(_cause(error)) from error
+    if isinstance(contents, torch.nn.Module):  # only from a trusted file
+        return contents.state_dict()
+    if not isinstance(contents, Mapping):
+        raise ValueError(f"it holds a {type(contents).__name__}, not weights")
     return contents
 
 
@@ -92,7 +112,8 @@ def _read(path: Path) -> Any:
         with path.open("rb") as file:
             unpickler = pickle.Unpickler if files_are_trusted() else _DataUnpickler
             return unpickler(file, encoding="latin1").load()
-    with torch.serialization.safe_globals([*_DTYPES, *((v, k) for k, v in _NUMPY.items())]):
+    plain = [Namespace, *_DTYPES, *((value, name) for name, value in _NUMPY.items())]
+    with torch.serialization.safe_globals(plain):  # timm and DETR save their arguments
         return torch.load(
             path, map_location="cpu", weights_only=not files_are_trusted(), mmap=is_zipfile(path)
         )

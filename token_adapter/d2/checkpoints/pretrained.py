@@ -28,7 +28,6 @@ _RENAMES = {
     r"attention\.self": "attn",
     r"intermediate\.dense": "mlp.fc1",
     r"output\.dense": "mlp.fc2",
-    r"^(layernorm|norm)\.": "norm3.",
 }
 _CLASSIFIER_ONLY = re.compile(r"^(head|classifier|fc|stem\.fc)\.|attn_mask$")
 
@@ -39,17 +38,19 @@ def read_backbone_weights(source: str) -> dict[str, Tensor]:
 
 def official_backbone_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Rename an ImageNet classifier's tensors as our backbones name them."""
-    renamed = {}
+    renamed, is_swin = {}, any(re.search(r"layers\.\d+\.blocks", key) for key in weights)
+    renames = _RENAMES | {r"^(layernorm|norm)\.": "norm3." if is_swin else "norm."}
     for key, tensor in weights.items():
-        for pattern, replacement in _RENAMES.items():
+        for pattern, replacement in renames.items():
             key = re.sub(pattern, replacement, key)
         if not _CLASSIFIER_ONLY.search(key):
             renamed[key] = tensor
     for key in [key for key in renamed if ".attn.query." in key]:
-        parts = [renamed.pop(key.replace("query", name)) for name in ("query", "key", "value")]
-        renamed[key.replace("query", "qkv")] = torch.cat(parts)
+        parts = [key.replace("query", name) for name in ("query", "key", "value")]
+        if renamed.keys() >= {*parts}:
+            renamed[key.replace("query", "qkv")] = torch.cat([renamed.pop(part) for part in parts])
     # A classifier has no norms on the outputs of its stages. They start with no scale or shift.
-    if "patch_embed.proj.weight" in renamed:
+    if is_swin and "patch_embed.proj.weight" in renamed:
         width = len(renamed["patch_embed.proj.weight"])
         for stage in range(3):
             renamed.setdefault(f"norm{stage}.weight", torch.ones(width * 2**stage))

@@ -56,6 +56,8 @@ def compare_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Fit:
                 fit.missing.append(keys[0])
         elif weights[key].shape == own[key].shape:
             fit.usable[key] = weights[key]
+        elif key.endswith(_OPTIONAL):
+            fit.unused.append(key)
         else:
             found, needed = list(weights[key].shape), list(own[key].shape)
             fit.misshapen.append(f"{key} is {found} where the config needs {needed}")
@@ -66,12 +68,16 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
     fit = compare_weights(model, weights)
     # Tensors of layers that the config leaves out mean a deeper model, not harmless extras.
     deeper = [key for key in fit.unused if _LAYER.search(key) or key.endswith("dist_token")]
+    damaged = [
+        key for key, value in fit.usable.items() if not value.sum(dtype=torch.float32).isfinite()
+    ]
     faults = [
         f"{len(keys)} {fault} ({first_few(keys)})"
         for fault, keys in (
             ("missing", fit.missing),
             ("mis-shaped", fit.misshapen),
             ("not in the model", deeper),
+            ("not finite", damaged),
         )
         if keys
     ]

@@ -11,6 +11,7 @@ from detectron2.config import CfgNode, get_cfg
 
 from token_adapter.d2.config.overrides import flatten, merge, pair_up
 from token_adapter.d2.config.yaml_files import read_with_bases, read_yaml
+from token_adapter.d2.data.coco_format import CLASS_ORDERS
 from token_adapter.d2.data.own_data import register_own_dataset
 from token_adapter.errors import InputError
 from token_adapter.modeling.choices import require_choice
@@ -40,6 +41,7 @@ def add_token_adapter_config(cfg: CfgNode) -> None:
     """Add the keys of Token Adapter and of its models. Keys that `cfg` has keep their values."""
     for path in (
         PACKAGE / "modeling/defaults.yaml",
+        PACKAGE / "d2/config/defaults.yaml",
         *sorted(PACKAGE.glob("projects/*/defaults.yaml")),
     ):
         _add_missing(cfg, read_yaml(path))
@@ -53,19 +55,24 @@ def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
     cfg = get_cfg()
     add_token_adapter_config(cfg)
     cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+    pairs: list[tuple[str, Any]] = []
     for file, values in read_with_bases(find_config(path)):
-        merge(cfg, list(flatten(translate_variant(values, file) if is_variant(values) else values)))
-    merge(cfg, pair_up(overrides))
+        pairs += flatten(translate_variant(values, file) if is_variant(values) else values)
+    merge(cfg, pairs + pair_up(overrides))
 
     if cfg.MODEL.META_ARCHITECTURE in ("MaskDINO", "TokenAdapterMaskDINO"):
         cfg.MODEL.META_ARCHITECTURE = "TokenAdapterMaskDINO"
         cfg.MODEL.BACKBONE.NAME = _BACKBONES.get(cfg.MODEL.BACKBONE.NAME, cfg.MODEL.BACKBONE.NAME)
+    require_choice(cfg, "DATASETS.CLASS_ORDER", CLASS_ORDERS)
     for split in ("TRAIN", "TEST"):
-        cfg.DATASETS[split] = tuple(_DATASETS.get(name, name) for name in cfg.DATASETS[split])
-        if any(cfg.DATASETS[f"{split}_FILES"].values()):
-            cfg.DATASETS[split] = (register_own_dataset(split, cfg.DATASETS[f"{split}_FILES"]),)
-    if cfg.DATASETS.TEST_FILES.PANOPTIC and not cfg.DATASETS.TRAIN_FILES.IMAGES:
-        cfg.DATASETS.TRAIN = ()  # an inherited name would supply another dataset's thing classes
+        names = (_DATASETS.get(str(name), str(name)) for name in cfg.DATASETS[split])
+        if any((files := cfg.DATASETS[f"{split}_FILES"]).values()):
+            cfg.DATASETS[split] = (
+                register_own_dataset(split, files, order=cfg.DATASETS.CLASS_ORDER),
+            )
+        else:
+            cfg.DATASETS[split] = tuple(dict.fromkeys(names) if split == "TEST" else names)
+    require_choice(cfg, "INPUT.FORMAT", ["RGB", "BGR"])
     cfg.MODEL.PRECISION = cfg.MODEL.PRECISION.lower()
     require_choice(cfg, "MODEL.PRECISION", PRECISIONS)
     require_choice(cfg, "MODEL.OPS", OPS)

@@ -11,8 +11,11 @@ from typing import Any
 import yaml
 from detectron2.config import CfgNode
 
+from token_adapter.d2.config.yaml_limits import check_limits
 from token_adapter.errors import InputError
 
+MAX_NAMED = 30
+_MAY_BE_NULL = ("MODEL.SWIN.QK_SCALE", "SOLVER.WEIGHT_DECAY_BIAS", "SOLVER.BIAS_LR_FACTOR")
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -35,11 +38,16 @@ def pair_up(options: Sequence[Any]) -> list[tuple[str, Any]]:
 def merge(cfg: CfgNode, pairs: Sequence[tuple[str, Any]]) -> None:
     """Set dotted keys, converting each value to the type that its key already has."""
     known = dict(flatten(cfg))
+    # A section whose lines were all commented out reads as null.
+    sections = {key[:end] for key in known for end, letter in enumerate(key) if letter == "."}
+    pairs = [(key, value) for key, value in pairs if value is not None or key not in sections]
+    if unknown := [key for key, _ in pairs if key not in known]:
+        nearest = get_close_matches(unknown[0].upper(), known, n=1)
+        hint = f"; did you mean {nearest[0]}?" if nearest else ""
+        more = f" and {len(unknown) - MAX_NAMED} more" * (len(unknown) > MAX_NAMED)
+        keys = f"key{'s' * (len(unknown) > 1)} {', '.join(unknown[:MAX_NAMED])}{more}"
+        raise InputError(f"unknown config {keys}{hint}")
     for key, value in pairs:
-        if key not in known:
-            nearest = get_close_matches(key.upper(), known, n=1)
-            hint = f"; did you mean {nearest[0]}?" if nearest else ""
-            raise InputError(f"unknown config key {key}{hint}")
         *parents, leaf = key.split(".")
         reduce(getattr, parents, cfg)[leaf] = _convert(key, value, known[key])
 
@@ -50,23 +58,29 @@ def _convert(key: str, given: Any, default: Any) -> Any:
         # YAML reads a bare `no` as false, and an empty value as null.
         return "no" if given is False else "" if given is None else str(given)
     value = _parse(given) if isinstance(given, str) else given
-    if default is None or type(value) is kind or (value is None and kind is float):
+    if value != value:
+        raise InputError(f"{key} is not a number")
+    if kind in (list, tuple) and isinstance(value, list | tuple):
+        if default and all(type(item) in (int, float) for item in default):
+            value = [item if type(item) is int else _convert(key, item, 0.0) for item in value]
+            value = [int(x) if type(default[0]) is int and x % 1 == 0 else x for x in value]
+        return kind(value)
+    if default is None or type(value) is kind or (value is None and key in _MAY_BE_NULL):
         return value
     if kind is float and type(value) is int:
         return float(value)
     if kind is int and type(value) is float and value.is_integer():
         return int(value)
-    if kind in (list, tuple) and isinstance(value, list | tuple):
-        return kind(value)
-    raise InputError(f"{key} must be {_KINDS.get(kind, 'a list')}, got {given!r}")
+    raise InputError(f"{key} must be {_KINDS.get(kind, 'a list')}, got {given!r:.100}")
 
 
 def _parse(text: str) -> Any:
     """Read a Python literal, as Detectron2 does, or else YAML."""
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         try:
+            check_limits(text)
             return yaml.safe_load(text)
-        except yaml.YAMLError:
+        except (yaml.YAMLError, ValueError):
             return text

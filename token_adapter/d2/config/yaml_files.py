@@ -9,7 +9,10 @@ from typing import Any
 import yaml
 
 from token_adapter.d2.config.trust import HINT, files_are_trusted
+from token_adapter.d2.config.yaml_limits import MAX_BYTES, check_limits
 from token_adapter.errors import InputError
+
+MAX_FILES = 64  # in one config, counting a base each time that it is named
 
 # The one expression that the official ADE20K and Cityscapes configs pass to `eval`.
 _SIZE_LIST = re.compile(r"\[int\(x \* ([\d.]+) \* (\d+)\) for x in range\((\d{1,3}), (\d{1,3})\)\]")
@@ -37,12 +40,14 @@ _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _tuple)
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.load(path.read_bytes(), yaml.UnsafeLoader if files_are_trusted() else _Loader)
+        with path.open("rb") as file:
+            check_limits(text := file.read(MAX_BYTES + 1))
+        values = yaml.load(text, yaml.UnsafeLoader if files_are_trusted() else _Loader)
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}") from error
     except yaml.constructor.ConstructorError as error:
         raise InputError(f"cannot read the config {path}: {error.problem}; {HINT}") from error
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(
             f"cannot read the config {path}: {' '.join(str(error).split())}"
         ) from error
@@ -55,11 +60,18 @@ def read_with_bases(
     path: Path, children: tuple[Path, ...] = ()
 ) -> list[tuple[Path, dict[str, Any]]]:
     """Read a file and those that its `_BASE_` names, in the order in which they apply."""
-    if path.resolve() in children:
-        raise InputError(f"the config {path} is its own _BASE_")
-    values = read_yaml(path)
-    bases, layers = values.pop("_BASE_", []), []
-    for base in bases if isinstance(bases, list) else [bases]:
-        base_path = path.parent / Path(str(base)).expanduser()
-        layers += read_with_bases(base_path, (*children, path.resolve()))
-    return [*layers, (path, values)]
+    layers: list[tuple[Path, dict[str, Any]]] = []
+
+    def add(file: Path, children: tuple[Path, ...]) -> None:
+        if file.resolve() in children:
+            raise InputError(f"the config {file} is its own _BASE_")
+        if len(layers) + len(children) >= MAX_FILES:
+            raise InputError(f"the config {path} has over {MAX_FILES} files with its _BASE_ files")
+        values = read_yaml(file)
+        bases = values.pop("_BASE_", None) or []
+        for base in bases if isinstance(bases, list) else [bases]:
+            add(file.parent / Path(str(base)).expanduser(), (*children, file.resolve()))
+        layers.append((file, values))
+
+    add(path, children)
+    return layers

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
-from token_adapter.d2.data.coco_labels import read_coco_json
+from token_adapter.d2.data.coco_json import Record, id_order
+from token_adapter.d2.data.coco_labels import read_instance_labels, read_panoptic_labels
+from token_adapter.d2.data.matching import match_classes
 from token_adapter.errors import InputError
+from token_adapter.modeling.classes import Classes
 
-Record = dict[str, Any]
+CLASS_ORDERS = ("things_first", "id")
 
 
 class CocoFiles(NamedTuple):
@@ -23,29 +27,55 @@ class CocoFiles(NamedTuple):
     panoptic_masks: Path | None = None
 
 
+@dataclass(frozen=True)
+class CocoDataset:
+    """An entry of Detectron2's catalogue, whose records have been through our reader."""
+
+    files: CocoFiles
+    classes: Classes
+    prepare: Callable[[], object] = lambda: None
+    in_label_order: bool = False  # as Detectron2 lists a panoptic file's images
+
+    def __call__(self) -> list[Record]:
+        self.prepare()
+        if self.files.panoptic is None or self.files.panoptic_masks is None:
+            assert self.files.instances is not None
+            return instance_records(self.files.instances, self.files.images, self.classes)
+        contents = read_panoptic_labels(self.files.panoptic, self.files.panoptic_masks)
+        records = _image_records(contents, self.files.images)
+        labels = [x for entry in contents["annotations"] for x in entry["segments_info"]]
+        _number(labels, contents, self.classes, self.files.panoptic)
+        for label in labels:
+            label["isthing"] = bool(self.classes[label["category_id"]]["isthing"])
+        for entry in contents["annotations"]:
+            records[entry["image_id"]].update(
+                pan_seg_file_name=str(self.files.panoptic_masks / entry["file_name"]),
+                segments_info=entry["segments_info"],
+            )
+        if self.in_label_order and contents["annotations"]:
+            return [records[entry["image_id"]] for entry in contents["annotations"]]
+        return [r for r in records.values() if "segments_info" in r] or list(records.values())
+
+
 def register_coco_format(
     name: str,
     files: CocoFiles,
     categories: Sequence[Mapping[str, Any]],
     prepare: Callable[[], object] = lambda: None,
+    *,
+    order: str = "things_first",
 ) -> None:
-    """Number the classes by id, things before stuff. `prepare` runs before the files are read."""
-    ordered = sorted(categories, key=lambda c: (not c.get("isthing", 1), c["id"]))
-    classes = {category["id"]: index for index, category in enumerate(ordered)}
-    things = {c["id"]: classes[c["id"]] for c in ordered if c.get("isthing", 1)}
-    names = [category["name"] for category in ordered]
-
-    def load() -> list[Record]:
-        prepare()
-        return _load(files, classes, things)
-
-    if name in DatasetCatalog:
-        DatasetCatalog.remove(name)
-        MetadataCatalog.remove(name)
-    DatasetCatalog.register(name, load)
-    metadata = MetadataCatalog.get(name).set(
+    """Number the classes by id, in one of `CLASS_ORDERS`. `prepare` runs before files are read."""
+    classes = [
+        {"id": c["id"], "name": c["name"], "isthing": c.get("isthing", 1)} for c in categories
+    ]
+    classes.sort(key=lambda c: (order == "things_first" and not c["isthing"], id_order(c["id"])))
+    if not files.panoptic and order == "id":
+        classes = [{**category, "isthing": 1} for category in classes]
+    things = {c["id"]: index for index, c in enumerate(classes) if c["isthing"]}
+    metadata = register_anew(name, CocoDataset(files, classes, prepare)).set(
         image_root=str(files.images),
-        thing_classes=names[: len(things)],
+        thing_classes=[category["name"] for category in classes if category["isthing"]],
         thing_dataset_id_to_contiguous_id=things,
     )
     if files.instances:
@@ -54,41 +84,46 @@ def register_coco_format(
         metadata.set(
             panoptic_json=str(files.panoptic),
             panoptic_root=str(files.panoptic_masks),
-            stuff_classes=names,
-            stuff_dataset_id_to_contiguous_id=classes,
-            ignore_label=max(255, len(names)),
+            stuff_classes=[category["name"] for category in classes],
+            stuff_dataset_id_to_contiguous_id={c["id"]: index for index, c in enumerate(classes)},
+            ignore_label=max(255, len(classes)),
         )
 
 
-def _load(files: CocoFiles, classes: dict[int, int], things: dict[int, int]) -> list[Record]:
-    path = files.panoptic or files.instances
-    assert path is not None
-    contents = read_coco_json(path)
-    annotations = defaultdict(list)
+def register_anew(name: str, load: Callable[[], list[Record]]) -> Any:
+    """Replace any dataset of that name, and return the empty metadata."""
+    DatasetCatalog.pop(name, None)
+    MetadataCatalog.pop(name, None)
+    DatasetCatalog.register(name, load)
+    return MetadataCatalog.get(name)
+
+
+def instance_records(path: Path, images: Path, classes: Classes) -> list[Record]:
+    contents = read_instance_labels(path, masks=False)
+    _number(contents["annotations"], contents, classes, path)
+    own = defaultdict(list)
     for annotation in contents["annotations"]:
-        annotations[annotation["image_id"]].append(annotation)
+        annotation["bbox_mode"] = BoxMode.XYWH_ABS
+        own[annotation["image_id"]].append(annotation)
+    return [{**r, "annotations": own[key]} for key, r in _image_records(contents, images).items()]
 
-    def numbered(item: Record) -> Record:
-        if item["category_id"] not in classes:
-            raise InputError(
-                f"{path} uses the category {item['category_id']}, but does not list it"
-            )
-        return {**item, "category_id": classes[item["category_id"]]}
 
-    records = []
-    for image in contents["images"]:
-        record = {key: image[key] for key in ("height", "width") if key in image}
-        record.update(image_id=image["id"], file_name=str(files.images / image["file_name"]))
-        own = annotations[image["id"]]
-        if files.panoptic is None or files.panoptic_masks is None:
-            record["annotations"] = [{**numbered(a), "bbox_mode": BoxMode.XYWH_ABS} for a in own]
-        elif own:
-            record["pan_seg_file_name"] = str(files.panoptic_masks / own[0]["file_name"])
-            record["segments_info"] = [
-                {**numbered(segment), "isthing": segment["category_id"] in things}
-                for segment in own[0]["segments_info"]
-            ]
-        else:
-            continue  # without a label image, all of it is void
-        records.append(record)
-    return records
+def _image_records(contents: Record, folder: Path) -> dict[Any, Record]:
+    return {
+        image["id"]: {key: image[key] for key in ("height", "width") if key in image}
+        | {"image_id": image["id"], "file_name": str(folder / image["file_name"])}
+        for image in contents["images"]
+    }
+
+
+def _number(labels: list[Record], contents: Record, classes: Classes, path: Path) -> None:
+    """Replace the file's category ids by places in `classes`."""
+    listed = sorted(contents["categories"], key=lambda c: (not c["isthing"], id_order(c["id"])))
+    own = {category["id"]: index for index, category in enumerate(listed)}
+    used = {own[label["category_id"]] for label in labels}
+    places = match_classes(listed, classes, used, str(path), "its dataset")
+    for label in labels:
+        label["category_id"] = places[own[label["category_id"]]]
+        if "bbox" in label and not classes[label["category_id"]]["isthing"]:
+            name = classes[label["category_id"]]["name"]
+            raise InputError(f"{path}: annotation {label['id']} is of {name!r}, which is no thing")

@@ -1,107 +1,167 @@
-"""Reading COCO's label files, and completing what labelling tools leave out."""
+"""The reader of labels. It checks a whole file, and completes what labelling tools leave out."""
 
 from __future__ import annotations
 
-import json
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from pycocotools import mask as rle
 
+from token_adapter.d2.data import shapes
+from token_adapter.d2.data.coco_json import (
+    Notes,
+    Record,
+    file_name,
+    naming,
+    needed,
+    read_coco_json,
+    read_id,
+)
 from token_adapter.errors import InputError
 from token_adapter.label_images import read_segment_ids
 
-_NEEDED = {
-    "images": ("id", "file_name"),
-    "categories": ("id", "name"),
-    "annotations": ("image_id",),
-}
-_NUMERIC = ("height", "width", "area", "iscrowd", "isthing", "bbox", "segmentation")
+_LOOSE = 0.5  # a box's edge this many lengths from its mask's is doubtful
+_DOUBTFUL = "boxes far from the edges of their masks"
 
 
-def read_coco_json(path: str | Path) -> dict[str, Any]:
-    try:
-        contents = json.loads(Path(path).read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error
-    contents = {"info": {}, "annotations": [], **contents} if isinstance(contents, dict) else {}
-    for part, keys in _NEEDED.items():
-        if not isinstance(contents.get(part), list):
-            raise InputError(f"{path} is not in COCO's format: it has no {part!r}")
-        for entry in contents[part]:
-            if absent := [key for key in keys if key not in entry]:
-                raise InputError(f"{path}: one of its {part} has no {absent[0]!r}")
-            if "file_name" in entry:  # as a tool on Windows wrote it
-                entry["file_name"] = entry["file_name"].replace("\\", "/")
-            for one in (entry, *entry.get("segments_info", ())):
-                _read_numbers(one, f"{path}: the entry with id {one.get('id')} in its {part}")
-    listed = {image["id"] for image in contents["images"]}
-    if len(listed) < len(contents["images"]):
-        raise InputError(f"{path} gives the same id to several images")
+def read_instance_labels(path: str | Path, *, masks: bool = True) -> Record:
+    """Return the file in the form that pycocotools expects. Without `masks`, a box is enough."""
+    contents = checked_instances(read_coco_json(path), path)
+    names = {image["id"]: image["file_name"] for image in contents["images"]}
+    for annotation in contents["annotations"] if masks else ():
+        require_mask(annotation, names[annotation["image_id"]], path)
     return contents
 
 
-def read_instance_labels(path: str | Path) -> dict[str, Any]:
-    """Return what pycocotools can score. It would find a fault only after all the inference."""
-    contents = read_coco_json(path)
+def require_mask(annotation: Record, image: str, source: object) -> None:
+    if "segmentation" not in annotation:
+        raise InputError(
+            f"{source}: annotation {annotation['id']} of {image} has no segmentation: "
+            "it needs a polygon of three points or more, or run lengths"
+        )
+
+
+def checked_instances(contents: Record, source: object) -> Record:
+    """Give each annotation a `bbox`, an `area`, an `iscrowd`, and any mask in one of two forms."""
     images = {image["id"]: image for image in contents["images"]}
-    for image in images.values():
+    categories = {category["id"] for category in contents["categories"]}
+    notes, kept = Notes(source), []
+    for index, entry in enumerate(contents["annotations"], start=1):
+        with naming(source, f"entry {index} of its annotations"):
+            image = images.get(image_id := read_id(entry, "image_id"))
+        label = f"number {index}" if entry.get("id") is None else entry["id"]
+        if image is None:
+            place = f"annotation {label!r:.40} of image {image_id!r}"
+            notes.add("annotations of images that it does not list, left out", place)
+            continue
         if "height" not in image or "width" not in image:
-            raise InputError(f"{path} lacks the height or width of {image['file_name']}")
-    contents["annotations"] = [a for a in contents["annotations"] if a["image_id"] in images]
-    # pycocotools takes the id 0 for "no match", and keeps one of several equal ids.
-    for number, annotation in enumerate(contents["annotations"], start=1):
-        image, shape = images[annotation["image_id"]], annotation.get("segmentation")
-        if isinstance(shape, list):  # pycocotools would read two points as a box
-            shape = annotation["segmentation"] = [points for points in shape if len(points) >= 6]
-        if not shape:
-            raise InputError(f"{path}: an annotation of {image['file_name']} has no segmentation")
-        annotation["id"] = number
-        annotation.setdefault("iscrowd", 0)
-        if not annotation.get("area") or not annotation.get("bbox"):
-            mask = _encoded(shape, image["height"], image["width"])
-            annotation["area"] = annotation.get("area") or int(rle.area(mask))
-            annotation["bbox"] = annotation.get("bbox") or rle.toBbox(mask).tolist()
-    return contents
+            raise InputError(f"{source} lacks the height or width of {image['file_name']}")
+        place = f"annotation {label!r:.40} of {image['file_name']}"
+        with naming(source, place):
+            if shape := _shape(entry, (image["height"], image["width"]), notes, place):
+                own = {"id": label, "image_id": image_id, **_class(entry, categories)}
+                kept.append(own | shape)
+    _check_whole(kept, len(contents["annotations"]), notes)
+    return {**contents, "annotations": kept}
 
 
-def read_panoptic_labels(path: str | Path, masks: str | Path, images: set[Any]) -> dict[str, Any]:
-    """Return the labels of the given image ids. `masks` is the folder of their PNG files."""
+def _class(entry: Record, categories: Collection[Any]) -> Record:
+    category = read_id(entry, "category_id")
+    if category not in categories:
+        raise ValueError(f"uses the category {category!r}, which the file does not list")
+    return {"category_id": category, "iscrowd": shapes.flag(entry.get("iscrowd"), "iscrowd", 0)}
+
+
+def _shape(entry: Record, size: shapes.Size, notes: Notes, place: str) -> Record | None:
+    box = shapes.read_box(entry.get("bbox"))
+    area = shapes.number(entry.get("area") or 0, "area")
+    mask, strays = shapes.read_shape(entry.get("segmentation"), size)
+    if area < 0:
+        raise ValueError(f"has the area {area}")
+    if box:
+        shapes.check_place(box, size, "box")
+    if mask is None:
+        if box is None:
+            notes.add("annotations with neither a mask nor a box, left out", place)
+            return None
+        return {"bbox": box, "area": area or box[2] * box[3]}
+    if strays:
+        notes.add("annotations with an outline of under three points, which is left out", place)
+    around = shapes.extent(mask)
+    shapes.check_place(around, size, "mask")
+    if isinstance(mask, list) and max(map(sum, (around[::2], around[1::2]))) <= 1:
+        raise ValueError("has a polygon within the first pixel: coordinates must be in pixels")
+    if box:
+        shapes.check_box_fits(box, around)
+        if shapes.misfit(box, around) > _LOOSE:
+            notes.add(_DOUBTFUL, place)
+    if not (area and box):
+        drawn = shapes.encoded(mask, *size)
+        area, box = area or int(rle.area(drawn)), box or rle.toBbox(drawn).tolist()
+    return {"segmentation": mask, "bbox": box, "area": area}
+
+
+def _check_whole(objects: list[Record], listed: int, notes: Notes) -> None:
+    """Refuse what single annotations may be, but a whole file cannot."""
+    if listed and not objects:
+        kind, (first, *_) = next(iter(notes.places.items()))
+        raise InputError(f"{notes.source} has only {kind}, first {first}")
+    if objects and all(one["iscrowd"] for one in objects):
+        raise InputError(
+            f"{notes.source}: every object is a crowd, which is neither scored nor trained on. "
+            "Some tools export masks so: set 'iscrowd' to 0"
+        )
+    doubtful = notes.places.get(_DOUBTFUL, [])
+    if len(doubtful) > max(1, math.ceil(len(objects) / 4)):
+        raise InputError(
+            f"{notes.source} has {len(doubtful)} {_DOUBTFUL}, first {doubtful[0]}: "
+            "'bbox' must be x, y, width and height in pixels"
+        )
+    notes.warn()
+
+
+def read_panoptic_labels(
+    path: str | Path, masks: str | Path, images: Collection[Any] | None = None
+) -> Record:
+    """Return the labels of the given image ids, or of all. `masks` is their PNG files' folder."""
     contents = read_coco_json(path)
-    contents["annotations"] = [a for a in contents["annotations"] if a["image_id"] in images]
-    for annotation in contents["annotations"]:
-        segments = annotation["segments_info"]
-        if not all(segment.get("area") for segment in segments):
-            ids = read_segment_ids(Path(masks, annotation["file_name"]))
-            for segment in segments:
+    listed = {image["id"] for image in contents["images"]}
+    categories = {category["id"] for category in contents["categories"]}
+    notes, kept = Notes(path), dict[Any, Record]()
+    for index, entry in enumerate(contents["annotations"], start=1):
+        with naming(path, f"entry {index} of its annotations"):
+            image_id, name = read_id(entry, "image_id"), file_name(entry)
+            segments = needed(entry, "segments_info")
+            if image_id in kept:
+                raise ValueError(f"is the second for the image {image_id!r}")
+        if image_id not in listed:
+            notes.add("annotations of images that it does not list, left out", name)
+            continue
+        with naming(path, f"a segment of {name}"):
+            segments = [_segment(segment, categories) for segment in segments]
+            if len({segment["id"] for segment in segments}) < len(segments):
+                raise ValueError("has the id of another")
+        kept[image_id] = {"image_id": image_id, "file_name": name, "segments_info": segments}
+    for image in contents["images"] if kept else ():
+        if image["id"] not in kept:
+            notes.add("images without a label image, left out", image["file_name"])
+    segments = [segment for entry in kept.values() for segment in entry["segments_info"]]
+    _check_whole(segments, 0 if kept else len(contents["annotations"]), notes)
+
+    contents["annotations"] = [a for key, a in kept.items() if images is None or key in images]
+    for entry in contents["annotations"]:
+        if not all(segment["area"] for segment in entry["segments_info"]):
+            ids = read_segment_ids(Path(masks, entry["file_name"]))
+            for segment in entry["segments_info"]:
                 segment["area"] = int((ids == segment["id"]).sum())
-        for segment in segments:
-            segment.setdefault("iscrowd", 0)
     return contents
 
 
-def _read_numbers(entry: dict[str, Any], place: str) -> None:
-    """A NaN in a box, or an `iscrowd` of "0", would change the scores without any error."""
-    for key in _NUMERIC:
-        if entry.get(key) and not isinstance(entry[key], dict):  # a dict holds run lengths
-            try:
-                entry[key] = _finite(entry[key])
-            except (TypeError, ValueError) as error:
-                raise InputError(f"{place} needs finite numbers as {key!r}: {error}") from error
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    if not math.isfinite(number := float(value)):
-        raise ValueError(f"got {value}")
-    return int(number) if number.is_integer() else number
-
-
-def _encoded(shape: Any, height: int, width: int) -> Any:
-    if isinstance(shape, list):
-        return rle.merge(rle.frPyObjects(shape, height, width))
-    return rle.frPyObjects(shape, height, width) if isinstance(shape["counts"], list) else shape
+def _segment(entry: Record, categories: Collection[Any]) -> Record:
+    colour = read_id(entry, "id")
+    if not (isinstance(colour, int) and 0 < colour < 2**24):
+        raise ValueError(f"has the id {colour!r}, which no colour spells: 0 is void")
+    area = shapes.number(entry.get("area") or 0, "area")
+    return {"id": colour, **_class(entry, categories), "area": area}

@@ -1,8 +1,9 @@
-"""Reading a registered dataset, and checking it before any inference."""
+"""Reading a registered dataset, and checking it before any work."""
 
 from __future__ import annotations
 
 import json
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,60 +14,133 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.build import build_detection_test_loader
 from numpy.typing import NDArray
 
-from token_adapter.d2.config.loading import predicted_tasks
-from token_adapter.d2.data.coco_format import Record
+from token_adapter.d2.data.classes import require_class_count, with_known_classes
+from token_adapter.d2.data.coco_format import instance_records
+from token_adapter.d2.data.coco_json import Notes, Record
+from token_adapter.d2.data.coco_labels import require_mask
+from token_adapter.d2.data.foreign import read_registered
 from token_adapter.errors import InputError
-from token_adapter.label_images import read_label_image, read_segment_ids
+from token_adapter.label_images import MAX_LABEL, read_label_image, read_segment_ids
+from token_adapter.modeling.classes import dataset_classes, has_fixed_classes, named_classes
 from token_adapter.modeling.inputs import InputMaker
 from token_adapter.modeling.meta_arch import architecture
-from token_adapter.photos import read_photo
+from token_adapter.photos import photo_size, read_photo
 
-_FILE_KEYS = ("file_name", "pan_seg_file_name", "sem_seg_file_name")
+FILE_KEYS = ("file_name", "pan_seg_file_name", "sem_seg_file_name")
 _WHERE = "Datasets are read from $DETECTRON2_DATASETS, or else from ./datasets"
 
 
-def load_records(name: str, limit: int = 0) -> list[Record]:
-    """Return the first `limit` images of a dataset (0 for all), whose files all exist."""
+def load_records(name: str, limit: int = 0, *, instances: bool = False) -> list[Record]:
+    """Return the first `limit` images of a dataset (0 for all), whose files all exist.
+
+    With `instances`, a panoptic dataset's records get the annotations of its instance file too.
+    """
     if name not in DatasetCatalog:
         raise InputError(f"no dataset is registered as {name!r}")
     if limit < 0:
         raise InputError(f"TEST.MAX_IMAGES must be 0 (all) or more, got {limit}")
     try:
-        records = DatasetCatalog.get(name)[: limit or None]
-    except (OSError, AssertionError, KeyError, json.JSONDecodeError) as error:
-        _check_locations(name)
+        records = read_registered(name)[: limit or None]
+    except (InputError, OSError, AssertionError, KeyError, json.JSONDecodeError) as error:
+        _check_locations(name, ["panoptic_json", "json_file", "image_root", "sem_seg_root"])
+        if isinstance(error, InputError):
+            raise
         raise InputError(f"cannot load the dataset {name}: {error!r}") from error
-    _check_locations(name)
+    masks = ["panoptic_root"] * any("pan_seg_file_name" in record for record in records)
+    _check_locations(name, ["image_root", "sem_seg_root", *masks, *["json_file"] * instances])
     if not records:
         raise InputError(f"the dataset {name} has no images")
-    files = (record[key] for record in records for key in _FILE_KEYS if key in record)
+    files = (record[key] for record in records for key in FILE_KEYS if key in record)
     absent = [file for file in files if not Path(file).is_file()]
     if absent:
         raise InputError(f"the dataset {name} lacks {len(absent)} files, such as {absent[0]}")
+    if instances and "annotations" not in records[0] and MetadataCatalog.get(name).get("json_file"):
+        _add_instances(records, name)
     return records
 
 
-def _check_locations(name: str) -> None:
+def _check_locations(name: str, keys: list[str]) -> None:
     metadata = MetadataCatalog.get(name)
-    for key in ("panoptic_json", "json_file", "image_root", "panoptic_root", "sem_seg_root"):
+    for key in keys:
         if metadata.get(key) and not Path(metadata.get(key)).exists():
-            raise InputError(f"the dataset {name} needs {metadata.get(key)}. {_WHERE}")
+            hint = "" if metadata.get("origin") else f". {_WHERE}"
+            raise InputError(f"the dataset {name} needs {metadata.get(key)}{hint}")
+
+
+def _add_instances(records: list[Record], name: str) -> None:
+    """The two files may number the images differently, so a photo's name decides."""
+    path = Path(MetadataCatalog.get(name).json_file)
+    others = instance_records(path, Path(), dataset_classes(name))
+    stems = [Path(other["file_name"]).stem for other in others]
+    repeats = Counter(stems)
+    found = {
+        (stem, other["image_id"] if repeats[stem] > 1 else None): other
+        for stem, other in zip(stems, others, strict=True)
+    }
+    for record in records:
+        stem = Path(record["file_name"]).stem
+        other = found.get((stem, record["image_id"] if repeats[stem] > 1 else None))
+        if other is None:
+            raise InputError(f"{path} does not list {record['file_name']}")
+        size = {side: other[side] for side in ("height", "width") if side in other}
+        if any(record.get(side, value) != value for side, value in size.items()):
+            raise InputError(f"{path} and the panoptic file differ on the size of {stem}")
+        record.update(size, annotations=other["annotations"])
 
 
 def check_class_count(cfg: CfgNode, name: str) -> None:
-    metadata, predicted = MetadataCatalog.get(name), cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES
-    stuff = metadata.get("stuff_classes")
-    classes = len(stuff or metadata.thing_classes)
-    if "panoptic" in predicted_tasks(cfg) and not stuff and cfg.DATASETS.TRAIN:
-        # A panoptic model can be scored on instances alone.
-        predicted = len(
-            MetadataCatalog.get(cfg.DATASETS.TRAIN[0]).thing_dataset_id_to_contiguous_id
-        )
-    if predicted != classes:
-        raise InputError(
-            f"the model has {predicted} classes (MODEL.SEM_SEG_HEAD.NUM_CLASSES), "
-            f"but the dataset {name} has {classes}"
-        )
+    """Refuse a dataset whose classes can be matched to the model's neither by name nor by order."""
+    if has_fixed_classes(cfg) and not named_classes(with_known_classes(cfg)):
+        require_class_count(cfg, name)
+
+
+def require_masks(records: list[Record], name: str) -> None:
+    source = MetadataCatalog.get(name).get("json_file") or f"the dataset {name}"
+    for record in records:
+        for annotation in record.get("annotations", ()):
+            require_mask(annotation, Path(record["file_name"]).name, source)
+
+
+def check_files(records: list[Record], name: str, ignore: int, decoded: int | None = None) -> None:
+    """Hold the labels against the photos' headers, and the first `decoded` label images too.
+
+    Segments get the areas that they have in their label image.
+    """
+    notes, seen = Notes(f"the dataset {name}"), set()
+    for index, record in enumerate(records):
+        path, size = record["file_name"], photo_size(record["file_name"])
+        if size != (record.get("height", size[0]), record.get("width", size[1])):
+            size = read_record_photo(record).shape[:2]  # some formats keep a rotation at their end
+        if path in seen:
+            notes.add("photos listed again under another id", path)
+        seen.add(path)
+        if decoded is not None and index >= decoded:
+            continue
+        if "pan_seg_file_name" in record:
+            ids, areas = np.unique(read_record_segments(record, size), return_counts=True)
+            found = dict(zip(ids.tolist(), areas.tolist(), strict=True))
+            segments = record["segments_info"]
+            if lost := [segment["id"] for segment in segments if segment["id"] not in found]:
+                raise InputError(f"{record['pan_seg_file_name']} lacks its segment {lost[0]}")
+            record["segments_info"] = [{**one, "area": found.pop(one["id"])} for one in segments]
+            if found.keys() - {0}:
+                notes.add("label images with ids that no segment has", record["pan_seg_file_name"])
+        if "sem_seg_file_name" in record:
+            labels = read_semantic_labels(record, 0, ignore)
+            _require_size(labels, record["sem_seg_file_name"], size)
+    notes.warn()
+
+
+def read_record_segments(record: Record, size: tuple[int, ...]) -> NDArray[np.int32]:
+    """Return the segment ids (H, W) of a photo of that size."""
+    ids = read_segment_ids(record["pan_seg_file_name"])
+    _require_size(ids, record["pan_seg_file_name"], size)
+    return ids
+
+
+def _require_size(labels: NDArray[Any], path: str, size: tuple[int, ...]) -> None:
+    if labels.shape != size:
+        raise InputError(f"{path} is {labels.shape}, but its image is {size}")
 
 
 def build_test_loader(cfg: CfgNode, records: list[Record]) -> Any:
@@ -112,7 +186,10 @@ def read_semantic_labels(record: Record, classes: int, ignore: int) -> NDArray[n
     if stored.ndim != 2:
         raise InputError(f"{path} is a colour image, not a map of labels")
     known = record.get("label_classes") or {value: value for value in (*range(classes), ignore)}
+    if not 0 <= stored.min() <= stored.max() <= MAX_LABEL:
+        raise InputError(f"{path} has labels outside 0 to {MAX_LABEL}")
     values = np.flatnonzero(np.bincount(stored.flat)).tolist()
     if unknown := [value for value in values if value not in known]:
-        raise InputError(f"{path} has the label {unknown[0]}, beyond the {classes} classes")
+        count = len({*known.values()} - {ignore})
+        raise InputError(f"{path} has the label {unknown[0]}, beyond the {count} classes")
     return np.array([known.get(value, ignore) for value in range(values[-1] + 1)])[stored]

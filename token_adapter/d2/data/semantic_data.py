@@ -6,20 +6,20 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets.builtin_meta import ADE20K_SEM_SEG_CATEGORIES, CITYSCAPES_CATEGORIES
 
-from token_adapter.d2.data.coco_format import Record
+from token_adapter.d2.data.coco_format import register_anew
+from token_adapter.d2.data.coco_json import Record
 
 IGNORE = 255
 
-# In the order of the official checkpoint: background, the 20 VOC classes, and the rest.
+# As the usual converters number them: background, then in alphabetical order.
 PASCAL_CONTEXT_CLASSES = """
-    background aeroplane bicycle bird boat bottle bus car cat chair cow table dog horse motorbike
-    person pottedplant sheep sofa train tvmonitor bag bed bench book building cabinet ceiling cloth
-    computer cup door fence floor flower food grass ground keyboard light mountain mouse curtain
-    platform sign plate road rock shelves sidewalk sky snow bedclothes track tree truck wall water
-    window wood
+    background aeroplane bag bed bedclothes bench bicycle bird boat book bottle building bus
+    cabinet car cat ceiling chair cloth computer cow cup curtain dog door fence floor flower food
+    grass ground horse keyboard light motorbike mountain mouse person plate platform pottedplant
+    road rock sheep shelves sidewalk sign sky snow sofa table track train tree truck tvmonitor wall
+    water window wood
 """
 CITYSCAPES_RAW_IDS = range(34)
 
@@ -83,12 +83,7 @@ def _register(
     labels: Path,
     load: Callable[[], Iterable[Record]],
 ) -> None:
-    name = f"token_adapter_{name}_val"
-    if name in DatasetCatalog:
-        DatasetCatalog.remove(name)
-        MetadataCatalog.remove(name)
-    DatasetCatalog.register(name, lambda: list(load()))
-    MetadataCatalog.get(name).set(
+    register_anew(f"token_adapter_{name}_val", lambda: list(load())).set(
         stuff_classes=list(classes),
         image_root=str(images),
         sem_seg_root=str(labels),

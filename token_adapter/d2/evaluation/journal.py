@@ -6,6 +6,7 @@ import json
 import shutil
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,11 @@ class Journal(DatasetEvaluator):
         self.earlier: dict[int, list[Record]] = {}
         self._file = folder and folder / f"{uuid.uuid4().hex}.jsonl"
         for path in sorted(folder.glob("*.jsonl")) if folder else []:
-            # What follows the last line break is a line that was cut off.
-            for line in path.read_bytes().split(b"\n")[:-1]:
-                position, entries = json.loads(line)
-                self.earlier[position] = entries
+            with path.open("rb") as file:
+                for line in file:
+                    with suppress(ValueError):  # cut off, so that image is run again
+                        position, entries = json.loads(line)
+                        self.earlier[position] = entries
 
     def reset(self) -> None:
         for index, evaluator in enumerate(self.evaluators):

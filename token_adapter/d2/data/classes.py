@@ -1,0 +1,95 @@
+"""A model's classes, and a dataset's labels in the model's numbering."""
+
+from __future__ import annotations
+
+import logging
+from typing import NamedTuple
+
+from detectron2.config import CfgNode
+from detectron2.data import MetadataCatalog
+
+from token_adapter.d2.checkpoints.files import recorded_classes
+from token_adapter.d2.data.coco_json import Record
+from token_adapter.d2.data.foreign import name_classes
+from token_adapter.d2.data.matching import match_classes, renumbered, used_classes
+from token_adapter.errors import InputError
+from token_adapter.modeling.classes import (
+    Classes,
+    configured_classes,
+    dataset_classes,
+    has_fixed_classes,
+    named_classes,
+)
+from token_adapter.modeling.meta_arch import architecture
+
+logger = logging.getLogger(__name__)
+
+
+class Labelled(NamedTuple):
+    records: list[Record]  # a `category_id` is a place in `classes`
+    classes: Classes  # the model's, as the dataset has them; one that it lacks has the id None
+    ignore: int  # the value of unlabelled pixels
+
+
+def with_known_classes(cfg: CfgNode) -> CfgNode:
+    """Return the config with MODEL.CLASSES from its checkpoint, if training recorded them."""
+    if not cfg.MODEL.CLASSES and has_fixed_classes(cfg):
+        recorded = recorded_classes(cfg.MODEL.WEIGHTS)
+        if len(recorded) == cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES:
+            cfg = cfg.clone()
+            cfg.MODEL.CLASSES = recorded
+    for name in () if cfg.MODEL.CLASSES else (*cfg.DATASETS.TRAIN[:1], *cfg.DATASETS.TEST):
+        name_classes(name)
+    return cfg
+
+
+def model_classes(cfg: CfgNode) -> Classes:
+    """Return the id, name and `isthing` of each class that the model predicts."""
+    return configured_classes(_warned(with_known_classes(cfg)))
+
+
+def _warned(cfg: CfgNode) -> CfgNode:
+    for name in cfg.DATASETS.TRAIN[:1] if has_fixed_classes(cfg) and not cfg.MODEL.CLASSES else ():
+        if fault := MetadataCatalog.get(name).get("fault"):
+            logger.warning(
+                "%s. The model's classes are taken to be in the test set's order: "
+                "MODEL.CLASSES can name them",
+                fault,
+            )
+    return cfg
+
+
+def in_model_order(cfg: CfgNode, name: str, records: list[Record]) -> Labelled:
+    """Match the dataset's classes to the model's. `cfg` has been through `with_known_classes`."""
+    tasks, given = {*architecture(cfg).tasks(cfg)}, dataset_classes(name)
+    named, known = named_classes(_warned(cfg)), configured_classes(cfg)
+    if not tasks & {"panoptic", "semantic"} and all("annotations" in r for r in records):
+        of_pixels = {"segments_info", "pan_seg_file_name", "sem_seg_file_name"}
+        records = [{k: v for k, v in r.items() if k not in of_pixels} for r in records]
+    used = used_classes(records, len(given or known))
+    if not given:  # nothing names them, so the numbers are the model's
+        given = known
+        if max(used, default=0) >= len(known):
+            raise InputError(f"the model has {len(known)} classes, but {name} uses {max(used)}")
+    elif tasks == {"prompted"}:
+        known = known if known == [c for c in given if c["isthing"]] else given
+    elif not named:
+        require_class_count(cfg, name)
+        known = given
+    places = match_classes(given, known, used, f"the dataset {name}", "the model")
+
+    classes = [{**category, "id": None} for category in known]
+    for own, place in sorted(places.items(), key=lambda pair: pair[0] in used):
+        classes[place] = given[own]
+    ignore = max(255, len(known))
+    stored = MetadataCatalog.get(name).get("ignore_label", 255)
+    return Labelled(renumbered(records, places, stored, ignore), classes, ignore)
+
+
+def require_class_count(cfg: CfgNode, name: str) -> None:
+    predicted, listed = cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES, len(dataset_classes(name))
+    if listed and predicted != listed:
+        raise InputError(
+            f"the model has {predicted} classes (MODEL.SEM_SEG_HEAD.NUM_CLASSES), "
+            f"but the dataset {name} has {listed}"
+        )

@@ -1,0 +1,153 @@
+"""What COCO's instance and panoptic files share: images, categories, and the ids that link them."""
+
+from __future__ import annotations
+
+import json
+import logging
+import mmap
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from token_adapter.d2.data.shapes import flag, number
+from token_adapter.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+Record = dict[str, Any]
+
+_WHOLE = re.compile(r"-?(0|[1-9]\d{0,17})(\.0*)?")
+_CATEGORY_BYTES = 2**22
+
+
+class Notes:
+    """Counts what a reader left out or doubts, for one warning of each kind."""
+
+    def __init__(self, source: object) -> None:
+        self.source = source
+        self.places: dict[str, list[str]] = defaultdict(list)
+
+    def add(self, kind: str, place: str) -> None:
+        self.places[kind].append(place)
+
+    def warn(self) -> None:
+        for kind, places in self.places.items():
+            logger.warning("%s: %s: %d, first %s", self.source, kind, len(places), places[0])
+
+
+@contextmanager
+def naming(source: object, place: str) -> Iterator[None]:
+    """Turn a fault in one entry into a message that names it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{source}: {place} {error}") from error
+    except (TypeError, AttributeError, OverflowError) as error:
+        raise InputError(f"{source}: {place} has a value of the wrong kind: {error}") from error
+
+
+def needed(entry: Record, key: str) -> Any:
+    if entry.get(key) in (None, ""):
+        raise ValueError(f"has no {key!r}")
+    return entry[key]
+
+
+def read_id(entry: Record, key: str) -> int | str:
+    """`1`, `1.0` and `"1"` are one id. Other text stays text."""
+    value = needed(entry, key)
+    if isinstance(value, str):
+        whole = _WHOLE.fullmatch(value := value.strip())
+        return int(value.partition(".")[0]) if whole else value
+    if isinstance(value, bool | list | dict) or value % 1:
+        raise ValueError(f"needs a whole number or text as {key!r}: got {value!r:.40}")
+    return int(value)
+
+
+def id_order(value: int | str) -> tuple[bool, Any]:
+    return isinstance(value, str), value
+
+
+def read_coco_json(path: str | Path) -> Record:
+    """Return the file with checked images and categories. Its annotations are as it has them."""
+    contents = _parse(path)
+    contents["categories"] = _categories(contents, path)
+    images = _entries(contents, "images", path)
+    for index, image in enumerate(images, start=1):
+        with naming(path, f"entry {index} of its images"):
+            image["id"] = read_id(image, "id")
+            image["file_name"] = file_name(image)
+            for key in ("height", "width"):
+                if (value := image.pop(key, None)) not in (None, ""):
+                    image[key] = number(value, key)
+                    if image[key] < 1 or image[key] % 1:
+                        raise ValueError(f"needs a whole number above 0 as {key!r}: got {value!r}")
+    _refuse_repeats(
+        [image["id"] for image in images], f"{path} gives the same id to several images"
+    )
+    has_labels = contents.get("annotations") is not None
+    contents["annotations"] = _entries(contents, "annotations", path) if has_labels else []
+    return {"info": {}, **contents}
+
+
+def file_name(entry: Record) -> str:
+    return needed(entry, "file_name").replace("\\", "/")  # as a tool on Windows wrote it
+
+
+def read_categories(path: str | Path) -> list[Record]:
+    """Return a file's categories. Parsing all of COCO's training labels would take 2.5 GB."""
+    with (
+        suppress(OSError, ValueError),
+        Path(path).open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        start = data.find(key := b'"categories"')
+        if start >= 0 and data.find(key, start + 1) < 0:
+            text = data[start + len(key) : start + _CATEGORY_BYTES].decode(errors="surrogateescape")
+            listed, _ = json.JSONDecoder().raw_decode(text.lstrip(": \t\r\n"))
+            return _categories({"categories": listed}, path)
+    return _categories(_parse(path), path)
+
+
+def _parse(path: str | Path) -> Record:
+    try:
+        contents = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    return contents if isinstance(contents, dict) else {}
+
+
+def _entries(contents: Record, part: str, path: str | Path) -> list[Record]:
+    entries = contents.get(part)
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise InputError(f"{path} is not in COCO's format: it has no list of {part!r}")
+    return entries
+
+
+def _categories(contents: Record, path: str | Path) -> list[Record]:
+    categories = _entries(contents, "categories", path)
+    for index, category in enumerate(categories, start=1):
+        with naming(path, f"entry {index} of its categories"):
+            category.update(id=read_id(category, "id"), name=str(needed(category, "name")))
+            category["name"].encode()  # refuses what is not Unicode
+            category["isthing"] = flag(category.get("isthing"), "isthing", default=1)
+    if not categories:
+        raise InputError(f"{path} lists no categories")
+    _refuse_repeats(
+        [c["id"] for c in categories], f"{path} gives the same id to several categories"
+    )
+    return categories
+
+
+def _refuse_repeats(ids: list[Any], message: str) -> None:
+    seen = set()
+    for one in ids:
+        if one in seen:
+            raise InputError(f"{message}: {one!r}")
+        seen.add(one)
