@@ -10,29 +10,37 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from token_adapter.ops.kernels import deformable, window_attention
+from token_adapter.ops.kernels import deformable, layer_norm, window_attention
 
 
 def forms(dtype):
     for window, grouped in (([12, 12], False), ([12, 12], True), ([7, 7], True), ([8, 8], False)):
         pointers = {"qkv": dtype, "padding": dtype, "bias_table": "fp32"}
         pointers |= {"groups": "i64" if grouped else dtype, "output": "fp32" if grouped else dtype}
-        constants = window_attention.constants(24, 32, window, False, grouped)
+        constants = window_attention.constants(24, 32, window, False, grouped) | {
+            "PRODUCTS": "ieee"
+        }
         yield (
             window_attention.window_attention_kernel,
             pointers,
             constants,
             window_attention.OPTIONS,
         )
-    for many in (False, True):
-        pointers = {"values": dtype, "levels": "i64", "output": dtype}
-        pointers |= dict.fromkeys(("xs", "ys", "weights"), "fp32")
-        yield deformable.deformable_kernel, pointers, *deformable.constants(many, 8, 32, 20)
+    for many, reference in ((False, 0), (True, 2), (False, 4)):
+        pointers = {"values": dtype, "levels": "i64", "output": dtype, "ys": "fp32"}
+        pointers |= dict.fromkeys(("xs", "weights"), dtype if reference else "fp32")
+        constants, options = deformable.constants(many, 8, 32, 20, 4 if reference else 1)
+        constants |= {"REFERENCE": reference, "SPAN": 8}
+        yield deformable.deformable_kernel, pointers, constants, options
+    pointers = dict.fromkeys(("tokens", "weight", "bias"), "fp32")
+    pointers |= {"update": dtype, "output": dtype}
+    yield layer_norm.layer_norm_kernel, pointers, layer_norm.constants(192, True), {}
 
 
 for architecture, dtype in product((80, 90), ("fp32", "fp16", "bf16")):
     for kernel, pointers, constants, options in forms(dtype):
         types = {name: f"*{kind}" for name, kind in pointers.items()} | {"scale": "fp32"}
+        types["eps"] = "fp32"
         types |= dict.fromkeys(constants, "constexpr")
         signature = {name: types.get(name, "i32") for name in kernel.arg_names}
         # At run time Triton sees that torch's tensors are aligned, and vectorises for it.

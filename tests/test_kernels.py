@@ -10,10 +10,10 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import close, small_network, small_swin
+from helpers import close, shake, small_network, small_swin
 
 import token_adapter
-from token_adapter.ops import backend, deformable, self_check
+from token_adapter.ops import backend, deformable, norms, self_check
 from token_adapter.ops.levels import stack_levels
 from token_adapter.ops.window_attention import WindowAttention
 from token_adapter.ops.windows import Tiling
@@ -83,12 +83,50 @@ def test_deformable_attention_equals_pytorch(monkeypatch, queries, many, depth, 
     close(actual.float(), expected, self_check.TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("depth, points", [(32, 4), (12, 3)])
+def test_the_kernel_places_and_weighs_points_as_pytorch_does(depth, points, dtype):
+    form = dtype, DEVICE, 2, depth, 2, points, False
+    assert self_check.deviation(deformable.probe_kernel, *form) < self_check.TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [5, 192, 3072])
+def test_layer_norm_equals_pytorch_and_keeps_hooks(as_on_a_gpu, width, dtype):
+    norm = shake(torch.nn.LayerNorm(width, eps=0.1)).to(DEVICE)
+    tokens, update = 2 + torch.randn(2, 3, 2, width, device=DEVICE).transpose(1, 2)
+    fused = norms.layer_norm(tokens, norm, update.to(dtype), dtype)
+    assert fused.dtype == dtype and backend.implementations_used() == ["layer norm: Triton"]
+    close(fused.float(), norm(tokens + update.to(dtype)), self_check.TOLERANCES[dtype])
+    norm.register_forward_hook(lambda *call: -call[2])
+    close(norms.layer_norm(tokens, norm), norm(tokens))
+
+
+def test_group_norm_equals_pytorch(as_on_a_gpu):
+    norm = shake(torch.nn.GroupNorm(3, 12)).to(DEVICE)
+    grid = torch.randn(2, 5, 7, 12, device=DEVICE) + torch.arange(12, device=DEVICE)
+    close(norms.group_norm(grid, norm), norm(grid.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+
+
+def test_triton_gets_the_assembler_of_an_environment_that_is_not_activated(monkeypatch, tmp_path):
+    from token_adapter.ops import kernels
+
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/ptxas").touch()
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.setattr(kernels.triton, "__file__", str(tmp_path / "triton/__init__.py"))
+    with mock.patch.dict(os.environ, clear=True):
+        kernels._find_assembler()
+        assert os.environ["TRITON_PTXAS_PATH"] == str(tmp_path / "bin/ptxas")
+
+
 def test_a_network_runs_on_the_kernels_unless_told_not_to(as_on_a_gpu, monkeypatch):
     monkeypatch.setattr(self_check, "passes", lambda *_: True)  # tested below, and slow here
     network, images = small_network().to(DEVICE), torch.randn(1, 3, 32, 40, device=DEVICE)
     token_adapter.apply(network, "adaptive", stage=2, l_m=2, encoder_r=0.5)
     actual = network(images)
-    assert sum("Triton" in line for line in backend.implementations_used()) == 2
+    for operation in ("window attention", "deformable attention", "layer norm"):
+        assert f"{operation}: Triton" in backend.implementations_used()
     backend._ran.clear()
     token_adapter.set_ops("pytorch")
     close(actual, network(images), 2e-3)
@@ -131,33 +169,35 @@ def test_the_kernels_compile_for_ampere_and_hopper(tmp_path):
     script = Path(__file__).with_name("compile_kernels.py")
     printed = subprocess.check_output([sys.executable, script], env=environment, text=True)
     builds = [json.loads(line) for line in printed.splitlines()]
-    assert len(builds) == 2 * 3 * 6
+    assert len(builds) == 2 * 3 * 8
     for build in builds:
         assert build["binary_bytes"] > 0
         assert build["shared_bytes"] <= {80: 163, 90: 227}[build["architecture"]] * 1024, build
 
 
-def test_gpu_check_runs_through(as_on_a_gpu, monkeypatch, tmp_path, capsys):
+def test_gpu_check_reports_all_that_works_when_something_fails(as_on_a_gpu, monkeypatch, tmp_path):
     """On a model and levels small enough for the interpreter."""
     from token_adapter.cli import gpu_check
-    from token_adapter.measure import peers
+    from token_adapter.projects.maskdino import peers, variants
 
     tiny = {"embed_dim": 8, "depths": (1, 1, 2, 1), "num_heads": (1, 1, 1, 1), "window_size": 1}
     monkeypatch.setattr(peers, "SWIN_LARGE", tiny)
     monkeypatch.setattr(peers, "ENCODER_LEVELS", [(2, 3)])
+    monkeypatch.setattr(variants, "random_network", small_network().to)
+    settings = {"bad": variants.Variant(reduction={"l_m": 99}), "good": variants.Variant()}
+    monkeypatch.setattr(variants, "VARIANTS", settings)
     monkeypatch.setattr(gpu_check, "DECODER_QUERIES", 3)
-    monkeypatch.setattr(self_check, "passes", lambda *_: True)
-    checks = list(gpu_check._kernel_checks(DEVICE))
-    if DEVICE.type == "cpu":
-        monkeypatch.setattr(gpu_check, "_kernel_checks", lambda _: checks[7:8])
+    monkeypatch.setattr(self_check, "passes", lambda *_: False)
+    checks = [("broken", torch.float32, lambda: 1 / 0), list(gpu_check._kernel_checks(DEVICE))[7]]
+    monkeypatch.setattr(gpu_check, "_kernel_checks", lambda _: checks)
     path = tmp_path / "report.json"
     args = argparse.Namespace(size=32, precision="fp32", repeats=1, no_compile=True, json=path)
-    gpu_check.check_and_time(args, DEVICE)
+    args.network_size = 32, 64
+    with pytest.raises(token_adapter.InputError, match="a kernel fails"):
+        gpu_check.check_and_time(args, DEVICE)
     report = json.loads(path.read_text())
-    assert report["kernels"] and all(kernel["passed"] for kernel in report["kernels"])
+    assert [kernel["passed"] for kernel in report["kernels"]] == [False, True]
+    assert list(report["failures"]) == ["broken", "bad"]
+    assert list(report["MaskDINO at 32 x 64"]) == ["good"]
     assert report["Swin-L at 32 x 32"]["ours, adaptive, all of stage 3"]["median"] > 0
-    assert "grid_sample" in capsys.readouterr().out
-
-
-def test_the_deformable_kernel_passes_its_own_check(as_on_a_gpu):
-    assert deformable._kernel_passes(torch.float16, DEVICE, 2, 32, 2, 2, False)
+    assert "grid_sample" in report["Deformable attention, decoder"]

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from token_adapter.ops.backend import large_shape_cache, without_autocast
 from token_adapter.ops.levels import Levels
 from token_adapter.ops.linear import Dense, in_pieces, linear
+from token_adapter.ops.norms import layer_norm
 from token_adapter.projects.maskdino.boxes import enclose, inverse_sigmoid
 from token_adapter.projects.maskdino.layers import DeformableAttention, Mlp, sine_embedding
 from token_adapter.projects.maskdino.pixel_decoder import Encoded
@@ -50,12 +53,12 @@ class DecoderLayer(nn.Module):
     def forward(
         self, x: Tensor, position: Tensor, boxes: Tensor, encoded: Encoded, visible: Tensor | None
     ) -> Tensor:
-        x = self.norm2(x + self.dropout(self._attend_to_queries(x, position, visible)))
+        x = layer_norm(x, self.norm2, self.dropout(self._attend_to_queries(x, position, visible)))
         # The decoder's weights expect the levels in the reverse of the encoder's order.
         attend = self.cross_attn.bind(encoded.memory, encoded.levels[::-1], int(x.shape[1]))
-        x = self.norm1(x + self.dropout(attend(x + position, boxes)))
+        x = layer_norm(x, self.norm1, self.dropout(attend(x + position, boxes)))
         hidden = self.dropout(linear(x, self.linear1, "relu"))
-        return self.norm3(x + self.dropout(linear(hidden, self.linear2)))
+        return layer_norm(x, self.norm3, self.dropout(linear(hidden, self.linear2)))
 
     def _attend_to_queries(self, x: Tensor, position: Tensor, visible: Tensor | None) -> Tensor:
         weights = self.self_attn.in_proj_weight.chunk(3), self.self_attn.in_proj_bias.chunk(3)
@@ -78,6 +81,9 @@ class _Stack(nn.Module):
         self.layers = nn.ModuleList(layers)
         self.norm = norm
         self.ref_point_head = Mlp([2 * width, width, width])
+        for weight in self.ref_point_head.parameters():
+            if weight.dim() == 2:
+                nn.init.xavier_uniform_(weight)
         self.bbox_embed = nn.ModuleList([box_head] * len(layers))
 
 
@@ -131,12 +137,12 @@ class Decoder(nn.Module):
         anchors, usable = _anchors(encoded.levels, memory.device)
 
         def embed(tokens: Tensor, usable: Tensor) -> Tensor:
-            return self.enc_output_norm(linear(tokens * usable, self.enc_output))
+            return layer_norm(linear(tokens * usable, self.enc_output), self.enc_output_norm)
 
         def score(tokens: Tensor, usable: Tensor) -> Tensor:
             return linear(embed(tokens, usable), self.class_embed).amax(dim=2)
 
-        with torch.no_grad():
+        with _untracked():
             scores = in_pieces(score, memory, usable[None])
         index = scores.topk(min(self.queries, int(memory.shape[1])), dim=1).indices
         chosen = memory.gather(1, index[..., None].expand(-1, -1, memory.shape[2]))
@@ -151,7 +157,7 @@ class Decoder(nn.Module):
         if proposals is None:
             boxes = self.query_embed.weight.sigmoid().expand(batch, -1, -1)
         else:
-            with torch.no_grad():
+            with _untracked():
                 boxes = self._first_boxes(proposals, encoded.mask_features)
         if self.query_feat is not None:
             return self.query_feat.weight[: boxes.shape[1]].expand(batch, -1, -1), boxes
@@ -182,7 +188,8 @@ class Decoder(nn.Module):
                 anchor = boxes.detach()
             x, y, width, height = sine_embedding(anchor, int(content.shape[2]) // 2).unbind(dim=2)
             position = self.decoder.ref_point_head(torch.cat([y, x, width, height], dim=2))
-            content = layer(content, position, anchor, encoded, visible)
+            with without_autocast(content):  # as in the original
+                content = layer(content.float(), position.float(), anchor.float(), encoded, visible)
             yield content, boxes
 
     def predict(self, content: Tensor, boxes: Tensor) -> Prediction:
@@ -198,6 +205,22 @@ class Decoder(nn.Module):
         return Prediction(linear(content, self.class_embed), boxes, self.mask_embed(content))
 
 
+@contextmanager
+def _untracked() -> Iterator[None]:
+    """Run without gradients. Autocast would keep weights cast here, and train through them."""
+    if not torch.is_grad_enabled():
+        yield
+        return
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+
+
+@large_shape_cache
 def _anchors(levels: Levels, device: torch.device) -> tuple[Tensor, Tensor]:
     """Return each token's anchor logits (S, 4), and whether it is clear of the border (S, 1)."""
     boxes = torch.cat(

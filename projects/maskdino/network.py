@@ -11,6 +11,8 @@ from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 
 
 class Head(nn.Module):
+    is_one_graph = True  # it reads nothing back from the device
+
     def __init__(self, pixel_decoder: PixelDecoder, predictor: Decoder) -> None:
         super().__init__()
         self.pixel_decoder = pixel_decoder

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from token_adapter.ops.backend import without_autocast
 from token_adapter.ops.levels import Levels, stack_levels
 from token_adapter.ops.linear import convolve
+from token_adapter.ops.norms import group_norm
 from token_adapter.projects.maskdino.encoder import DeformableEncoder
 
 NORM_GROUPS = 32
@@ -25,6 +27,9 @@ class Encoded(NamedTuple):
 class _Projection(nn.Sequential):
     def __init__(self, source: int, target: int, kernel: int = 1, stride: int = 1) -> None:
         conv = nn.Conv2d(source, target, kernel, stride, padding=kernel // 2)
+        nn.init.xavier_uniform_(conv.weight)
+        assert conv.bias is not None
+        nn.init.zeros_(conv.bias)
         super().__init__(conv, nn.GroupNorm(NORM_GROUPS, target))
 
     def forward(self, grid: Tensor) -> Tensor:
@@ -40,9 +45,7 @@ class _FpnConv(nn.Conv2d):
 
 
 def _convolve_and_normalise(grid: Tensor, conv: nn.Conv2d, norm: nn.GroupNorm) -> Tensor:
-    # The module itself refuses a level of one value per group, which a tiny image can have.
-    maps = convolve(grid, conv).float().permute(0, 3, 1, 2)
-    return torch.group_norm(maps, NORM_GROUPS, norm.weight, norm.bias, norm.eps).permute(0, 2, 3, 1)
+    return group_norm(convolve(grid, conv), norm)
 
 
 class PixelDecoder(nn.Module):
@@ -75,8 +78,17 @@ class PixelDecoder(nn.Module):
         self.mask_features = nn.Conv2d(width, mask_width, 1)
         self.adapter_1 = _FpnConv(channels[self.lateral], width, 1)
         self.layer_1 = _FpnConv(width, width, 3)
+        for conv in (self.mask_features, self.adapter_1, self.layer_1):
+            nn.init.kaiming_uniform_(conv.weight, a=1)
+        assert self.mask_features.bias is not None
+        nn.init.zeros_(self.mask_features.bias)
 
     def forward(self, features: Mapping[str, Tensor]) -> Encoded:
+        """As in the original, autocast does not reach this part."""
+        with without_autocast(features[self.lateral]):
+            return self._encode(features)
+
+    def _encode(self, features: Mapping[str, Tensor]) -> Encoded:
         grids = {name: feature.permute(0, 2, 3, 1) for name, feature in features.items()}
         tokens, levels = self._project(grids)
         memory = self.transformer(tokens, levels, self._position_levels(levels))

@@ -90,6 +90,7 @@ class Postprocessor:
             covered += inside.sum(dim=(1, 2))
             owner[rows] = torch.where(inside.gather(0, winner[None])[0], winner, count)
         painted = owner.flatten().bincount(minlength=count + 1)[:count]
+        painted, won, covered = torch.stack([painted, won, covered]).cpu()  # MPS has no float64
         kept = (painted > 0) & (won.double() / covered >= self.overlap_threshold)
 
         segments: list[dict[str, Any]] = []

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from token_adapter.measure.timing import clock
 from token_adapter.ops.backend import REDUCTION_LABEL
 
 _PASS_LABEL = "token_adapter.pass"
@@ -21,19 +23,23 @@ class Profile(NamedTuple):
 
 
 def profile_pass(network: nn.Module, run: Callable[[], object]) -> Profile:
-    on_gpu = next(network.parameters()).is_cuda
+    device = next(network.parameters()).device
+    on_gpu = device.type == "cuda"
     if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-        held_before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats(device)
+        held_before = torch.cuda.memory_allocated(device)
 
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
     profiler = profile(activities=activities, profile_memory=not on_gpu, acc_events=True)
     with torch.no_grad(), profiler, record_function(_PASS_LABEL):
         run()
+        clock()  # the profiler sees only kernels that have finished
 
     if on_gpu:
-        working = torch.cuda.max_memory_allocated() - held_before
-        times = [(event.name, event.device_time_total) for event in profiler.events()]
+        working = torch.cuda.max_memory_allocated(device) - held_before
+        # A label is listed again on the device's timeline, there with the gaps between kernels.
+        on_host = [event for event in profiler.events() if event.device_type == DeviceType.CPU]
+        times = [(event.name, event.device_time_total) for event in on_host]
     else:
         assert profiler.profiler is not None and profiler.profiler.kineto_results is not None
         events: list[Any] = profiler.profiler.kineto_results.events()

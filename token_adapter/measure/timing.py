@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from tqdm import tqdm
+
+from token_adapter.compiling import building_seconds
 
 Key = TypeVar("Key")
 
@@ -26,19 +27,27 @@ class Latency(NamedTuple):
 
 
 def clock() -> float:
+    """Wait for each GPU in use, and read a clock that stands still while graphs are built."""
     if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()
+        for device in range(torch.cuda.device_count()):
+            if torch._C._cuda_hasPrimaryContext(device):  # waiting would start one
+                torch.cuda.synchronize(device)
+    elif torch.backends.mps.is_available():
+        torch.mps.synchronize()
+    return time.perf_counter() - building_seconds()
 
 
 def time_in_turns(
-    passes: Mapping[Key, Callable[[], object]], repeats: int, warm_up: int = 1
+    passes: Mapping[Key, Callable[[], object]],
+    repeats: int,
+    warm_up: int = 1,
+    progress: Callable[[list[Any]], Iterable[Any]] = iter,
 ) -> dict[Key, Latency]:
     """Time the functions in turns, so that drift in the machine's speed hits them alike."""
     seconds: dict[Key, list[float]] = {key: [] for key in passes}
     turns = [item for _ in range(warm_up + repeats) for item in passes.items()]
     with torch.no_grad():
-        for key, run in tqdm(turns, "timing", unit="pass", leave=False):
+        for key, run in progress(turns):
             start = clock()
             run()
             seconds[key].append(clock() - start)

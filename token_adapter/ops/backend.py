@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Any, ParamSpec, TypeVar
 
@@ -25,12 +26,18 @@ REDUCTION_LABEL = "token_adapter.reduction"
 
 _HAS_TRITON = find_spec("triton") is not None
 _chosen = {"user": "auto", "config": "auto"}
+_counting: list[bool] = []
 _ran: set[tuple[str, str]] = set()
 
 
 def is_recording() -> bool:
     """Whether a graph is being captured, for compilation, export or counting FLOPs."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def is_capturing() -> bool:
+    """Whether launches go into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def set_ops(choice: str) -> None:
@@ -56,17 +63,55 @@ def wants_triton(tensor: Tensor) -> bool:
     """Whether to try a kernel. It then still has to pass its check against PyTorch."""
     # Not `is_exporting()`: inside torch.compile that is true as well.
     is_plain_graph = is_recording() and not torch.compiler.is_dynamo_compiling()
-    usable = tensor.device.type == KERNEL_DEVICE and tensor.dtype != torch.float64 and _HAS_TRITON
+    usable = (
+        tensor.device.type == _kernel_device() and tensor.dtype != torch.float64 and _HAS_TRITON
+    )
     return usable and _may_tune() and not is_plain_graph
 
 
+def _kernel_device() -> str:
+    return "meta" if _counting else KERNEL_DEVICE
+
+
+@contextmanager
+def counting_for_gpu() -> Iterator[None]:
+    """Let tensors on the meta device take the paths of a GPU."""
+    if not (_HAS_TRITON or is_plain()):
+        raise InputError("counting the kernels' launches needs triton, or MODEL.OPS pytorch")
+    _counting.append(True)
+    try:
+        yield
+    finally:
+        _counting.pop()
+
+
+def needs_operator() -> bool:
+    """Whether to call a kernel as an operator, which is slower but can be traced and counted."""
+    return torch.compiler.is_dynamo_compiling() or bool(_counting)
+
+
 def _may_tune() -> bool:
-    return not ("pytorch" in _chosen.values() or torch.is_grad_enabled())
+    return not (is_plain() or torch.is_grad_enabled())
+
+
+def is_plain() -> bool:
+    """Whether the user or the config has asked for PyTorch's implementations alone."""
+    return "pytorch" in _chosen.values()
+
+
+@contextmanager
+def plain_ops() -> Iterator[None]:
+    """Use PyTorch's implementations alone for a while."""
+    before, _chosen["user"] = _chosen["user"], "pytorch"
+    try:
+        yield
+    finally:
+        _chosen["user"] = before
 
 
 def note(operation: str, implementation: str, level: int = logging.INFO) -> None:
     """Log which implementation ran, the first time that it does."""
-    if not is_recording() and (operation, implementation) not in _ran:
+    if not (is_recording() or _counting) and (operation, implementation) not in _ran:
         _ran.add((operation, implementation))
         logger.log(level, "%s: %s", operation, implementation)
 
@@ -85,6 +130,12 @@ def uses_onednn(weight: Tensor) -> bool:
         and weight.dtype != torch.float16
         and _x86_support().get(weight.dtype, False)
     )
+
+
+def fuses_relu(x: Tensor) -> bool:
+    """Whether cuBLAS applies a ReLU as it writes a product, which saves a pass over the result."""
+    is_special = is_recording() or torch.is_autocast_enabled("cuda")
+    return wants_triton(x) and x.dim() > 1 and x.numel() > 0 and not is_special
 
 
 def multiplies_in_float32(weight: Tensor) -> bool:
@@ -112,14 +163,25 @@ def _x86_support() -> dict[torch.dtype, bool]:
 def _cache_by_shape(
     entries: int, build: Callable[_Arguments, _Result]
 ) -> Callable[_Arguments, _Result]:
-    @functools.lru_cache(maxsize=entries)
-    def build_once(*args: Any, **kwargs: Any) -> _Result:
-        with torch.inference_mode(False):  # training may use the same entry later
-            return build(*args, **kwargs)
+    recent: OrderedDict[Hashable, _Result] = OrderedDict()
+    captured: dict[Hashable, _Result] = {}  # a CUDA graph reads these for as long as it lives
 
     @functools.wraps(build)
     def lookup(*args: Any, **kwargs: Any) -> _Result:
-        return build(*args, **kwargs) if is_recording() else build_once(*args, **kwargs)
+        if is_recording():
+            return build(*args, **kwargs)
+        key = args, *kwargs.items()
+        result = recent.pop(key, captured.get(key))
+        if is_capturing():
+            # What is built now has no values until the graph runs, so it is not for others.
+            return build(*args, **kwargs) if result is None else captured.setdefault(key, result)
+        if result is None:
+            with torch.inference_mode(False):  # training may use the same entry later
+                result = build(*args, **kwargs)
+        recent[key] = result
+        if len(recent) > entries:
+            recent.popitem(last=False)
+        return result
 
     return lookup
 
@@ -136,7 +198,8 @@ def large_shape_cache(build: Callable[_Arguments, _Result]) -> Callable[_Argumen
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     kind = tensor.device.type
-    return nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False)
+    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if is_on else nullcontext()
 
 
 def reduction_work() -> AbstractContextManager[Any]:

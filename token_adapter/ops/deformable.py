@@ -8,12 +8,14 @@ pixels of their level, with the first pixel's centre at 0.5. Sampling is bilinea
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from token_adapter.ops import backend, self_check
 from token_adapter.ops.backend import is_tuned_cpu
@@ -39,7 +41,36 @@ def make_sampler(
     form = heads, int(values.shape[3]), len(levels), points, queries >= MANY_QUERIES
     chosen = backend.wants_triton(values) and _kernel_passes(values.dtype, values.device, *form)
     backend.note("deformable attention", "Triton" if chosen else "PyTorch")
-    return partial(sample_with_kernel if chosen else sample_grids, values, levels)
+    if chosen:
+        return KernelSampler(values, levels)
+    if values.requires_grad and not backend.is_recording():
+        # The samples are 8 times the size of all that they come from, so backward takes them again.
+        return partial(checkpoint, sample_grids, values, levels, use_reentrant=False)
+    return partial(sample_grids, values, levels)
+
+
+@dataclass(eq=False)
+class KernelSampler:
+    values: Tensor  # (B, S, H, D)
+    levels: Levels
+
+    def __call__(self, x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+        return sample_with_kernel(self.values, self.levels, x, y, weights)
+
+    def from_offsets(self, offsets: Tensor, references: Tensor) -> Tensor:
+        """Place the points, weigh them and sample, with no coordinates ever written to memory.
+
+        `offsets` (B, Q, 3 H L P) are all x offsets, all y offsets and all logits. They count pixels
+        from relative centres (B, Q, 2), or 1 / (2 P) of relative boxes (B, Q, 4).
+        """
+        from token_adapter.ops.kernels import deformable as kernel
+
+        launch = kernel.offsets_operator if backend.needs_operator() else kernel.launch_offsets
+        heads = self.values.shape[2]
+        points = offsets.shape[2] // (3 * heads * len(self.levels))
+        table = point_levels(self.levels, heads, points, offsets.device)
+        many = offsets.shape[1] >= MANY_QUERIES
+        return launch(self.values, table, offsets, references, points, many)
 
 
 def sample_with_kernel(
@@ -47,7 +78,7 @@ def sample_with_kernel(
 ) -> Tensor:
     from token_adapter.ops.kernels import deformable as kernel
 
-    launch = kernel.operator if torch.compiler.is_dynamo_compiling() else kernel.launch
+    launch = kernel.operator if backend.needs_operator() else kernel.launch
     table = point_levels(levels, x.shape[2], x.shape[3] // len(levels), x.device)
     return launch(values, table, x, y, weights, x.shape[1] >= MANY_QUERIES)
 
@@ -114,15 +145,31 @@ def probe_kernel(
     points: int,
     many: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Run the kernel and PyTorch on small levels, with many points across their borders."""
+    """Run the kernel in each of its forms, and PyTorch, with many points across the borders."""
     random = self_check.random_source(device)
     levels = stack_levels([(2 + index, 7 - index % 3) for index in range(level_count)])
     tokens = sum(level.height * level.width for level in levels)
-    values = random(2, tokens, heads, depth).to(dtype)
-    x, y, weights = 2 + 2 * random(
-        3, 2, MANY_QUERIES + 3 if many else 11, heads, level_count * points
+    sampler = KernelSampler(random(2, tokens, heads, depth).to(dtype), levels)
+    queries = MANY_QUERIES + 3 if many else 11
+    offsets = (2 * random(2, queries, 3, heads, level_count * points)).to(dtype)
+    boxes = random(2, queries, 4).sigmoid()
+
+    heights, widths, _ = point_levels(levels, heads, points, device)
+    across, down, logits = offsets.float().unbind(dim=2)
+    x, y, width, height = boxes[..., None, None].unbind(dim=2)
+    around_centres = x * widths + across, y * heights + down
+    within_boxes = (
+        (x + across * width / (2 * points)) * widths,
+        (y + down * height / (2 * points)) * heights,
     )
-    return (
-        sample_with_kernel(values, levels, x, y, weights),
-        sample_grids(values, levels, x, y, weights),
+    weights = logits.softmax(dim=3)
+    first, second = (
+        sample_grids(sampler.values, levels, *where, weights)
+        for where in (around_centres, within_boxes)
     )
+    actual = [
+        sampler(*around_centres, weights),
+        sampler.from_offsets(offsets.flatten(2), boxes[..., :2]),
+        sampler.from_offsets(offsets.flatten(2), boxes),
+    ]
+    return torch.stack(actual), torch.stack([first, first, second])

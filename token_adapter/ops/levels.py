@@ -42,5 +42,7 @@ def stack_levels(sizes: Sequence[Sequence[int]]) -> Levels:
 @shape_cache
 def point_levels(levels: Levels, heads: int, points: int, device: torch.device) -> Tensor:
     """Return the height, width and start of each point's level, (3, H, L * P)."""
-    table = torch.tensor([list(level) for level in levels]).to(device, non_blocking=True).t()
+    # Filled on the device, since a CUDA graph cannot hold a copy from the host.
+    numbers = [torch.full((1,), number, device=device) for level in levels for number in level]
+    table = torch.cat(numbers).view(-1, 3).t()
     return table[:, None, :, None].expand(-1, heads, -1, points).flatten(2).contiguous()

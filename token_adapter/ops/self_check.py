@@ -26,6 +26,8 @@ def deviation(probe: Probe, *form: Hashable) -> float:
 
 
 def passes(name: str, probe: Probe, dtype: torch.dtype, *form: Hashable) -> bool:
+    if torch.device("meta") in form:  # nothing runs there
+        return True
     key = name, dtype, *form
     if key not in _verdicts:
         try:

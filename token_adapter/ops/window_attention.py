@@ -63,9 +63,10 @@ class WindowAttention:
     def with_kernel(self, qkv: Tensor, groups: Tensor | None) -> Tensor:
         from token_adapter.ops.kernels import window_attention as kernel
 
-        launch = kernel.operator if torch.compiler.is_dynamo_compiling() else kernel.launch
+        launch = kernel.operator if backend.needs_operator() else kernel.launch
         grid, window, shift = (list(pair) for pair in self.tiling[:3])
-        tensors = qkv, self.padding, self.bias_table, groups
+        by_head = self.bias_table.t().contiguous()  # as the kernel reads it
+        tensors = qkv, self.padding, by_head.t(), groups
         return launch(*tensors, grid, window, shift, self.tiling.rolls_first, self.scale)
 
     def _uses_kernel(self, qkv: Tensor, grouped: bool) -> bool:

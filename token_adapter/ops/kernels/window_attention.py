@@ -77,6 +77,7 @@ def window_attention_kernel(
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    PRODUCTS: tl.constexpr = "ieee",
 ) -> None:
     SLOTS: tl.constexpr = WINDOW_H * WINDOW_W
     CHANNELS: tl.constexpr = HEADS * DEPTH
@@ -114,7 +115,7 @@ def window_attention_kernel(
         is_slot = (keys < SLOTS)[None, :]
         entry = head * TABLE + TABLE // 2 + q_place[:, None] - k_place[None, :]
         bias = tl.load(bias_table + entry, mask=(queries < SLOTS)[:, None] & is_slot, other=0.0)
-        logits = tl.dot(q, tl.trans(k), input_precision="ieee") * scale + bias.to(tl.float32)
+        logits = tl.dot(q, tl.trans(k), input_precision=PRODUCTS) * scale + bias.to(tl.float32)
         logits += tl.where(q_region[:, None] == k_region[None, :], 0.0, -100.0)
         logits = tl.where(is_slot, logits, -1e30)
 
@@ -123,7 +124,7 @@ def window_attention_kernel(
         weights, decay = tl.exp(logits - new_peak[:, None]), tl.exp(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
         attended = attended * decay[:, None] + tl.dot(
-            weights.to(v.dtype), v, input_precision="ieee"
+            weights.to(v.dtype), v, input_precision=PRODUCTS
         )
         peak = new_peak
 

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-import timm
 import torch
 from torch import Tensor
 
+from token_adapter.compiling import replay
 from token_adapter.errors import InputError
+from token_adapter.measure.copies import sharing_copy
 from token_adapter.ops import deformable
 from token_adapter.ops.levels import point_levels, stack_levels
 from token_adapter.ops.linear import set_precision
 from token_adapter.patching import apply
 from token_adapter.projects.maskdino.swin import Swin
-from token_adapter.settings import METHODS
 
 Passes = dict[str, Callable[[], object]]
 
@@ -33,10 +32,16 @@ ENCODER_LEVELS = ((200, 304), (100, 152), (50, 76), (25, 38), (13, 19))  # of an
 ORIGINAL_OP = "MultiScaleDeformableAttention"
 
 
-def swin_passes(size: int, dtype: torch.dtype, device: torch.device, compiled: bool) -> Passes:
-    """Return one pass of each variant, with random weights. timm under autocast comes first."""
+def check_size(size: int) -> None:
     if size % (32 * SWIN_LARGE["window_size"]):
         raise InputError(f"--size must be a multiple of {32 * SWIN_LARGE['window_size']}")
+
+
+def swin_passes(size: int, dtype: torch.dtype, device: torch.device, compiled: bool) -> Passes:
+    """Return one pass of each variant, with random weights. timm under autocast comes first."""
+    import timm
+
+    check_size(size)
     images = torch.randn(1, 3, size, size, device=device)
     theirs = timm.models.SwinTransformer(size, **SWIN_LARGE).to(device).eval().forward_features
     ours = Swin(**SWIN_LARGE).to(device).eval()
@@ -53,14 +58,16 @@ def swin_passes(size: int, dtype: torch.dtype, device: torch.device, compiled: b
     if compiled:
         passes["timm, autocast, compiled"] = partial(under_autocast, torch.compile(theirs))
     variants = {"unreduced": ours}
-    for method in METHODS:
+    for method in ("paper", "lines", "adaptive"):
         variants[f"{method}, all of stage 3"] = apply(
-            copy.deepcopy(ours), method, l_m=SWIN_LARGE["depths"][2]
+            sharing_copy(ours), method, l_m=SWIN_LARGE["depths"][2]
         )
     for name, model in variants.items():
         passes[f"ours, {name}"] = partial(model, images)
         if device.type == "cuda":
-            passes[f"ours, {name}, CUDA graph"] = _captured(partial(model, images))
+            replayed = sharing_copy(model)
+            replay(replayed)
+            passes[f"ours, {name}, CUDA graph"] = partial(replayed, images)
     if compiled:
         passes["ours, unreduced, compiled"] = partial(torch.compile(ours, fullgraph=True), images)
     return passes
@@ -96,13 +103,3 @@ def deformable_passes(queries: int | None, dtype: torch.dtype, device: torch.dev
             128,
         )
     return passes
-
-
-@torch.no_grad()
-def _captured(run: Callable[[], object]) -> Callable[[], object]:
-    """Record `run` as a CUDA graph."""
-    run()  # kernels compile and check themselves outside the capture
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        run()
-    return graph.replay

@@ -1,0 +1,82 @@
+"""Norms over channels-last tokens, in as few passes over a GPU's memory as they allow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from token_adapter.ops import backend, self_check
+
+WIDEST = 8192  # a token must fit one program's registers
+
+
+def layer_norm(
+    tokens: Tensor,
+    norm: Callable[[Tensor], Tensor],
+    update: Tensor | None = None,
+    read_as: torch.dtype | None = None,
+) -> Tensor:
+    """Return `norm(tokens + update)`. It may come as `read_as`, if the caller casts it to that."""
+    if _may_fuse(tokens, norm, update):
+        assert isinstance(norm, nn.LayerNorm)
+        dtype = read_as if read_as in self_check.TOLERANCES else tokens.dtype
+        form = dtype, tokens.device, tokens.shape[-1], None if update is None else update.dtype
+        chosen = self_check.passes("layer norm", probe_kernel, *form)
+        backend.note("layer norm", "Triton" if chosen else "PyTorch")
+        if chosen:
+            from token_adapter.ops.kernels import layer_norm as kernel
+
+            launch = kernel.operator if backend.needs_operator() else kernel.launch
+            return launch(tokens, update, norm.weight, norm.bias, norm.eps, dtype)
+    return norm(tokens if update is None else tokens + update)
+
+
+def _may_fuse(tokens: Tensor, norm: object, update: Tensor | None) -> bool:
+    # A compiler fuses these steps by itself, and with their neighbours too.
+    if not backend.wants_triton(tokens) or backend.is_recording() or type(norm) is not nn.LayerNorm:
+        return False
+    is_changed = norm._forward_hooks or norm._forward_pre_hooks or "forward" in vars(norm)
+    return (
+        not is_changed
+        and norm.bias is not None
+        and norm.normalized_shape == tokens.shape[-1:]
+        and tokens.dtype == torch.float32
+        and tokens.shape[-1] <= WIDEST
+        and (update is None or (update.shape == tokens.shape and update.dtype != torch.float64))
+    )
+
+
+def probe_kernel(
+    dtype: torch.dtype, device: torch.device, width: int, update_dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor]:
+    """Run the kernel and PyTorch on a few tokens whose mean is far from zero."""
+    from token_adapter.ops.kernels import layer_norm as kernel
+
+    random = self_check.random_source(device)
+    tokens, weight, bias = 3 + random(2, 5, width), random(width), random(width)
+    update = None if update_dtype is None else random(2, 5, width).to(update_dtype)
+    total = tokens if update is None else tokens + update
+    return (
+        kernel.launch(tokens, update, weight, bias, 1e-5, dtype),
+        F.layer_norm(total, (width,), weight, bias, 1e-5),
+    )
+
+
+def group_norm(grid: Tensor, norm: nn.GroupNorm) -> Tensor:
+    """Map (B, H, W, C) to the same shape in float32."""
+    if not backend.wants_triton(grid):
+        # The module itself refuses a level of one value per group, which a tiny image can have.
+        maps = grid.float().permute(0, 3, 1, 2)
+        maps = torch.group_norm(maps, norm.num_groups, norm.weight, norm.bias, norm.eps)
+        return maps.permute(0, 2, 3, 1)
+    # On CUDA, PyTorch's own transposes the grid and then gives each group just one block.
+    groups = grid.float().unflatten(3, (norm.num_groups, -1))
+    variance, mean = torch.var_mean(groups, dim=(1, 2), correction=0, keepdim=True)  # by channel
+    between, mean = torch.var_mean(mean, dim=4, correction=0, keepdim=True)
+    variance = variance.mean(dim=4, keepdim=True) + between
+    scale = norm.weight.view(norm.num_groups, -1) * (variance + norm.eps).rsqrt()
+    shift = norm.bias.view(norm.num_groups, -1) - mean * scale
+    return torch.addcmul(shift, groups, scale).flatten(3)
