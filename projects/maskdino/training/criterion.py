@@ -50,7 +50,8 @@ class Criterion(nn.Module):
     ) -> dict[str, Tensor]:
         """Return weighted losses under the official names, such as `loss_dice_dn_3`."""
         recipe, noisy = self.recipe, None
-        if recipe.denoising != "no":
+        longest = max(len(target.classes) for target in targets)
+        if recipe.denoising != "no" and 0 < longest <= recipe.denoising_queries:
             noisy = make_noisy_queries(
                 targets, decoder.label_enc, recipe.denoising_queries, recipe.denoising_noise
             )
@@ -63,13 +64,9 @@ class Criterion(nn.Module):
             for suffix, prediction in layers.items():
                 ordinary = _queries(prediction, slice(first, None))
                 losses[suffix] = batch.losses(ordinary, batch.match(ordinary))
-                if noisy is not None:
-                    losses[f"_dn{suffix}"] = batch.losses(
-                        _queries(prediction, slice(first)),
-                        noisy.pairs,
-                        noisy.groups,
-                        with_masks=recipe.denoising == "seg",
-                    )
+                if recipe.denoising != "no" and (proposed is not None or suffix != "_0"):
+                    denoised = _queries(prediction, slice(first))
+                    losses[f"_dn{suffix}"] = self._denoising_losses(batch, denoised, noisy, decoder)
             if proposed is not None:
                 proposed = _queries(proposed, slice(None))
                 losses["_interm"] = batch.losses(proposed, batch.match(proposed))
@@ -78,6 +75,16 @@ class Criterion(nn.Module):
             for suffix, terms in losses.items()
             for term, value in terms.items()
         }
+
+    def _denoising_losses(
+        self, batch: Batch, prediction: Prediction, noisy: NoisyQueries | None, decoder: Decoder
+    ) -> dict[str, Tensor]:
+        with_masks = self.recipe.denoising == "seg"
+        if noisy is not None:
+            return batch.losses(prediction, noisy.pairs, noisy.groups, with_masks)
+        # Other processes may denoise in this step, and all must agree on losses and gradients.
+        terms = ["ce", "bbox", "giou"] + ["mask", "dice"] * with_masks
+        return dict.fromkeys(terms, 0 * decoder.label_enc.weight.sum())
 
     def _predict(
         self, decoder: Decoder, encoded: Encoded, noisy: NoisyQueries | None

@@ -32,7 +32,7 @@ def matching_cost(
     total = probability.sum(dim=1, keepdim=True) + labels.sum(dim=1)
     return (
         weights.ce * (positive - negative)
-        + box_cost * target.has_box
+        + box_cost  # of stuff too, as in the original, even where its boxes are not trained
         + weights.mask * entropy
         + weights.dice * dice_loss(probability @ labels.t(), total)
     )
