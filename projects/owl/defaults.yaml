@@ -1,6 +1,5 @@
 # OWL-ViT's keys. docs/models.md describes them.
 MODEL:
-  CLASSES: []
   OWL:
     PROMPT: a photo of a {}
     PATCH_SIZE: 32

@@ -33,6 +33,7 @@ class TokenAdapterOwl(MetaArch):
 
     input_maker = OwlInputs
     borrows_blocks = loads_own_weights = open_vocabulary = True
+    pretrained_keys = ("MODEL.WEIGHTS",)
     usual_threshold = USUAL_THRESHOLD
 
     def __init__(self, cfg: CfgNode) -> None:

@@ -29,6 +29,9 @@ class SamInputs(PatchInputs):
     def finder(self) -> Finder:
         return Finder(self.cfg, self.cfg.MODEL.SAM.FINDER, "MODEL.SAM.FINDER")
 
+    def load_helpers(self) -> None:
+        _ = self.finder
+
     def __call__(self, photo: NDArray[np.uint8]) -> dict[str, Any]:
         """`candidates` holds all that was found, for a caller with a threshold of its own."""
         found = self.finder(photo)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -36,6 +35,7 @@ class TokenAdapterSam(MetaArch):
 
     input_maker = SamInputs
     borrows_blocks = loads_own_weights = open_vocabulary = True
+    pretrained_keys = ("MODEL.WEIGHTS", "MODEL.SAM.FINDER")
     usual_threshold = USUAL_THRESHOLD
 
     def __init__(self, cfg: CfgNode) -> None:
@@ -76,38 +76,29 @@ class TokenAdapterSam(MetaArch):
 
     @torch.no_grad()
     def forward(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Instances]]:
-        results = []
-        for item in batched_inputs:
-            prompts = self._prompts(item)
-            results.append({"instances": self._instances(item, prompts, self._embed(item))})
-        return results
+        return [
+            {"instances": self._instances(item, self._decode(item, self._prompts(item)))}
+            for item in batched_inputs
+        ]
 
     @torch.no_grad()
     def find(self, item: dict[str, Any], threshold: float) -> Found:
         prompts = item.get("candidates", self._prompts(item)).to(self.device)
         if prompts.has("scores"):
             prompts = prompts[prompts.scores >= threshold]
-        return Found(self._a_few_at_a_time(item, prompts))
+        if not len(prompts):
+            return Found([])
+        decoded, (height, width) = self._decode(item, prompts), self.output_size(item)
+        step = max(1, MASK_PIXELS_AT_ONCE // (height * width))
+        starts = range(0, len(decoded), step)
+        return Found(self._instances(item, decoded[start : start + step]) for start in starts)
 
     @torch.no_grad()
     def importance(self, item: dict[str, Any]) -> Tensor:
-        logits, _ = self._decode(item, self._prompts(item), self._embed(item))
-        return region_importance(logits > 0, reach=2)
-
-    @torch.no_grad()
-    def _a_few_at_a_time(self, item: dict[str, Any], prompts: Instances) -> Iterator[Instances]:
-        if not len(prompts):
-            return
-        (height, width), embedding = self.output_size(item), self._embed(item)
-        step = max(1, MASK_PIXELS_AT_ONCE // (height * width))
-        for start in range(0, len(prompts), step):
-            yield self._instances(item, prompts[start : start + step], embedding)
+        return region_importance(self._decode(item, self._prompts(item)).logits > 0, reach=2)
 
     def _side(self, item: dict[str, Any]) -> int:
         return -(-max(item["image"].shape[1:]) // self.backbone.patch) * self.backbone.patch
-
-    def _embed(self, item: dict[str, Any]) -> Tensor:
-        return self.backbone(self.preprocess([item]).tensor)
 
     def _prompts(self, item: dict[str, Any]) -> Instances:
         if "prompts" in item:
@@ -115,17 +106,20 @@ class TokenAdapterSam(MetaArch):
         whole = Boxes(torch.tensor([[0, 0, 1, 1]]))
         return Instances((1, 1), gt_boxes=whole, gt_classes=torch.tensor([0])).to(self.device)
 
-    def _decode(
-        self, item: dict[str, Any], prompts: Instances, embedding: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        if not len(prompts):
+    def _decode(self, item: dict[str, Any], prompts: Instances) -> Instances:
+        """Return the prompts, with `scores` and with `logits` over the square."""
+        embedding = self.backbone(self.preprocess([item]).tensor)
+        if len(prompts):
+            boxes = _corners(prompts, item["image"].shape[1:]) / self._side(item)
+            logits, qualities = self.sem_seg_head(embedding, boxes)
+        else:
             size = [4 * side for side in embedding.shape[2:]]
-            return embedding.new_empty(0, *size), embedding.new_empty(0)
-        boxes = _corners(prompts, item["image"].shape[1:]) / self._side(item)
-        return self.sem_seg_head(embedding, boxes)
+            logits, qualities = embedding.new_empty(0, *size), embedding.new_empty(0)
+        fields = {"scores": qualities, **prompts.get_fields(), "logits": logits}
+        return Instances(prompts.image_size, **fields)
 
-    def _instances(self, item: dict[str, Any], prompts: Instances, embedding: Tensor) -> Instances:
-        (logits, qualities), size = self._decode(item, prompts, embedding), self.output_size(item)
+    def _instances(self, item: dict[str, Any], prompts: Instances) -> Instances:
+        logits, size = prompts.logits, self.output_size(item)
         down, across = (
             _to_output(logits.shape[1], self._side(item), item["image"].shape[i + 1], size[i])
             for i in (0, 1)
@@ -138,7 +132,7 @@ class TokenAdapterSam(MetaArch):
             size,
             pred_masks=masks,
             pred_boxes=Boxes(_corners(prompts, size)),
-            scores=prompts.scores if prompts.has("scores") else qualities,
+            scores=prompts.scores,
             pred_classes=prompts.gt_classes,
         )
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+LONGEST_STRIP = 16  # windows; enlarging a thinner strip in proportion would exhaust the memory
+
 
 def sliding_logits(
     logits_of: Callable[[Tensor], Tensor], image: Tensor, window: int, stride: int, batch: int
@@ -20,6 +22,7 @@ def sliding_logits(
     height, width = image.shape[1:]
     if min(height, width) < window:
         long = int(max(height, width) / min(height, width) * window)
+        long = min(long, max(height, width, LONGEST_STRIP * window))
         height, width = (window, long) if height < width else (long, window)
         image = F.interpolate(image[None], (height, width), mode="bilinear")[0]
     rows, columns = (

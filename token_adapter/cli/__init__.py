@@ -12,12 +12,13 @@ from token_adapter.cli.user_modules import add_import_argument, import_user_modu
 
 COMMANDS = {
     "demo": "evaluate the sample model, unreduced and reduced",
-    "predict": "write overlays and COCO-format JSON for photos",
+    "predict": "write overlays and COCO-format JSON for photos and videos",
     "visualize": "draw which tokens are merged in a photo",
     "benchmark": "time a config, unreduced beside reduced; needs no data or weights",
     "compare": "measure the speed and the damage of several settings",
     "tune": "find the least damaging setting for a speed-up, and write it as a config",
     "reproduce": "run the published settings, and print measured beside published",
+    "save-model": "write a model folder: weights, class names, setting and calibration",
     "export": "write the reduced backbone or the whole network to ONNX",
     "gpu-check": "check the GPU kernels, and time them beside timm and grid_sample",
     "save-head": "keep a trained head without its frozen backbone",

@@ -27,7 +27,7 @@ def add_config_arguments(
         default=default,
         required=default is None,
         metavar="YAML",
-        help="a config file, or the name of a packaged one"
+        help="a config file, the name of a packaged one, or a model folder"
         + (f" (default: {default})" if default else ""),
     )
     parser.set_defaults(takes_photos=photos)

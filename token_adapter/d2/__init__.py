@@ -15,7 +15,9 @@ from detectron2.utils.file_io import PathManager
 from token_adapter.d2.config.loading import PACKAGE, add_token_adapter_config, load_config
 from token_adapter.d2.data.sample_data import register_sample
 from token_adapter.d2.data.semantic_data import register_semantic_datasets
+from token_adapter.d2.model_folder import save_model_folder
 from token_adapter.d2.models import load_model
+from token_adapter.d2.predictor import Predictor
 from token_adapter.modeling.hook import attach
 
 # A project's `meta_arch.py` fills Detectron2's registries.
@@ -25,4 +27,11 @@ register_semantic_datasets()
 register_sample()
 PathManager.set_logging(False)  # iopath's telemetry fails with a traceback
 
-__all__ = ["add_token_adapter_config", "attach", "load_config", "load_model"]
+__all__ = [
+    "Predictor",
+    "add_token_adapter_config",
+    "attach",
+    "load_config",
+    "load_model",
+    "save_model_folder",
+]

@@ -10,12 +10,12 @@ from detectron2.structures import Instances
 from numpy.typing import NDArray
 from pycocotools import mask as rle
 
+from token_adapter.d2.data.classes import model_classes
 from token_adapter.d2.data.coco_format import Record
-from token_adapter.modeling.classes import configured_classes
 from token_adapter.modeling.meta_arch import Found
 from token_adapter.pictures.overlay import Overlay
 
-categories_of = configured_classes
+categories_of = model_classes
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,15 @@ def annotate(found: Found, overlay: Overlay, categories: list[Record]) -> Annota
 def _instances(instances: Instances, overlay: Overlay, categories: list[Record]) -> list[Record]:
     instances.pred_boxes.clip(instances.image_size)
     entries = instances_to_coco_json(instances, None)
-    for entry, mask in zip(entries, instances.pred_masks.numpy(), strict=True):
-        category = categories[entry["category_id"]]
-        overlay.add(mask, entry["category_id"], f"{category['name']} {entry['score']:.2f}", True)
-        entry.update(category_id=category["id"], area=int(mask.sum()), iscrowd=0)
+    for index, (entry, box) in enumerate(zip(entries, instances.pred_boxes, strict=True)):
+        place = entry["category_id"]
+        overlay.add_box(box.tolist(), place, f"{categories[place]['name']} {entry['score']:.2f}")
+        area = entry["bbox"][2] * entry["bbox"][3]
+        if instances.has("pred_masks"):
+            mask = instances.pred_masks[index].numpy()
+            overlay.add(mask, place, "", is_thing=True)
+            area = int(np.count_nonzero(mask))
+        entry.update(category_id=categories[place]["id"], area=area, iscrowd=0)
     return entries
 
 

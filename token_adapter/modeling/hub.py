@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 
 from token_adapter.errors import InputError
 from token_adapter.ops.linear import linear
+
+_FILES = ["*.json", "*.txt", "model*.safetensors"]
 
 
 def load_pretrained(class_name: str, source: str, key: str = "MODEL.WEIGHTS") -> Any:
@@ -36,6 +39,18 @@ def load_tokenizer(source: str, key: str = "MODEL.WEIGHTS") -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what an absent vocabulary gives
         raise InputError(f"{key}: {source} has no tokenizer; save it there with save_pretrained")
     return tokenizer
+
+
+def copy_pretrained(source: str, folder: Path, key: str = "MODEL.WEIGHTS") -> None:
+    """Copy a model's settings, vocabulary and weights into a new folder."""
+    with _loading(source, key) as (_, place):
+        if not Path(place).is_dir():
+            place = import_module("huggingface_hub").snapshot_download(place, allow_patterns=_FILES)
+    weights = [] if any(Path(place).glob("*.safetensors")) else ["pytorch_model*.bin"]
+    folder.mkdir()
+    for pattern in _FILES + weights:
+        for path in Path(place).glob(pattern):
+            shutil.copyfile(path, folder / path.name)
 
 
 @contextmanager

@@ -29,6 +29,9 @@ class InputMaker:
         """`photo` is RGB, (H, W, 3)."""
         return self.at_test_scale(self.usual(photo))
 
+    def load_helpers(self) -> None:
+        """Load now what the first call would, such as a model that finds the prompts."""
+
     def usual(self, photo: NDArray[np.uint8]) -> dict[str, Any]:
         """Return the input at the size of the model's protocol."""
         return {"image": self.resized(photo), "height": photo.shape[0], "width": photo.shape[1]}

@@ -43,6 +43,7 @@ class MetaArch(nn.Module, ABC):
     input_maker: type[InputMaker] = InputMaker
     borrows_blocks = False  # its backbone is another library's, whose blocks all get the tuned ops
     loads_own_weights = False  # MODEL.WEIGHTS is a hub model or a folder, which building it loads
+    pretrained_keys: tuple[str, ...] = ()  # all the keys that name such models
     open_vocabulary = False  # it takes any classes, by their names
     usual_threshold = 0.5  # the lowest score of an instance that is worth showing
 

@@ -1,0 +1,100 @@
+"""Writing a model folder: all that a model needs to run, and nothing of its training."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import tempfile
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import yaml
+from detectron2.config import CfgNode, get_cfg
+from torch import nn
+
+from token_adapter.d2.checkpoints.files import locate
+from token_adapter.d2.config.folder import CONFIG, FORMAT, MANIFEST, read_manifest
+from token_adapter.d2.config.loading import add_token_adapter_config
+from token_adapter.d2.config.overrides import flatten
+from token_adapter.d2.data.classes import model_classes
+from token_adapter.errors import InputError
+from token_adapter.files import file_digest, write_json, write_text
+from token_adapter.modeling.hub import copy_pretrained
+from token_adapter.modeling.meta_arch import architecture
+
+WEIGHTS, CALIBRATION = "weights.safetensors", "calibration.safetensors"
+# Keys that belong to one machine or one run.
+_LEFT_OUT = ("DATASETS.", "OUTPUT_DIR", "MODEL.DEVICE", "MODEL.BACKBONE.WEIGHTS", "TEST.MAX_IMAGES")
+_LEFT_OUT += ("TEST.EXPECTED_RESULTS",)
+
+
+def save_model_folder(model: nn.Module, cfg: CfgNode, folder: str | Path) -> None:
+    """Save the weights of `model`, with the classes, setting and calibration that `cfg` names.
+
+    An earlier model folder at that place stays whole until the new one is.
+    """
+    folder = Path(folder).resolve()
+    check_model_folder(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+        new = Path(scratch, "new")
+        new.mkdir()
+        _fill(new, model, cfg)
+        if folder.exists():
+            folder.rename(Path(scratch, "old"))
+        new.rename(folder)
+
+
+def check_model_folder(folder: str | Path) -> None:
+    """Refuse a place that holds anything but a model folder as we wrote it."""
+    folder = Path(folder)
+    if folder.is_file() or folder.resolve() == Path.cwd():
+        raise InputError(f"a model folder cannot take the place of {folder}: name a new folder")
+    known = read_manifest(folder)["files"] if (folder / MANIFEST).exists() else {}
+    for name, path in _files(folder).items():
+        if name != MANIFEST and (name not in known or known[name] != file_digest(path)):
+            raise InputError(
+                f"{path} is not as this program wrote it, so its folder is not replaced: "
+                "move it, or choose another output"
+            )
+
+
+def _fill(folder: Path, model: nn.Module, cfg: CfgNode) -> None:
+    parts = {}
+    for key in architecture(cfg).pretrained_keys:
+        parts[key] = key.rpartition(".")[2].lower()
+        copy_pretrained(reduce(getattr, key.split("."), cfg), folder / parts[key], key)
+    if "MODEL.WEIGHTS" not in parts:
+        parts["MODEL.WEIGHTS"] = WEIGHTS
+        # The format holds a tensor once, and loading needs only one of its names.
+        distinct = {id(v): (k, v) for k, v in model.state_dict(keep_vars=True).items()}
+        weights = {key: tensor.detach().cpu().contiguous() for key, tensor in distinct.values()}
+        safetensors.torch.save_file(weights, folder / WEIGHTS)
+    if cfg.MODEL.CALIBRATION:
+        parts["MODEL.CALIBRATION"] = CALIBRATION
+        shutil.copyfile(locate(cfg.MODEL.CALIBRATION, "MODEL.CALIBRATION"), folder / CALIBRATION)
+    settings = _settings(cfg, (*_LEFT_OUT, *parts))
+    write_text(folder / CONFIG, yaml.safe_dump(settings, default_flow_style=None))
+    for path in _files(folder).values():  # safetensors makes its files private
+        shutil.copymode(folder / CONFIG, path)
+    files = {name: file_digest(path) for name, path in _files(folder).items()}
+    write_json(folder / MANIFEST, {"format": FORMAT, "parts": parts, "files": files})
+
+
+def _settings(cfg: CfgNode, left_out: tuple[str, ...]) -> dict[str, Any]:
+    """Return the values that are not defaults: Detectron2's versions differ in the other keys."""
+    plain = get_cfg()
+    add_token_adapter_config(plain)
+    defaults, nested = dict(flatten(plain)), dict[str, Any]()
+    for key, value in [*flatten(cfg), ("MODEL.CLASSES", model_classes(cfg))]:
+        if key in defaults and value != defaults[key] and not key.startswith(left_out):
+            *parents, leaf = key.split(".")
+            reduce(lambda node, name: node.setdefault(name, {}), parents, nested)[leaf] = value
+    return json.loads(json.dumps(nested))  # plain lists and dicts
+
+
+def _files(folder: Path) -> dict[str, Path]:
+    paths = (path for path in sorted(folder.rglob("*")) if not path.is_dir())
+    return {path.relative_to(folder).as_posix(): path for path in paths}
