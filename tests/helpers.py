@@ -4,10 +4,13 @@ import json
 
 import torch
 
+import token_adapter
 from token_adapter.projects.maskdino.decoder import Decoder
 from token_adapter.projects.maskdino.network import Head, Network
 from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 from token_adapter.projects.maskdino.swin import Swin
+
+METHODS = ("paper", "lines", "adaptive")
 
 TINY_YAML = """
 _BASE_: {base}
@@ -62,13 +65,18 @@ def shake(module, spread=0.2):
     """Move every parameter off its initial value, so that no zero or one hides a fault."""
     with torch.no_grad():
         for parameter in module.parameters():
-            scale = spread if parameter.dim() == 1 else parameter[0].numel() ** -0.5
+            scale = spread if parameter.dim() <= 1 else parameter[0].numel() ** -0.5
             parameter.add_(scale * torch.randn_like(parameter))
     return module.eval()
 
 
 def small_swin(window=4, **options):
     return shake(Swin(8, (2, 2, 4, 2), (1, 2, 2, 4), window, **options))
+
+
+def reduce(model, method, run, **settings):
+    """Like `apply`, for any method. `run` makes a pass to calibrate on."""
+    return token_adapter.apply(model, method, **settings)
 
 
 def close(actual, expected, tolerance=1e-4):

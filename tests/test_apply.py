@@ -9,7 +9,7 @@ from torch import nn
 
 import token_adapter
 from token_adapter import InputError, UnsupportedModelError
-from token_adapter.hosts import swin
+from token_adapter.hosts import forwards
 from token_adapter.settings import METHODS
 
 EVERY_STAGE = {
@@ -43,9 +43,9 @@ def test_ratio_zero_through_the_reduced_path_is_the_unreduced_model(images, meth
     model = small_swin()
     expected = model(images)
     token_adapter.apply(model, method, r=(0, 0), **EVERY_STAGE)
-    with mock.patch.object(swin, "run_span", wraps=swin.run_span) as run_span:
+    with mock.patch.object(forwards, "shrink", wraps=forwards.shrink) as shrink:
         close(model(images), expected)
-    assert run_span.call_count == 4
+    assert shrink.call_count == 4
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -118,3 +118,12 @@ def test_bad_settings_are_named_and_change_nothing(images, settings, cause):
 def test_a_model_without_transformer_blocks_is_refused():
     with pytest.raises(UnsupportedModelError, match="Conv2d cannot be reduced"):
         token_adapter.apply(nn.Conv2d(3, 3, 1), l_m=1)
+
+
+@pytest.mark.parametrize("given", [{"method": "paper"}, {"method": "adaptive"}, {"r": (0.3, 0.3)}])
+def test_a_method_or_a_ratio_without_blocks_warns(given, recwarn):
+    token_adapter.apply(small_swin())
+    token_adapter.apply(small_swin(), l_m=1, **given)
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match="nothing is reduced"):
+        token_adapter.apply(small_swin(), **given)

@@ -7,21 +7,29 @@ import pytest
 import timm
 import torch
 import transformers
-from helpers import close, shake
+from helpers import METHODS, close, reduce, shake
 from timm.models import swin_transformer_v2
 from torch import nn
 from torchvision.models import swin_transformer as torchvision_swin
 
 import token_adapter
 from token_adapter import UnsupportedModelError
-from token_adapter.hosts import swin, vit
+from token_adapter.hosts import forwards
 from token_adapter.hosts.modules import Mlp, WindowAttentionWeights
-from token_adapter.settings import METHODS
+from token_adapter.patching import apply_spans
 
 DEPTHS, HEADS = [2, 2, 2, 2], [1, 2, 2, 4]
 SWIN = transformers.SwinConfig(embed_dim=8, depths=DEPTHS, num_heads=HEADS, window_size=4)
 VIT = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 8}
 TIMM_VIT = {"embed_dim": 16, "depth": 3, "num_heads": 2, "dynamic_img_size": True}
+
+SMALL_SWIN = {
+    "img_size": (160, 224),
+    "embed_dim": 8,
+    "depths": DEPTHS,
+    "num_heads": HEADS,
+    "window_size": 4,
+}
 
 
 def timm_swin(size=(160, 224), **options):
@@ -63,6 +71,11 @@ SWINS = {
         lambda model, x: model.forward_features(x),
         (148, 204),
     ),
+    "timm, features_only": (
+        lambda: timm.create_model("swin_tiny_patch4_window7_224", features_only=True, **SMALL_SWIN),
+        lambda model, x: torch.cat([level.flatten() for level in model(x)]),
+        (160, 224),
+    ),
     "torchvision": (vision_swin, lambda model, x: model.features(x), (75, 203)),
     "SwinModel": (
         lambda: transformers.SwinModel(SWIN),
@@ -86,6 +99,37 @@ def last_state(model, images):
     return model(images, interpolate_pos_encoding=True).last_hidden_state
 
 
+def plain_state(model, images):
+    return model(images).last_hidden_state
+
+
+def tower_state(model, images):
+    return last_state(model.vision_model, images)
+
+
+def with_text(family, name):
+    text = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    ids = {"vocab_size": 9, "bos_token_id": 0, "eos_token_id": 1}
+    config = getattr(transformers, f"{family}Config")(
+        text_config=text | ids | {"intermediate_size": 32},
+        vision_config=VIT | {"image_size": 32, "intermediate_size": 32},
+    )
+    return lambda: getattr(transformers, name)(config)
+
+
+def sam():
+    vision = {"image_size": 112, "window_size": 4, "global_attn_indexes": [1], "mlp_dim": 32}
+    decoder = {"num_hidden_layers": 1, "mlp_dim": 8}
+    return transformers.SamModel(
+        transformers.SamConfig(vision_config=VIT | vision, mask_decoder_config=decoder)
+    )
+
+
+VITDET = {
+    "window_size": 5,
+    "window_block_indices": [0, 2],
+    "use_relative_position_embeddings": True,
+}
 VITS = {
     "timm ViT": (lambda: timm.create_model("vit_tiny_patch16_224", **TIMM_VIT), None),
     "timm DeiT": (lambda: timm.create_model("deit_tiny_distilled_patch16_224", **TIMM_VIT), None),
@@ -94,6 +138,17 @@ VITS = {
     "DeiTModel": (hub_vit("DeiT", intermediate_size=32), last_state),
     "Dinov2Model": (hub_vit("Dinov2", use_swiglu_ffn=True), last_state),
     "Dinov2WithRegistersModel": (hub_vit("Dinov2WithRegisters"), last_state),
+    "DINOv3": (hub_vit("DINOv3ViT", intermediate_size=32, num_register_tokens=2), plain_state),
+    "CLIP": (with_text("CLIP", "CLIPModel"), tower_state),
+    "SigLIP": (with_text("Siglip", "SiglipModel"), tower_state),
+    "OWL-ViT": (with_text("OwlViT", "OwlViTModel"), tower_state),
+    "OWLv2": (with_text("Owlv2", "Owlv2Model"), tower_state),
+    "SAM": (sam, lambda model, images: model.get_image_embeddings(images[..., :112])),
+    "ViTDet": (hub_vit("VitDet", **VITDET), plain_state),
+    "ViTDet, absolute positions": (
+        hub_vit("VitDet", window_size=4, window_block_indices=[2]),
+        plain_state,
+    ),
 }
 
 
@@ -103,15 +158,15 @@ def no_gradients():
         yield
 
 
-def check_host(model, run, images, module, spans, method, **settings):
+def check_host(model, run, images, spans, method, **settings):
     """The model sits inside a larger one. At r = 0 it equals its host, and otherwise it differs."""
     outer, expected = nn.ModuleDict({"stem": nn.Identity(), "part": model}), run(model, images)
     keys = list(outer.state_dict())
-    token_adapter.apply(outer, method, r=0, **settings)
-    with mock.patch.object(module, "run_span", wraps=module.run_span) as run_span:
+    reduce(outer, method, lambda: run(model, images), r=0, **settings)
+    with mock.patch.object(forwards, "shrink", wraps=forwards.shrink) as shrink:
         close(run(model, images), expected, 5e-4)
-    assert run_span.call_count == spans and list(outer.state_dict()) == keys
-    token_adapter.apply(outer, method, r=0.4, **settings)
+    assert shrink.call_count == spans and list(outer.state_dict()) == keys
+    reduce(outer, method, lambda: run(model, images), r=0.4, **settings)
     assert 1e-3 < (run(model, images) - expected).norm() / expected.norm() < 1.5
     token_adapter.remove(outer)
     close(run(model, images), expected, 0)
@@ -122,9 +177,7 @@ def check_host(model, run, images, module, spans, method, **settings):
 def test_swin_equals_its_host(name, method):
     build, run, size = SWINS[name]
     spans = [{"stage": stage} for stage in (1, 2, 4)]
-    check_host(
-        shake(build()), run, torch.randn(2, 3, *size), swin, 4, method, l_m=2, more_spans=spans
-    )
+    check_host(shake(build()), run, torch.randn(2, 3, *size), 4, method, l_m=2, more_spans=spans)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -136,7 +189,7 @@ def test_a_checkouts_swin_equals_its_own_forward(method):
         return tokens
 
     blocks = shake(nn.ModuleList([CheckoutBlock(0), CheckoutBlock(2)]))
-    check_host(blocks, run, torch.randn(1, 35, 8), swin, 1, method, stage=1, l_m=2)
+    check_host(blocks, run, torch.randn(1, 35, 8), 1, method, stage=1, l_m=2)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -144,7 +197,33 @@ def test_a_checkouts_swin_equals_its_own_forward(method):
 def test_vit_equals_its_host(name, method):
     build, run = VITS[name]
     run = run or (lambda model, images: model.forward_features(images))
-    check_host(shake(build()), run, torch.randn(2, 3, 112, 224), vit, 1, method, l_b=1, l_m=2)
+    check_host(shake(build()), run, torch.randn(2, 3, 112, 224), 1, method, l_b=1, l_m=2)
+
+
+@pytest.mark.parametrize("ops", ["auto", "pytorch"])
+@pytest.mark.parametrize("name", VITS)
+def test_every_block_on_our_operations_equals_its_host(name, ops, caplog):
+    build, run = VITS[name]
+    run = run or (lambda model, images: model.forward_features(images))
+    model, images = shake(build()), torch.randn(2, 3, 112, 224)
+    expected = run(model, images)
+    apply_spans(model, [], every_block=True)
+    token_adapter.set_ops(ops)
+    try:
+        close(run(model, images), expected, 5e-4)
+        close(run(token_adapter.apply(model, "lines", l_b=2, l_m=1, r=0), images), expected, 5e-4)
+    finally:
+        token_adapter.set_ops("auto")
+    assert sum("forward" in vars(module) for module in model.modules()) >= 3
+    assert "its library's own code" not in caplog.text
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_detectron2s_vitdet_equals_its_host(method):
+    vit = pytest.importorskip("detectron2.modeling.backbone.vit", reason="needs its main branch")
+    windows = {"window_size": 5, "window_block_indexes": [0, 2], "use_rel_pos": True}
+    model = shake(vit.ViT(112, 8, embed_dim=16, depth=3, num_heads=2, **windows))
+    check_host(model, lambda m, x: m(x)["last_feat"], torch.randn(2, 3, 112, 160), 1, method, l_m=3)
 
 
 def with_wrapped_projection():

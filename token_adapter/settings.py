@@ -8,8 +8,9 @@ from numbers import Integral, Real
 from typing import Any
 
 from token_adapter.errors import InputError
+from token_adapter.reduction import table
 
-METHODS = ("paper", "lines", "adaptive")
+RESTORINGS = ("fitted", "plain")
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,21 @@ class Span:
     r: tuple[float, float] = (0.3, 0.3)  # share of the rows and of the columns removed
     rp: tuple[float, float] = (0.9, 1.0)  # share of the kept lines that are representative
     eject_threshold: float = 1.0
+    restore: str = "fitted"  # how a group's change gets back to its tokens
+    selections: int = 1  # how often a method that selects tokens does so, ever fewer
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "method", str(self.method).lower())
         object.__setattr__(self, "r", _pair("r", self.r))
         object.__setattr__(self, "rp", _pair("rp", self.rp))
-        if self.method not in METHODS:
-            raise InputError(f"METHOD must be one of {', '.join(METHODS)}, got {self.method!r}")
+        object.__setattr__(self, "restore", str(self.restore).lower())
+        for name, choices in (("method", table.METHODS), ("restore", RESTORINGS)):
+            if (given := getattr(self, name)) not in choices:
+                raise InputError(
+                    f"{name.upper()} must be one of {', '.join(choices)}, got {given!r}"
+                )
+        if not _is_a(Integral, self.selections) or self.selections < 1:
+            raise InputError(f"SELECTIONS must be a whole number above 0, got {self.selections!r}")
         if not _is_a(Integral, self.stage) or not 1 <= self.stage <= 4:
             raise InputError(f"STAGE must be 1, 2, 3 or 4, got {self.stage!r}")
         for name, count in (("L_B", self.l_b), ("L_M", self.l_m)):
@@ -46,6 +55,8 @@ class Span:
         return (
             f"{self.method}, stage {self.stage}, L_b {self.l_b}, L_m {self.l_m}, "
             f"r {self.r[0]:g} x {self.r[1]:g}"
+            + ", plain" * (self.restore == "plain")
+            + f", {self.selections} selections" * (self.selections > 1)
         )
 
     def updated(self, changes: Mapping[str, Any]) -> Span:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from token_adapter.hosts.modules import PatchEmbedding, VitBlock
-from token_adapter.hosts.vit import Reduced, run_reduced
+from token_adapter.hosts.spans import Reduced
 from token_adapter.ops.windows import Size
 from token_adapter.patching import span_starting_at
 
@@ -48,7 +48,7 @@ class Vit(nn.Module):
         for block in self.blocks:
             span = span_starting_at(block) if keep_reduced else None
             if span is not None and span.blocks[-1] is self.blocks[-1]:
-                reduced = run_reduced(*span.read(tokens, size), span.span)
+                reduced = span.whole_span(tokens, size).unrestored()
                 return reduced._replace(tokens=self.norm(reduced.tokens))
             tokens = block(tokens, size)
         return self.norm(tokens)

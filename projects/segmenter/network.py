@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from token_adapter.hosts.vit import Reduced
+from token_adapter.hosts.spans import Reduced
 from token_adapter.projects.segmenter.encoder import Vit
 
 

@@ -12,6 +12,7 @@ from token_adapter.cli.arguments import add_config_arguments, load_command_confi
 from token_adapter.d2 import attach
 from token_adapter.d2.models import load_model_or_backbone
 from token_adapter.d2.predictions import annotate, categories_of
+from token_adapter.d2.study.settings import changed, last_blocks, stack_depth
 from token_adapter.errors import InputError
 from token_adapter.inspection import token_map
 from token_adapter.modeling.hook import without_reduction
@@ -19,7 +20,6 @@ from token_adapter.photos import read_photo
 from token_adapter.pictures.overlay import Overlay
 from token_adapter.pictures.sheet import check_picture_name, contact_sheet, save_picture
 from token_adapter.pictures.tokens import token_panels
-from token_adapter.study.settings import changed, last_blocks, stack_depth
 
 PAPER_RATIOS = [(0.3, 0.3), (0.5, 0.5), (0, 0.6), (0.6, 0)]
 PANEL_SIDE = 560

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from torch import nn
 
-from token_adapter.errors import UnsupportedModelError
+from token_adapter.errors import InputError, UnsupportedModelError
+from token_adapter.hosts.host import Host
 from token_adapter.hosts.libraries import host_of
-from token_adapter.hosts.libraries.host import Host
 
 
 class Backbone(NamedTuple):
     host: Host
     stages: list[list[nn.Module]]  # a plain ViT has one
     patch_embedding: nn.Conv2d | None  # the last convolution before the blocks
+
+    def stack(self, stage: int) -> list[nn.Module]:
+        """Return the blocks that a span of `stage` counts in."""
+        if self.host.layout.place(stage) >= len(self.stages):
+            raise InputError(f"STAGE is {stage}, but the backbone has {len(self.stages)} stages")
+        return self.stages[self.host.layout.place(stage)]
 
 
 def find_backbone(model: nn.Module) -> Backbone:
@@ -39,8 +46,8 @@ def find_backbone(model: nn.Module) -> Backbone:
     host = hosts[0]
     assert host is not None
     # One Swin's stages differ in nothing but their number.
-    families = {tuple(part for part in path.split(".") if not part.isdigit()) for path in paths}
-    if len({*hosts}) > 1 or len(families) > 1 or len(stages) > (4 if host.is_swin else 1):
+    families = {re.sub(r"\b\d+\b|(?<=layers_)\d+", "", path) for path in paths}
+    if len({*hosts}) > 1 or len(families) > 1 or len(stages) > host.layout.most_stages:
         raise UnsupportedModelError(
             f"{name} holds more than one backbone ({paths[0]} and {paths[-1]}): pass one of them"
         )

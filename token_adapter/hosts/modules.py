@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from token_adapter.hosts import swin, vit
-from token_adapter.hosts.block import FeedForward
+from token_adapter.hosts.hooks import is_hooked, renew_weights
+from token_adapter.hosts.host import feed_forward
 from token_adapter.ops.linear import Dense, in_pieces, linear
 from token_adapter.ops.windows import Size, relative_position_index
 
@@ -59,6 +61,18 @@ class WindowAttentionWeights(AttentionWeights):
         self.register_buffer("relative_position_index", index.clone())
 
 
+def _parts(block: SwinBlock | VitBlock) -> dict[str, Any]:
+    renew_weights(block.attn)
+    return {
+        "norm1": block.norm1,
+        "qkv": block.attn.qkv,
+        "projection": block.attn.proj,
+        "norm2": block.norm2,
+        "mlp": feed_forward(block.mlp),
+        "whole": is_hooked(block.norm1, block.norm2, block.mlp),
+    }
+
+
 class SwinBlock(nn.Module):
     """A block whose window never shrinks, even on a grid that is smaller."""
 
@@ -83,11 +97,7 @@ class SwinBlock(nn.Module):
 
     def view(self) -> swin.SwinView:
         return swin.SwinView(
-            norm1=self.norm1,
-            qkv=self.attn.qkv,
-            projection=self.attn.proj,
-            norm2=self.norm2,
-            mlp=FeedForward(self.mlp.fc1, self.mlp.fc2),
+            **_parts(self),
             bias_table=self.attn.relative_position_bias_table,
             window=(self.window, self.window),
             shift=(self.shift, self.shift),
@@ -111,11 +121,7 @@ class VitBlock(nn.Module):
 
     def view(self) -> vit.VitView:
         return vit.VitView(
-            norm1=self.norm1,
-            qkv=self.attn.qkv,
-            projection=self.attn.proj,
-            norm2=self.norm2,
-            mlp=FeedForward(self.mlp.fc1, self.mlp.fc2),
+            **_parts(self),
             heads=self.heads,
         )
 

@@ -1,80 +1,74 @@
-"""The one implementation of a plain ViT's block, and of a reduced span of them.
+"""The one implementation of a plain ViT's block.
 
 Tokens are (B, P + h * w, C): P prefix tokens, which are never reduced, and then the grid.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from token_adapter.hosts.block import BlockView
-from token_adapter.ops.backend import reduction_work
-from token_adapter.ops.global_attention import global_attention
-from token_adapter.ops.linear import in_pieces
+from token_adapter.hosts.view import View, with_rows
+from token_adapter.ops.global_attention import attend, by_head
+from token_adapter.ops.rows import take_rows
 from token_adapter.ops.windows import Size
-from token_adapter.reduction.methods import group_tokens
-from token_adapter.reduction.paper import eject, inject
-from token_adapter.settings import Span
+from token_adapter.reduction.groups import Groups
 
 
 @dataclass(frozen=True, kw_only=True)
-class VitView(BlockView):
+class VitView(View):
     heads: int
+    rotary: Tensor | None = None  # (1, N, 2 D): the cosines and sines that turn queries and keys
 
+    def on_grid(
+        self, tokens: Tensor, size: Size, window: Size | None = None, cells: Tensor | None = None
+    ) -> Tensor:
+        return self.among(tokens, self._turns(cells))
 
-class Reduced(NamedTuple):
-    """What the reduced blocks made of a grid, with the ways back to its N positions."""
+    def on_groups(self, tokens: Tensor, size: Size, groups: Groups) -> Tensor:
+        prefixed = int(tokens.shape[1]) - int(groups.sizes.shape[1])
+        log_sizes, turns = F.pad(groups.sizes[..., 0].log(), (prefixed, 0)), None
+        if self.rotary is not None:
+            turns = groups.mean(self.rotary.expand(tokens.shape[0], -1, -1))
+        return self.among(tokens, turns, log_sizes)
 
-    prefix: Tensor  # (B, P, C)
-    tokens: Tensor  # (B, M, C)
-    log_sizes: Tensor | None  # (B, M), for methods that weigh groups by their size
-    restore: Callable[[Tensor], Tensor]  # from the blocks' output (B, M, C) to (B, N, C)
-    spread: Callable[[Tensor], Tensor]  # from any values (B, M, D) to (B, N, D)
+    def on_chosen(self, tokens: Tensor, size: Size, cells: Tensor, table: Tensor) -> Tensor:
+        qkv, prefixed = self.before_attention(tokens), int(tokens.shape[1]) - int(cells.shape[1])
+        q, own = qkv.split([int(table.shape[2]) // 2, int(table.shape[2])], dim=2)
+        table = with_rows(table, cells, own[:, prefixed:]).to(q.dtype)
+        k, v = by_head(torch.cat([own[:, :prefixed], table], dim=1), 2, self.heads)
+        q = _turned(by_head(q, 1, self.heads)[0], self._turns(cells))
+        return self.finish(tokens, attend(q, _turned(k, self.rotary), v, None, self.scale))
+
+    def among(
+        self, tokens: Tensor, turns: Tensor | None, log_sizes: Tensor | None = None
+    ) -> Tensor:
+        """Run the block on `tokens` that attend to each other alone."""
+        q, k, v = by_head(self.before_attention(tokens), 3, self.heads)
+        attended = attend(_turned(q, turns), _turned(k, turns), v, log_sizes, self.scale)
+        return self.finish(tokens, attended)
+
+    def _turns(self, cells: Tensor | None) -> Tensor | None:
+        if self.rotary is None or cells is None:
+            return self.rotary
+        return take_rows(self.rotary.expand(cells.shape[0], -1, -1), cells)
 
 
 def run_block(tokens: Tensor, block: VitView, log_sizes: Tensor | None = None) -> Tensor:
     """Map (B, T, C) to the same shape. A token of size n is attended to like n equal tokens."""
-    attended = global_attention(block.before_attention(tokens), block.heads, log_sizes, block.scale)
-    if block.drop_path:  # one draw must cover the whole image
-        return block.after_attention(tokens, attended)
-    return in_pieces(block.after_attention, tokens, attended)
+    return block.among(tokens, block.rotary, log_sizes)
 
 
-def run_span(tokens: Tensor, size: Size, blocks: Sequence[VitView], span: Span) -> Tensor:
-    """Shrink the grid of `size`, run `blocks` on what remains, and restore it."""
-    reduced = run_reduced(tokens, size, blocks, span)
-    return torch.cat([reduced.prefix, reduced.restore(reduced.tokens)], dim=1)
-
-
-def run_reduced(tokens: Tensor, size: Size, blocks: Sequence[VitView], span: Span) -> Reduced:
-    prefixed = int(tokens.shape[1]) - size[0] * size[1]
-    reduced = _reduce(tokens[:, :prefixed], tokens[:, prefixed:], size, span)
-    tokens, log_sizes = torch.cat([reduced.prefix, reduced.tokens], dim=1), reduced.log_sizes
-    if log_sizes is not None:
-        log_sizes = F.pad(log_sizes, (prefixed, 0))
-    for block in blocks:
-        tokens = run_block(tokens, block, log_sizes)
-    return reduced._replace(prefix=tokens[:, :prefixed], tokens=tokens[:, prefixed:])
-
-
-def _reduce(prefix: Tensor, grid: Tensor, size: Size, span: Span) -> Reduced:
-    if span.method != "paper":
-        grouped = group_tokens(grid, size, span)
-        log_sizes = grouped.groups.sizes[..., 0].log()
-        return Reduced(prefix, grouped.means, log_sizes, grouped.restore, grouped.groups.spread)
-
-    with reduction_work():
-        injection = inject(grid.unflatten(1, size), span.r, span.rp)
-
-    def restore(outputs: Tensor) -> Tensor:
-        with reduction_work():
-            kept = outputs.unflatten(1, injection.tokens.shape[1:3])
-            return eject(kept, injection, span.eject_threshold).flatten(1, 2)
-
-    return Reduced(prefix, injection.tokens.flatten(1, 2), None, restore, restore)
+def _turned(vectors: Tensor, turns: Tensor | None) -> Tensor:
+    """Rotate the last M of (B, heads, T, D) by `turns` (B, M, 2 D). Each half pairs the other."""
+    if turns is None:
+        return vectors
+    prefixed = int(vectors.shape[2]) - int(turns.shape[1])
+    cos, sin = turns[:, None].to(vectors.dtype).chunk(2, dim=3)
+    grid = vectors[:, :, prefixed:]
+    first, second = grid.chunk(2, dim=3)
+    grid = grid * cos + torch.cat([-second, first], dim=3) * sin
+    return torch.cat([vectors[:, :, :prefixed], grid], dim=2)

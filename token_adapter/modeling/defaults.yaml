@@ -4,6 +4,7 @@ MODEL:
   CALIBRATION: ""
   OPS: auto
   COMPILE: false
+  CUDA_GRAPHS: false
   BACKBONE:
     WEIGHTS: ""
   TOKEN_ADAPTER:
@@ -16,6 +17,8 @@ MODEL:
     RP_H: 0.9
     RP_W: 1.0
     EJECT_THRESHOLD: 1.0
+    RESTORE: fitted
+    SELECTIONS: 1
     MORE_SPANS: []
     ENCODER_R: 0.0
 INPUT:

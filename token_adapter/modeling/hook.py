@@ -19,7 +19,11 @@ def spans_from_config(cfg: CfgNode) -> list[Span]:
 
 def attach(model: Model, cfg: CfgNode) -> Model:
     """Reduce `model` in place as `MODEL.TOKEN_ADAPTER` says, replacing any earlier setting."""
-    return apply_spans(model, spans_from_config(cfg), cfg.MODEL.TOKEN_ADAPTER.ENCODER_R)
+    encoder_r, every_block = (
+        cfg.MODEL.TOKEN_ADAPTER.ENCODER_R,
+        getattr(model, "borrows_blocks", False),
+    )
+    return apply_spans(model, spans_from_config(cfg), encoder_r, None, every_block)
 
 
 def describe_reduction(cfg: CfgNode) -> str:

@@ -16,19 +16,28 @@ from torch.nn import functional as F
 from token_adapter.ops.backend import large_shape_cache, shape_cache
 from token_adapter.ops.rows import take_rows
 from token_adapter.reduction.groups import Groups
+from token_adapter.reduction.merged import Merged, merge
 from token_adapter.reduction.neighbours import (
     Size,
     at_neighbours,
     local_cosines,
     neighbour_index,
+    normalise,
     offsets,
 )
+from token_adapter.reduction.shrunk import Site
 
 RADIUS = 3
 CHEAP_PER_MERGE = 1.5  # groups that may merge in a round, per merge that is still to be made
 LEFT_PER_ROUND = 0.87  # about the share of the groups that a round leaves, on photos
 TIE_BREAK = 1e-4
 _NEVER = 1e9  # a cost beyond any real one
+
+
+def shrink_adaptive(tokens: Tensor, site: Site) -> Merged:
+    normalised = normalise(tokens)
+    groups = group_adaptive(normalised.detach(), site.size, site.kept)
+    return merge(tokens, site, groups, normalised)
 
 
 def group_adaptive(normalised: Tensor, size: Size, count: int) -> Groups:
@@ -83,7 +92,7 @@ class _Merger:
         cost, _, partner = self._cheapest(costs[..., : costs.shape[2] // 2])
         alive = self.sizes > 0
         rank = alive.long().cumsum(dim=1)
-        by_rank = torch.zeros_like(rank).scatter(1, rank * alive % rank.shape[1], self.parents)
+        by_rank = torch.zeros_like(rank).scatter(1, rank * alive % int(rank.shape[1]), self.parents)
         partner = torch.where(cost < _NEVER, partner, by_rank.gather(1, (rank - 1).clamp(min=0)))
         joins = self._cheapest_cells(cost, alive & (rank > 1), count)
         self.parents = torch.where(joins, partner, self.parents)
@@ -108,9 +117,9 @@ class _Merger:
     def _cheapest_cells(self, cost: Tensor, eligible: Tensor, count: Tensor) -> Tensor:
         """Mark up to `count` (B, 1) cheapest eligible cells. Ties go to the earlier cell."""
         steps = torch.where(eligible, (cost.clamp(0, 2**10) * 2**20).long(), 2**31)
-        keys = steps * self.cells.shape[0] + self.cells
+        keys = steps * int(self.cells.shape[0]) + self.cells
         limits = F.pad(keys.sort(dim=1).values, (0, 1), value=2**62)
-        return eligible & (keys < limits.gather(1, count.clamp(max=keys.shape[1])))
+        return eligible & (keys < limits.gather(1, count.clamp(max=int(keys.shape[1]))))
 
     def _average_distances(self, share: Tensor, choice: Tensor, partner: Tensor) -> None:
         """Move each growing group's distances towards its partner's, by the partner's `share`."""

@@ -23,6 +23,11 @@ class Groups(NamedTuple):
         ones = torch.ones_like(index, dtype=torch.float32)
         return cls(index, sum_rows(ones[..., None], index, count), leads)
 
+    def cells(self) -> Tensor:
+        """Return the token that leads each group, (B, M)."""
+        own = torch.arange(self.leads.shape[1], device=self.leads.device) * self.leads
+        return sum_rows(own[..., None], self.of_token, int(self.sizes.shape[1]))[..., 0]
+
     def mean(self, tokens: Tensor) -> Tensor:
         """Map (B, N, C) to (B, M, C), in float32."""
         return sum_rows(tokens.float(), self.of_token, int(self.sizes.shape[1])) / self.sizes

@@ -6,10 +6,24 @@ import torch
 from torch import Tensor
 
 from token_adapter.reduction.groups import Groups
-from token_adapter.reduction.neighbours import Size, at_neighbours, local_cosines, neighbour_index
+from token_adapter.reduction.merged import Merged, merge
+from token_adapter.reduction.neighbours import (
+    Size,
+    at_neighbours,
+    local_cosines,
+    neighbour_index,
+    normalise,
+)
 from token_adapter.reduction.paper import kept_lines
+from token_adapter.reduction.shrunk import Site
 
 RADIUS = 2
+
+
+def shrink_lines(tokens: Tensor, site: Site) -> Merged:
+    normalised = normalise(tokens)
+    groups = group_lines(normalised.detach(), site.size, site.span.r)
+    return merge(tokens, site, groups, normalised)
 
 
 def group_lines(normalised: Tensor, size: Size, r: tuple[float, float]) -> Groups:

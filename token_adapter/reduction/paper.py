@@ -23,6 +23,7 @@ class Injection:
     labels: Tensor  # (G, h, w): NORMAL, UNIQUE or REPRESENTATIVE
     destination: Tensor  # (G, N): the reduced token that each original one went into
     similarity: Tensor  # (G, N, K): cosine of each original token and each reduced one
+    kept: Tensor | None = None  # (G, K): the original token in each reduced one's place
 
 
 def kept_lines(lines: int, ratio: float) -> int:
@@ -62,6 +63,7 @@ def inject(
         labels,
         destination,
         _cosine(tokens, reduced, kept_real),
+        kept,
     )
 
 

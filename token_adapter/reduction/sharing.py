@@ -53,6 +53,8 @@ def _lengths(tokens: Tensor) -> Tensor:
 def _local_mean(values: Tensor, size: Size) -> Tensor:
     """Average (B, N, C) over the 3 x 3 cells around each, with zeros outside the grid."""
     maps = values.unflatten(1, size).permute(0, 3, 1, 2)
+    if maps.requires_grad:  # CUDA's backward pass is wrong for channels-last maps with padding
+        maps = maps.contiguous()
     return F.avg_pool2d(maps, 3, stride=1, padding=1).permute(0, 2, 3, 1).flatten(1, 2)
 
 

@@ -37,6 +37,7 @@ MOVED = {
     "d2.trust": "d2.config.trust",
     "d2.weights": "d2.checkpoints.weights",
     "d2.yaml_files": "d2.config.yaml_files",
+    "hosts.libraries.host": "hosts.host",
     "reduction.rows": "ops.rows",
 }
 _WRAPPERS = {path.stem for path in Path(__file__).parent.glob("*.py")} - {"__init__"}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import nn
 
-from token_adapter.hosts.libraries import checkout, own, timm, torchvision, transformers
-from token_adapter.hosts.libraries.host import Host
+from token_adapter.hosts.host import Host
+from token_adapter.hosts.libraries import checkout, own, timm, torchvision, transformers, vitdet
 
 HOSTS: tuple[Host, ...] = (
     own.Swin(),
@@ -16,6 +16,11 @@ HOSTS: tuple[Host, ...] = (
     transformers.Swin(),
     transformers.Vit(),
     transformers.Dinov2(),
+    transformers.Dinov3(),
+    transformers.VisionTower(),
+    vitdet.Sam(),
+    vitdet.VitDet(),
+    vitdet.Detectron2VitDet(),
     checkout.Swin(),
 )
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from token_adapter.hosts.libraries.host import Call, Host
+from token_adapter.hosts.host import Call, Host
+from token_adapter.hosts.layouts import STAGED
 from token_adapter.hosts.libraries.timm import shared_parts
 from token_adapter.hosts.swin import SwinView
 
@@ -16,7 +17,7 @@ _ATTENTION = {"relative_position_bias_table", "qkv", "proj"}
 
 
 class Swin(Host):
-    is_swin = True
+    layout = STAGED
 
     def recognises(self, module: nn.Module) -> bool:
         """It has no package name, so it is known by its parts and its signature."""

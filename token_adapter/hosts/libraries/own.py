@@ -6,29 +6,30 @@ from typing import Any
 
 from torch import nn
 
-from token_adapter.hosts.block import BlockView
-from token_adapter.hosts.libraries.host import Call, Host
+from token_adapter.hosts.host import Call, Host
+from token_adapter.hosts.layouts import GLOBAL, STAGED
 from token_adapter.hosts.modules import SwinBlock, VitBlock
+from token_adapter.hosts.view import View
 
 
 class Swin(Host):
-    is_swin = True
+    layout, library = STAGED, "token_adapter"
 
     def recognises(self, module: nn.Module) -> bool:
-        return isinstance(module, SwinBlock)
+        return isinstance(module, SwinBlock) and type(module).forward is SwinBlock.forward
 
-    def view(self, block: Any, call: Call) -> BlockView:
+    def view(self, block: Any, call: Call) -> View:
         return block.view()
 
 
 class Vit(Host):
-    is_swin = False
+    layout, library = GLOBAL, "token_adapter"
 
     def recognises(self, module: nn.Module) -> bool:
-        return isinstance(module, VitBlock)
+        return isinstance(module, VitBlock) and type(module).forward is VitBlock.forward
 
     def unpack(self, block: Any, *args: Any, **kwargs: Any) -> Call:
         return Call(*args)
 
-    def view(self, block: Any, call: Call) -> BlockView:
+    def view(self, block: Any, call: Call) -> View:
         return block.view()

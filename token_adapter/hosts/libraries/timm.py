@@ -6,15 +6,16 @@ from typing import Any
 
 from torch import nn
 
-from token_adapter.hosts.libraries.host import (
+from token_adapter.hosts.host import (
     Call,
     Host,
+    called_parts,
     drop_rate,
-    feed_forward,
-    is_class,
     plain,
     require,
+    usual,
 )
+from token_adapter.hosts.layouts import GLOBAL, STAGED
 from token_adapter.hosts.swin import SwinView
 from token_adapter.hosts.vit import VitView
 
@@ -22,20 +23,19 @@ from token_adapter.hosts.vit import VitView
 def shared_parts(block: Any, drop_path: nn.Module) -> dict[str, Any]:
     """The names that timm and the original Swin code have in common."""
     return {
-        "norm1": block.norm1,
+        **called_parts(block, block.norm1, block.norm2, block.mlp),
         "qkv": plain(block.attn.qkv),
         "projection": plain(block.attn.proj),
-        "norm2": block.norm2,
-        "mlp": feed_forward(block.mlp),
         "scale": block.attn.scale,
         "drop_path": drop_rate(block, drop_path),
     }
 
 
 class Swin(Host):
-    is_swin, library, classes = True, "timm", ("SwinTransformerBlock",)
+    layout, library, classes = STAGED, "timm", ("SwinTransformerBlock",)
 
     def view(self, block: Any, call: Call) -> SwinView:
+        usual(block.attn, "timm", "WindowAttention")
         return SwinView(
             **shared_parts(block, block.drop_path1),
             bias_table=block.attn.relative_position_bias_table,
@@ -46,7 +46,8 @@ class Swin(Host):
 
 
 class Vit(Host):
-    is_swin, library, classes = False, "timm", ("Block",)
+    layout, library, classes = GLOBAL, "timm", ("Block",)
+    is_told_grid = False
 
     def recognises(self, module: nn.Module) -> bool:
         # Many of timm's families have a `Block` of their own.
@@ -58,8 +59,7 @@ class Vit(Host):
         return Call(args[0], None)
 
     def view(self, block: Any, call: Call) -> VitView:
-        attention = block.attn
-        require(is_class(attention, "timm", "Attention"), block, "its attention is not the usual")
+        attention = usual(block.attn, "timm", "Attention")
         norms = [getattr(attention, name, nn.Identity()) for name in ("q_norm", "k_norm", "norm")]
         require(all(type(n) is nn.Identity for n in norms), block, "its attention has norms inside")
         return VitView(

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from token_adapter.hosts.libraries.host import (
+from token_adapter.hosts.host import (
     Call,
     Host,
+    called_parts,
     drop_rate,
-    feed_forward,
     is_class,
     plain,
     require,
 )
+from token_adapter.hosts.layouts import STAGED
 from token_adapter.hosts.swin import SwinView
 
 
 class Swin(Host):
-    is_swin, library, classes = True, "torchvision", ("SwinTransformerBlock",)
+    layout, library, classes = STAGED, "torchvision", ("SwinTransformerBlock",)
 
     def view(self, block: Any, call: Call) -> SwinView:
         attention, window = block.attn, block.attn.window_size
@@ -28,11 +29,9 @@ class Swin(Host):
         down, across = (attention.shift_size[i] * (call.size[i] > window[i]) for i in (0, 1))
         dropouts = attention.dropout, attention.attention_dropout
         return SwinView(
-            norm1=block.norm1,
+            **called_parts(block, block.norm1, block.norm2, block.mlp),
             qkv=plain(attention.qkv),
             projection=plain(attention.proj),
-            norm2=block.norm2,
-            mlp=feed_forward(block.mlp),
             drop_path=drop_rate(block, block.stochastic_depth, *dropouts),
             bias_table=attention.relative_position_bias_table,
             window=tuple(window),

@@ -1,43 +1,54 @@
-"""Swin, ViT, DeiT and DINOv2 from transformers."""
+"""Swin and the plain ViTs of transformers."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from token_adapter.hosts.libraries.host import (
+from token_adapter.hosts.hooks import wants_attentions
+from token_adapter.hosts.host import (
     Call,
     Host,
+    called_parts,
     drop_rate,
-    feed_forward,
     joined,
     plain,
     require,
+    usual,
 )
+from token_adapter.hosts.layouts import GLOBAL, STAGED
 from token_adapter.hosts.swin import SwinView
 from token_adapter.hosts.vit import VitView
+from token_adapter.ops.backend import is_recording
+
+
+def refuse_attentions(block: nn.Module, asked: bool = False) -> None:
+    asked = asked or (not is_recording() and wants_attentions())
+    require(not asked, block, "it has no attention weights to return (output_attentions)")
 
 
 def _shared_parts(block: Any) -> dict[str, Any]:
-    attention = block.attention
+    attention = usual(
+        block.attention, "transformers", type(block).__name__.replace("Layer", "Attention")
+    )
     require(hasattr(attention, "q_proj"), block, "this needs a newer transformers, such as 5.17")
     drop_path = getattr(block, "drop_path", nn.Identity())
     return {
-        "norm1": block.layernorm_before,
+        **called_parts(block, block.layernorm_before, block.layernorm_after, block.mlp),
         "qkv": joined(attention.q_proj, attention.k_proj, attention.v_proj),
         "projection": plain(attention.o_proj),
-        "norm2": block.layernorm_after,
-        "mlp": feed_forward(block.mlp),
         "scale": attention.scaling,
         "drop_path": drop_rate(block, drop_path, attention.attention_dropout),
     }
 
 
 class Swin(Host):
-    is_swin, library, classes = True, "transformers", ("SwinLayer",)
+    layout, library, classes = STAGED, "transformers", ("SwinLayer",)
 
     def unpack(self, block: Any, *args: Any, **kwargs: Any) -> Call:
+        refuse_attentions(block)
         tokens, (height, width) = args[:2]
         return Call(tokens, (int(height), int(width)), kwargs.get("always_partition", False))
 
@@ -58,10 +69,11 @@ class Swin(Host):
 
 
 class Vit(Host):
-    is_swin, library = False, "transformers"
+    layout, library, is_told_grid = GLOBAL, "transformers", False
     classes = ("ViTLayer", "DeiTLayer")
 
     def unpack(self, block: Any, *args: Any, **kwargs: Any) -> Call:
+        refuse_attentions(block)
         mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
         require(mask is None, block, "attention masks are not supported")
         return Call(args[0], None)
@@ -74,14 +86,54 @@ class Dinov2(Vit):
     classes = ("Dinov2Layer", "Dinov2WithRegistersLayer")
 
     def view(self, block: Any, call: Call) -> VitView:
-        attention = block.attention.attention
+        family = type(block).__name__.removesuffix("Layer")
+        outer = usual(block.attention, self.library, f"{family}Attention")
+        attention = usual(outer.attention, self.library, f"{family}SelfAttention")
         return VitView(
-            norm1=block.norm1,
+            **called_parts(block, block.norm1, block.norm2, block.mlp),
             qkv=joined(attention.query, attention.key, attention.value),
             projection=plain(block.attention.output.dense),
-            norm2=block.norm2,
-            mlp=feed_forward(block.mlp),
             layer_scales=(block.layer_scale1.lambda1, block.layer_scale2.lambda1),
             drop_path=drop_rate(block, block.drop_path, attention.dropout_prob),
             heads=attention.num_attention_heads,
+        )
+
+
+class Dinov3(Vit):
+    classes = ("DINOv3ViTLayer",)
+
+    def unpack(self, block: Any, *args: Any, **kwargs: Any) -> Call:
+        rotary = torch.cat(kwargs.get("position_embeddings") or args[2], dim=1)[None]
+        return super().unpack(block, *args, **kwargs)._replace(rotary=rotary)
+
+    def view(self, block: Any, call: Call) -> VitView:
+        attention = usual(block.attention, self.library, "DINOv3ViTAttention")
+        return VitView(
+            **called_parts(block, block.norm1, block.norm2, block.mlp),
+            qkv=joined(attention.q_proj, attention.k_proj, attention.v_proj),
+            projection=plain(attention.o_proj),
+            layer_scales=(block.layer_scale1.lambda1, block.layer_scale2.lambda1),
+            drop_path=drop_rate(block, block.drop_path, attention.dropout),
+            heads=attention.num_heads,
+            rotary=call.rotary,
+        )
+
+
+class VisionTower(Vit):
+    classes = tuple(f"{family}EncoderLayer" for family in ("CLIP", "OwlViT", "Owlv2", "Siglip"))
+
+    def recognises(self, module: Any) -> bool:
+        # The text tower has blocks of the same class.
+        return super().recognises(module) and hasattr(module.self_attn.config, "patch_size")
+
+    def view(self, block: Any, call: Call) -> VitView:
+        name = type(block).__name__.replace("EncoderLayer", "Attention")
+        attention = usual(block.self_attn, self.library, name)
+        return VitView(
+            **called_parts(block, block.layer_norm1, block.layer_norm2, block.mlp),
+            qkv=joined(attention.q_proj, attention.k_proj, attention.v_proj),
+            projection=plain(attention.out_proj),
+            drop_path=drop_rate(block, block, attention.dropout),
+            heads=attention.num_heads,
+            scale=attention.scale,
         )

@@ -1,0 +1,143 @@
+"""What a host says about its library's blocks, and the checks that all hosts share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from token_adapter.errors import UnsupportedModelError
+from token_adapter.hosts.block import FeedForward
+from token_adapter.hosts.hooks import honour_hooks, is_hooked
+from token_adapter.hosts.layouts import STAGED, Layout
+from token_adapter.hosts.view import View
+from token_adapter.ops.linear import Joined
+from token_adapter.ops.windows import Size
+
+_ACTIVATIONS = {
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "QuickGELUActivation": "quick_gelu",
+}
+
+
+class Call(NamedTuple):
+    """The arguments of one call of a block."""
+
+    tokens: Tensor  # in the library's own shape, channels last
+    size: Size | None  # of the grid; None where only the patch embedding knows it
+    always_shifts: bool = True
+    rotary: Tensor | None = None  # as `VitView` has it
+
+
+class Host(ABC):
+    layout: ClassVar[Layout]
+    is_told_grid: ClassVar[bool] = True  # else only its patch embedding knows the size
+    library: ClassVar[str] = ""  # the top-level package
+    classes: ClassVar[tuple[str, ...]] = ()  # exact names, since a subclass may compute otherwise
+
+    @property
+    def is_swin(self) -> bool:
+        """Kept for programs written against 0.1.0."""
+        return self.layout is STAGED
+
+    def recognises(self, module: nn.Module) -> bool:
+        return is_class(module, self.library, *self.classes)
+
+    def unpack(self, block: Any, *args: Any, **kwargs: Any) -> Call:
+        """Read the arguments of the block's `forward`. By default that is a grid (B, H, W, C)."""
+        (grid,) = args
+        return Call(grid, (int(grid.shape[1]), int(grid.shape[2])))
+
+    @abstractmethod
+    def view(self, block: Any, call: Call) -> View:
+        """Name the block's parts. Raises if it has any that we would not run."""
+
+    def flatten(self, tokens: Tensor) -> Tensor:
+        """Map the library's shape to (B, T, C)."""
+        return tokens.flatten(1, -2)
+
+    def unflatten(self, tokens: Tensor, shape: Sequence[int]) -> Tensor:
+        return tokens.reshape(shape)
+
+    def pack(self, tokens: Tensor) -> Any:
+        """Return `tokens` as the block's `forward` would."""
+        return tokens
+
+
+def is_class(module: object, library: str, *names: str) -> bool:
+    kind = type(module)
+    return kind.__module__.partition(".")[0] == library and kind.__name__ in names
+
+
+def require(condition: bool, block: nn.Module, reason: str) -> None:
+    if not condition:
+        raise UnsupportedModelError(f"{type(block).__name__} cannot be reduced: {reason}")
+
+
+def plain(layer: nn.Module) -> nn.Linear:
+    """Our block reads weights directly, which would skip a wrapper such as LoRA."""
+    require(type(layer) is nn.Linear, layer, "the attention needs plain nn.Linear layers")
+    assert isinstance(layer, nn.Linear)
+    return layer
+
+
+def joined(*layers: nn.Module) -> Joined:
+    """Take separate q, k and v projections as one."""
+    return Joined(tuple(plain(layer) for layer in layers))
+
+
+def usual(attention: Any, library: str, *names: str) -> Any:
+    """A subclass may attend in another way."""
+    require(is_class(attention, library, *names), attention, "its attention is not the usual")
+    return attention
+
+
+def called_parts(block: nn.Module, norm1: Any, norm2: Any, mlp: Any) -> dict[str, Any]:
+    """Name the parts of a view that work on each token alone, and see to the block's hooks."""
+    whole = honour_hooks(block, norm1, norm2, mlp)
+    fused = feed_forward(mlp, type(block).__module__)
+    whole = whole or not (isinstance(fused, FeedForward) or _is_library_class(mlp))
+    return {"norm1": norm1, "norm2": norm2, "mlp": fused, "whole": whole}
+
+
+def feed_forward(mlp: nn.Module, home: str = "") -> Callable[[Tensor], Tensor]:
+    """Return our fused form of the usual MLP. Any other is run as it is, a subclass too.
+
+    A class called Mlp is also trusted in `home`, the module that defines its block.
+    """
+    kind = type(mlp)
+    is_beside = (kind.__module__, kind.__name__, kind.__bases__) == (home, "Mlp", (nn.Module,))
+    parts = [part for part in mlp.children() if not isinstance(part, nn.Dropout | nn.Identity)]
+    layers = [part for part in parts if type(part) is nn.Linear]
+    if not (is_beside or _is_library_class(mlp)) or (len(parts), len(layers)) != (3, 2):
+        return mlp
+    activation = _activation(next(part for part in parts if type(part) is not nn.Linear))
+    # A gated MLP can have the same three parts, but not these widths.
+    if not activation or layers[0].out_features != layers[1].in_features or is_hooked(mlp):
+        return mlp
+    return FeedForward(layers[0], layers[1], activation)
+
+
+def _is_library_class(mlp: nn.Module) -> bool:
+    library = type(mlp).__module__.partition(".")[0]
+    return library in ("timm", "torchvision", "transformers", "token_adapter")
+
+
+def _activation(module: nn.Module) -> Any:
+    if type(module) is nn.GELU:
+        return "gelu" if module.approximate == "none" else "gelu_tanh"
+    name = type(module).__name__
+    return _ACTIVATIONS.get(name) if is_class(module, "transformers", name) else None
+
+
+def drop_rate(block: nn.Module, drop_path: nn.Module, *dropouts: float) -> float:
+    """Return the rate of stochastic depth, the only random part that our blocks have."""
+    if not block.training:
+        return 0.0
+    rates = [*dropouts, *(part.p for part in block.modules() if isinstance(part, nn.Dropout))]
+    require(not any(rates), block, "it has dropout; call .eval() or set the dropout to 0")
+    return getattr(drop_path, "drop_prob", getattr(drop_path, "p", 0.0))

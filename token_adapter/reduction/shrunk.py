@@ -1,0 +1,105 @@
+"""What a method and a backbone know of each other.
+
+Shapes: a grid of N tokens is shrunk to M. Blocks also get the P prefix tokens, such as a class
+token, which come first and are never reduced.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from token_adapter.reduction.groups import Groups
+from token_adapter.reduction.neighbours import Size
+
+
+class Options(Protocol):
+    """The settings of a span that methods read."""
+
+    @property
+    def method(self) -> str: ...
+    @property
+    def l_m(self) -> int: ...
+    @property
+    def r(self) -> tuple[float, float]: ...
+    @property
+    def rp(self) -> tuple[float, float]: ...
+    @property
+    def eject_threshold(self) -> float: ...
+    @property
+    def restore(self) -> str: ...
+    @property
+    def selections(self) -> int: ...
+
+
+class Site(NamedTuple):
+    """Where a method is asked to shrink."""
+
+    size: Size  # of the grid
+    span: Options
+    window: Size | None = None  # of the blocks' attention; None where all of it is global
+    fitted: Mapping[str, Tensor] | None = None  # what calibration found for this span
+
+    @property
+    def kept(self) -> int:
+        """How many tokens the span's ratios leave."""
+        (height, width), (rows, columns) = self.size, self.span.r
+        return max(1, round(height * width * (1 - rows) * (1 - columns)))
+
+
+class TokenMap(NamedTuple):
+    groups: Tensor  # (h, w): tokens with the same number were merged
+    kinds: Tensor  # (h, w): NORMAL (removed), UNIQUE or REPRESENTATIVE
+
+
+class Block(Protocol):
+    """The ways in which every kind of block runs. Each maps (B, P + M, C) to the same shape."""
+
+    def on_grid(
+        self, tokens: Tensor, size: Size, window: Size | None = None, cells: Tensor | None = None
+    ) -> Tensor:
+        """Run on a grid. A smaller one has its own `window`, or the `cells` (B, M) it came from."""
+
+    def on_groups(self, tokens: Tensor, size: Size, groups: Groups) -> Tensor:
+        """Run on the means of groups, which attend as their tokens would."""
+
+    def on_chosen(self, tokens: Tensor, size: Size, cells: Tensor, table: Tensor) -> Tensor:
+        """Run on the tokens of `cells` (B, M), which attend to all N.
+
+        `table` (B, N, 2 C) has the others' keys and values, and may be overwritten.
+        """
+
+
+@dataclass(eq=False)
+class Shrunk(ABC):
+    """The tokens of a span on their way through its blocks. A block's result is a new one."""
+
+    tokens: Tensor  # (B, M, C)
+
+    def before(self, step: int) -> Shrunk:
+        """Return what enters the span's block number `step`, for a method that shrinks again."""
+        return self
+
+    @abstractmethod
+    def run(self, block: Block, tokens: Tensor) -> Tensor:
+        """Send the prefix and `self.tokens`, together in `tokens`, through `block`."""
+
+    @abstractmethod
+    def restore(self) -> Tensor:
+        """Return all the tokens, (B, N, C)."""
+
+    @abstractmethod
+    def spread(self, values: Tensor) -> Tensor:
+        """Map values of the M tokens (B, M, D) to the grid (B, N, D)."""
+
+    @abstractmethod
+    def token_map(self) -> TokenMap:
+        """Say where each of the first image's tokens went."""
+
+    def log_sizes(self) -> Tensor | None:
+        """Return how many tokens each one stands for, (B, M), where attention should know."""
+        return None

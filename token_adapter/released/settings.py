@@ -1,0 +1,1 @@
+METHODS = ("paper", "lines", "adaptive")
