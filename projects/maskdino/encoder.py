@@ -175,7 +175,8 @@ class DeformableEncoder(MergesQueries):
 
 
 def _finest(levels: Levels) -> Level:
-    return max(levels, key=lambda level: level.height * level.width)
+    areas = [level.height * level.width for level in levels]
+    return levels[areas.index(max(areas))]
 
 
 def _group_finest(tokens: Tensor, levels: Levels, merged_share: float) -> Groups:

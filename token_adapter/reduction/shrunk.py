@@ -36,7 +36,8 @@ class Options(Protocol):
     def selections(self) -> int: ...
 
 
-class Site(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Site:
     """Where a method is asked to shrink."""
 
     size: Size  # of the grid
