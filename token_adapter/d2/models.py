@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import logging
 import re
+from pathlib import Path
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, build_model
 from torch import Tensor, nn
 
-from token_adapter.compiling import compile_backbone
+from token_adapter.compiling import use_graphs
 from token_adapter.d2.checkpoints.files import locate, read_checkpoint
 from token_adapter.d2.checkpoints.pretrained import official_backbone_names, read_backbone_weights
 from token_adapter.d2.checkpoints.weights import first_few, load_weights
+from token_adapter.d2.config.loading import load_config
 from token_adapter.d2.data.classes import with_known_classes
 from token_adapter.errors import InputError
 from token_adapter.modeling.choices import require_choice
@@ -25,8 +27,13 @@ from token_adapter.ops.int8 import require_support
 logger = logging.getLogger(__name__)
 
 
-def load_model(cfg: CfgNode) -> MetaArch:
-    """Return the model in eval mode, with checked weights and the adapter on."""
+def load_model(cfg: CfgNode | str | Path) -> MetaArch:
+    """Return the model in eval mode, with checked weights and the adapter on.
+
+    A name or a path is read by `load_config` first.
+    """
+    if isinstance(cfg, str | Path):
+        cfg = load_config(cfg)
     if architecture(cfg).loads_own_weights:
         require_choice(cfg, "MODEL.BACKBONE.WEIGHTS", [""])
         return build_untrained(cfg)
@@ -103,8 +110,8 @@ def build_untrained(cfg: CfgNode) -> MetaArch:
             raise InputError("int8 cannot be compiled: set MODEL.COMPILE to False")
     _configure_torch(cfg)
     model = attach(build_model(with_known_classes(cfg)), cfg).eval()
-    if cfg.MODEL.COMPILE:
-        compile_backbone(model.backbone)
+    if cfg.MODEL.COMPILE or cfg.MODEL.CUDA_GRAPHS:
+        use_graphs(model, cfg.MODEL.COMPILE, cfg.MODEL.CUDA_GRAPHS)
     return model
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode, get_cfg
 
+from token_adapter.d2.config.folder import MANIFEST, folder_settings
 from token_adapter.d2.config.overrides import flatten, merge, pair_up
 from token_adapter.d2.config.yaml_files import read_with_bases, read_yaml
 from token_adapter.d2.data.coco_format import CLASS_ORDERS
@@ -50,15 +51,12 @@ def add_token_adapter_config(cfg: CfgNode) -> None:
 def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
     """Read a config of this project or an official one, then `KEY, value, ...` overrides.
 
-    `path` is a file, or the name of a packaged config such as `coco/instance/swin_large`.
+    `path` is a file, a model folder, or a packaged config such as `coco/instance/swin_large`.
     """
     cfg = get_cfg()
     add_token_adapter_config(cfg)
     cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-    pairs: list[tuple[str, Any]] = []
-    for file, values in read_with_bases(find_config(path)):
-        pairs += flatten(translate_variant(values, file) if is_variant(values) else values)
-    merge(cfg, pairs + pair_up(overrides))
+    merge(cfg, _settings(path) + pair_up(overrides))
 
     if cfg.MODEL.META_ARCHITECTURE in ("MaskDINO", "TokenAdapterMaskDINO"):
         cfg.MODEL.META_ARCHITECTURE = "TokenAdapterMaskDINO"
@@ -80,11 +78,22 @@ def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
     return cfg
 
 
+def _settings(path: str | Path) -> list[tuple[str, Any]]:
+    found = find_config(path)
+    if found.is_dir():
+        return folder_settings(found)
+    return [
+        pair
+        for file, values in read_with_bases(found)
+        for pair in flatten(translate_variant(values, file) if is_variant(values) else values)
+    ]
+
+
 def find_config(path: str | Path) -> Path:
-    if Path(path).exists():
-        return Path(path)
     name = str(path).removeprefix("configs/").removesuffix(".yaml")
-    packaged = PACKAGE / "configs" / f"{name}.yaml"
+    own, packaged = Path(path).expanduser(), PACKAGE / "configs" / f"{name}.yaml"
+    if own.exists() and not (own.is_dir() and packaged.is_file() and not (own / MANIFEST).exists()):
+        return own
     if not packaged.is_file():
         raise InputError(f"no config file {path}, and no packaged config of that name")
     return packaged

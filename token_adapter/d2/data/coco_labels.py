@@ -83,6 +83,8 @@ def _shape(entry: Record, size: shapes.Size, notes: Notes, place: str) -> Record
     if box:
         shapes.check_place(box, size, "box")
     if mask is None:
+        if box is None and area:
+            raise ValueError(f"has the area {area}, but no segmentation and no box")
         if box is None:
             notes.add("annotations with neither a mask nor a box, left out", place)
             return None

@@ -16,6 +16,7 @@ from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 from tqdm import tqdm
 
+from token_adapter.compiling import building_seconds
 from token_adapter.d2.config.loading import predicted_tasks
 from token_adapter.d2.data.classes import Labelled, in_model_order, with_known_classes
 from token_adapter.d2.data.coco_json import Record
@@ -107,6 +108,7 @@ class Evaluation:
         comm.synchronize()  # all have read the journal before any adds to it
         if journal.earlier:
             logger.warning("resuming %s after %d images", self.dataset, len(journal.earlier))
+        built_before = building_seconds()
         passes = list(chain.from_iterable(comm.all_gather(self._infer(model, journal))))
         if unfinished and is_main:
             self._kept.append(unfinished)
@@ -123,6 +125,7 @@ class Evaluation:
             "images": len(self.records),
             "settings": describe_settings(self.cfg),
             "seconds_per_image": mean_by_part(passes),
+            "seconds_building": building_seconds() - built_before,
             "environment": describe_environment(self.cfg.MODEL.DEVICE),
         }
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,7 +16,9 @@ from detectron2.data.samplers import TrainingSampler
 from detectron2.utils import comm
 from tqdm import tqdm
 
+from token_adapter.d2.checkpoints.files import locate
 from token_adapter.d2.data.coco_format import Record
+from token_adapter.d2.fingerprints import code_fingerprint, fingerprint
 from token_adapter.d2.training.mapper import TrainingMapper
 from token_adapter.files import replacing
 from token_adapter.ops.linear import PRECISIONS, set_precision
@@ -75,13 +76,13 @@ class CachedFeatures:
     def _fingerprint(self) -> str:
         """Hash everything that the features depend on."""
         cfg = self.cfg
-        files = [(r["file_name"], Path(r["file_name"]).stat().st_mtime_ns) for r in self.records]
-        settings = (
-            [cfg.MODEL[key] for key in ("TOKEN_ADAPTER", "PRECISION", "PIXEL_MEAN", "PIXEL_STD")],
+        keys = "TOKEN_ADAPTER", "PRECISION", "PIXEL_MEAN", "PIXEL_STD", "SWIN", "RESNETS"
+        return fingerprint(
+            [Path(record["file_name"]) for record in self.records],
+            [cfg.MODEL[key] for key in keys],
             [cfg.INPUT[key] for key in ("FORMAT", "MIN_SIZE_TEST", "MAX_SIZE_TEST")],
+            cfg.MODEL.CALIBRATION and locate(cfg.MODEL.CALIBRATION, "MODEL.CALIBRATION"),
             self.model.size_divisibility,
+            self.model.backbone.state_dict(),
+            code_fingerprint(self.model.backbone),
         )
-        digest = hashlib.sha256(repr((files, settings)).encode())
-        for tensor in self.model.backbone.state_dict().values():
-            digest.update(tensor.cpu().numpy().tobytes())
-        return digest.hexdigest()[:16]

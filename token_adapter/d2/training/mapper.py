@@ -15,9 +15,8 @@ from pycocotools import mask as rle
 from torch.nn import functional as F
 
 from token_adapter.d2.data.coco_format import Record
-from token_adapter.d2.data.datasets import read_record_photo
+from token_adapter.d2.data.datasets import read_record_photo, read_record_segments
 from token_adapter.errors import InputError
-from token_adapter.label_images import read_segment_ids
 
 PAD_GREY = 128
 
@@ -37,9 +36,10 @@ class TrainingMapper:
         transforms = self.augmentations(augmented)
         size = augmented.image.shape[:2]
         if "pan_seg_file_name" in record:
-            segments = _panoptic_segments(record, transforms)
+            segments = _panoptic_segments(record, transforms, photo.shape[:2])
         else:
             segments = _instance_segments(record, transforms, size)
+        # The original's panoptic mapper keeps what the crop removed, as a target with no pixels.
         segments = [(category, mask) for category, mask in segments if mask.any()]
 
         padding = 0, max(0, self.pad_to - size[1]), 0, max(0, self.pad_to - size[0])
@@ -69,9 +69,11 @@ def large_scale_jitter(cfg: CfgNode) -> TrainingMapper:
     return TrainingMapper(cfg.INPUT.FORMAT, augmentations, pad_to=side)
 
 
-def _panoptic_segments(record: Record, transforms: T.Transform) -> list[Segment]:
+def _panoptic_segments(
+    record: Record, transforms: T.Transform, size: tuple[int, ...]
+) -> list[Segment]:
     # Ids are below 2 ** 24, so float32 holds them exactly.
-    ids = read_segment_ids(record["pan_seg_file_name"]).astype(np.float32)
+    ids = read_record_segments(record, size).astype(np.float32)
     ids = transforms.apply_segmentation(ids)
     wanted = (segment for segment in record["segments_info"] if not segment.get("iscrowd"))
     return [(segment["category_id"], ids == segment["id"]) for segment in wanted]

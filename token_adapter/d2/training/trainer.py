@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, get_cfg
 from detectron2.data import build_detection_train_loader
 from detectron2.data.samplers import TrainingSampler
 from detectron2.engine import (
@@ -24,18 +24,22 @@ from detectron2.utils.events import CommonMetricPrinter, JSONWriter
 from torch import nn
 from tqdm import tqdm
 
+from token_adapter.d2.checkpoints.files import recorded_classes
 from token_adapter.d2.config.loading import with_overrides
 from token_adapter.d2.data.coco_format import Record
-from token_adapter.d2.data.datasets import check_class_count, load_records
 from token_adapter.d2.models import build_untrained, load_starting_weights
-from token_adapter.d2.training.checkpointer import Checkpointer
+from token_adapter.d2.training.checkpointer import Checkpointer, last_checkpoint
 from token_adapter.d2.training.feature_cache import CachedFeatures
 from token_adapter.d2.training.mapper import large_scale_jitter
 from token_adapter.d2.training.optimizer import build_optimizer
+from token_adapter.d2.training.records import training_records
 from token_adapter.errors import InputError
 from token_adapter.modeling.choices import require_choice
+from token_adapter.modeling.classes import plain_name
 
 WRITE_PERIOD = 20
+# Weights train in float32. Mixed precision is SOLVER.AMP's job, on GPUs.
+_PLAIN = {"MODEL.PRECISION": "fp32", "MODEL.COMPILE": False, "MODEL.CUDA_GRAPHS": False}
 
 
 class Trainer(DefaultTrainer):
@@ -43,13 +47,15 @@ class Trainer(DefaultTrainer):
         """`evaluate` is called every `TEST.EVAL_PERIOD` steps, and returns metrics to log."""
         # DefaultTrainer's own constructor takes every process for a GPU.
         TrainerBase.__init__(self)
+        cfg = self.auto_scale_workers(cfg, comm.get_world_size())
         _check(cfg)
-        self.cfg, self._records, self._evaluate = cfg, _training_records(cfg), evaluate
+        self._last = last_checkpoint(Path(cfg.OUTPUT_DIR))
+        self._records, classes = training_records(cfg, str(self._last or cfg.MODEL.WEIGHTS))
+        self.cfg = cfg = with_overrides(cfg, {"MODEL.CLASSES": classes})
+        self._evaluate = evaluate
         self.start_iter, self.max_iter = 0, cfg.SOLVER.MAX_ITER
         self._seed()
-        # Weights train in float32. Mixed precision is SOLVER.AMP's job, on GPUs.
-        plain = with_overrides(cfg, {"MODEL.PRECISION": "fp32", "MODEL.COMPILE": False})
-        self.network = build_untrained(plain).train()
+        self.network = build_untrained(with_overrides(cfg, _PLAIN)).train()
         on_gpu = self.network.device.type == "cuda"
         model: nn.Module = self.network
         if comm.get_world_size() > 1:
@@ -63,10 +69,17 @@ class Trainer(DefaultTrainer):
         self._trainer = stepper(model, self._batches(), optimizer)
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)
         self.checkpointer = Checkpointer(self.network, cfg.OUTPUT_DIR, trainer=weakref.proxy(self))
+        self.checkpointer.classes = classes
         self.register_hooks(self.build_hooks())
 
     def resume_or_load(self, resume: bool = True) -> None:
         if resume and self.checkpointer.has_checkpoint():
+            recorded, classes = recorded_classes(str(self._last)), self.checkpointer.classes
+            if recorded and [*map(plain_name, recorded)] != [*map(plain_name, classes)]:
+                raise InputError(
+                    f"cannot resume {self._last}: it was trained on other classes. "
+                    "Start from it as MODEL.WEIGHTS, with another OUTPUT_DIR"
+                )
             self.checkpointer.resume()
             self.start_iter = self.iter + 1
         else:
@@ -77,8 +90,17 @@ class Trainer(DefaultTrainer):
         return {**super().state_dict(), "_trainer": self._trainer.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Rates and decays stay those of the config, which may have changed since."""
+        optimizer, scheduler = self._trainer.optimizer, self.scheduler
+        wanted = list(map(dict, optimizer.param_groups))
         super().load_state_dict(state_dict)
         self._trainer.load_state_dict(state_dict["_trainer"])
+        scheduler.base_lrs = [group["initial_lr"] for group in wanted]
+        scheduler.last_epoch = min(scheduler.last_epoch, self.max_iter - 1)
+        for group, own, rate in zip(
+            optimizer.param_groups, wanted, scheduler.get_lr(), strict=True
+        ):
+            group.update(lr=rate, initial_lr=own["initial_lr"], weight_decay=own["weight_decay"])
 
     def build_hooks(self) -> list[HookBase | None]:
         cfg, is_main = self.cfg, comm.is_main_process()
@@ -147,23 +169,21 @@ def _check(cfg: CfgNode) -> None:
     require_choice(cfg, "MODEL.SWIN.DROP_RATE", [0])
     require_choice(cfg, "MODEL.SWIN.ATTN_DROP_RATE", [0])
     require_choice(cfg, "MODEL.BACKBONE.FREEZE_AT", range(6))
+    require_choice(cfg, "INPUT.RANDOM_FLIP", ["horizontal", "vertical", "none"])
+    require_choice(cfg, "TEST.PRECISE_BN.ENABLED", [False])
+    require_choice(cfg, "SOLVER.WARMUP_METHOD", ["linear", "constant"])
+    require_choice(cfg, "SOLVER.CLIP_GRADIENTS.CLIP_TYPE", ["full_model", "value", "norm"])
+    schedules = ["WarmupMultiStepLR", "WarmupCosineLR"]
+    if "RESCALE_INTERVAL" in get_cfg().SOLVER:  # Detectron2's main branch
+        schedules.append("WarmupStepWithFixedGammaLR")
+    else:
+        require_choice(cfg, "SOLVER.BASE_LR_END", [0])
+        require_choice(cfg, "SOLVER.RESCALE_INTERVAL", [False])
+    require_choice(cfg, "SOLVER.LR_SCHEDULER_NAME", schedules)
+    for key in ("MAX_ITER", "IMS_PER_BATCH", "CHECKPOINT_PERIOD"):
+        if cfg.SOLVER[key] < 1:
+            raise InputError(f"SOLVER.{key} must be 1 or more, got {cfg.SOLVER[key]}")
     if cfg.DATALOADER.CACHE_FEATURES and cfg.MODEL.BACKBONE.FREEZE_AT < 5:
         raise InputError("DATALOADER.CACHE_FEATURES needs a frozen backbone: BACKBONE.FREEZE_AT 5")
     if cfg.SOLVER.IMS_PER_BATCH % comm.get_world_size():
         raise InputError(f"SOLVER.IMS_PER_BATCH must divide by {comm.get_world_size()} processes")
-
-
-def _training_records(cfg: CfgNode) -> list[Record]:
-    records = []
-    for name in cfg.DATASETS.TRAIN:
-        records += load_records(name)
-        check_class_count(cfg, name)
-    if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
-        records = [r for r in records if any(not s.get("iscrowd") for s in _segments(r))]
-    if not records:
-        raise InputError("DATASETS.TRAIN has no labelled images")
-    return records
-
-
-def _segments(record: Record) -> list[Record]:
-    return record.get("segments_info") or record.get("annotations", [])
