@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from token_adapter.ops.canvas import Canvas
-from token_adapter.ops.deformable import Sampler, make_sampler
+from token_adapter.ops.deformable import KernelSampler, Sampler, make_sampler
 from token_adapter.ops.levels import Levels, point_levels
 from token_adapter.ops.linear import Dense, linear
 
@@ -80,8 +80,9 @@ class BoundAttention:
             torch.cat([offsets.weight[0::2], offsets.weight[1::2], logits.weight]),
             torch.cat([offsets.bias[0::2], offsets.bias[1::2], logits.bias]),
         )
-        sizes = point_levels(levels, self.heads, POINTS, offsets.weight.device).float()
-        self.heights, self.widths = sizes[0], sizes[1]
+        if not isinstance(sampler, KernelSampler):
+            sizes = point_levels(levels, self.heads, POINTS, offsets.weight.device).float()
+            self.heights, self.widths = sizes[0], sizes[1]
 
     def __call__(self, queries: Tensor, references: Tensor) -> Tensor:
         """Map queries (B, Q, C) to their update.
@@ -89,7 +90,10 @@ class BoundAttention:
         References are relative centres (B, Q, 2), for offsets in pixels of each level, or boxes
         (B, Q, 4), for offsets in eighths of the box.
         """
-        points = linear(queries, self.points).float().unflatten(2, (3, self.heads, -1))
+        offsets = linear(queries, self.points)
+        if isinstance(self.sampler, KernelSampler):
+            return linear(self.sampler.from_offsets(offsets, references), self.output)
+        points = offsets.float().unflatten(2, (3, self.heads, -1))
         x, y, logits = points.unbind(dim=2)  # (B, Q, H, L P)
         box = references[..., None, None].unbind(dim=2)
         if len(box) == 2:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from token_adapter.ops.activations import Activation
-from token_adapter.ops.linear import Dense, Layer, linear, two_layers
+from token_adapter.ops.linear import Dense, Joined, Layer, linear, two_layers
+from token_adapter.ops.norms import layer_norm
 
 
 @dataclass(eq=False)
@@ -39,11 +41,12 @@ class BlockView:
 
     def before_attention(self, tokens: Tensor) -> Tensor:
         """Map (B, N, C) to q, k and v, (B, N, 3 C)."""
-        return linear(self.norm1(tokens), self.qkv)
+        return linear(layer_norm(tokens, self.norm1, read_as=_precision(self.qkv)), self.qkv)
 
     def after_attention(self, tokens: Tensor, attended: Tensor) -> Tensor:
         tokens = self._add(tokens, linear(attended, self.projection), 0)
-        return self._add(tokens, self.mlp(self.norm2(tokens)), 1)
+        read_as = _precision(self.mlp.fc1) if isinstance(self.mlp, FeedForward) else None
+        return self._add(tokens, self.mlp(layer_norm(tokens, self.norm2, read_as=read_as)), 1)
 
     def _add(self, tokens: Tensor, update: Tensor, branch: int) -> Tensor:
         if self.layer_scales is not None:
@@ -51,3 +54,7 @@ class BlockView:
         if self.drop_path:
             update = update * F.dropout(update.new_ones(len(update), 1, 1), self.drop_path)
         return tokens + update
+
+
+def _precision(layer: Layer) -> torch.dtype:
+    return (layer.parts[0] if isinstance(layer, Joined) else layer).weight.dtype

@@ -12,7 +12,13 @@ from torch.nn import functional as F
 
 from token_adapter.ops import int8
 from token_adapter.ops.activations import FUSED, Activation, activate
-from token_adapter.ops.backend import is_tuned_cpu, multiplies_in_float32, note, uses_onednn
+from token_adapter.ops.backend import (
+    fuses_relu,
+    is_tuned_cpu,
+    multiplies_in_float32,
+    note,
+    uses_onednn,
+)
 from token_adapter.ops.packing import packed
 
 PRECISIONS = {
@@ -72,6 +78,8 @@ def linear(x: Tensor, layer: Layer, activation: Activation = "none") -> Tensor:
         y = torch.ops.mkldnn._linear_pointwise(x, weight, bias, name, [], variant)
         return y if activation in FUSED else activate(y, activation, in_place=True)
     note("linear layers", "PyTorch")
+    if activation == "relu" and bias is not None and fuses_relu(x):
+        return torch._addmm_activation(bias, x.flatten(0, -2), weight.t()).view(*x.shape[:-1], -1)
     return activate(F.linear(x, weight, bias), activation)
 
 
