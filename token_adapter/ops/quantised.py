@@ -15,20 +15,22 @@ from torch import Tensor
 # converting then take two fast passes.
 _ROUNDER = 1.5 * 2**23
 _LEAST_STEP = 1e-30
+_MOST_GAIN = 64
 
 
 class QuantisedWeight:
     """A weight (out, in) in oneDNN's layout.
 
-    `ranges` (3, in) holds the lowest, highest and mean value of each input channel. With it, inputs
-    are centred, and channels that stand out are shrunk at the weight's expense.
+    Input channels that stand out would set every token's scale, so they are shrunk at the weight's
+    expense. `ranges` (3, in), each channel's lowest, highest and mean value, shows which they are.
     """
 
     def __init__(self, weight: Tensor, ranges: Tensor | None = None) -> None:
-        self.gain = self.shift = self.centre_output = None
-        if ranges is not None:
-            self.gain = _balancing_gain(weight, ranges)
-            self.shift, self.centre_output = -ranges[2] * self.gain, torch.mv(weight, ranges[2])
+        self.gain = _balancing_gain(weight, ranges)
+        self.shift = self.centre_output = None
+        if self.gain is not None:
+            if ranges is not None and not _reads_activations(weight):
+                self.shift, self.centre_output = -ranges[2] * self.gain, torch.mv(weight, ranges[2])
             weight = weight / self.gain
         largest = torch.maximum(weight.amax(dim=1), -weight.amin(dim=1))
         self.steps = (largest / largest_weight()).clamp(min=_LEAST_STEP)
@@ -49,6 +51,8 @@ class QuantisedWeight:
             x = torch.addcmul(self.shift, x, self.gain, out=x if overwrite else None)
             bias = self.centre_output if bias is None else bias + self.centre_output
             overwrite = signed = True
+        elif self.gain is not None:
+            x, overwrite = torch.mul(x, self.gain, out=x if overwrite else None), True
         high, scratch = x.amax(dim=1, keepdim=True), x if overwrite else None
         if signed and not self.is_symmetric:
             low = x.amin(dim=1, keepdim=True).clamp_(max=0)
@@ -71,13 +75,23 @@ def _low_bytes(rounded: Tensor) -> Tensor:
     return rounded.view(torch.int32).to(torch.uint8)
 
 
-def _balancing_gain(weight: Tensor, ranges: Tensor) -> Tensor:
-    """Return factors (in,) that share each channel's size evenly between input and weight."""
+def _balancing_gain(weight: Tensor, ranges: Tensor | None) -> Tensor | None:
+    """Return a factor (in,) for each input channel. The rules gave the least error on real ViTs."""
+    columns = torch.linalg.vector_norm(weight, dim=0)
+    columns = (columns / columns.median().clamp(min=_LEAST_STEP)).clamp(1 / _MOST_GAIN, _MOST_GAIN)
+    if ranges is None:
+        # After a norm, the largest channels tend to be those that the weight all but ignores.
+        return columns.clamp(max=1) if weight.shape[0] > weight.shape[1] else None
     low, high, mean = ranges
-    sizes = torch.maximum(high - mean, mean - low), weight.abs().amax(dim=0)
+    sizes = torch.maximum(high - mean, mean - low)
     # A channel that was quiet in calibration may not be later, so none counts as below the median.
-    of_input, of_weight = (size.clamp(min=size.median().clamp(min=1e-6)) for size in sizes)
-    return (of_weight / of_input).sqrt()
+    sizes = (sizes / sizes.median().clamp(min=1e-6)).clamp(1, _MOST_GAIN**2)
+    return columns.sqrt() * sizes ** (-0.25 if _reads_activations(weight) else -0.5)
+
+
+def _reads_activations(weight: Tensor) -> bool:
+    """Whether this is an MLP's second layer, whose inputs are mostly zero and peak at random."""
+    return weight.shape[0] < weight.shape[1]
 
 
 @functools.cache
