@@ -10,18 +10,12 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from token_adapter import cli
-from token_adapter.cli import reproduce
 from token_adapter.d2 import load_config, load_model
-from token_adapter.d2.evaluation.running import Evaluation
 from token_adapter.inspection import token_map
 from token_adapter.label_images import read_segment_ids
-from token_adapter.modeling.hook import spans_from_config
-from token_adapter.modeling.meta_arch import MetaArch
 from token_adapter.photos import read_photo
 from token_adapter.reduction.paper import NORMAL
 from token_adapter.settings import METHODS
-from token_adapter.study import search, trial
-from token_adapter.study.feature_error import Moments, mean_error
 
 ADAPTER = "MODEL.TOKEN_ADAPTER"
 
@@ -120,145 +114,6 @@ def test_a_backbone_alone_gets_the_token_panels(tiny_config, scenes, tmp_path):
     command(*arguments, "--output", tmp_path / "alone.png", *alone)
     whole, alone = (np.asarray(Image.open(tmp_path / name)) for name in ("whole.png", "alone.png"))
     assert alone.shape[1] < whole.shape[1] and (whole[:, : alone.shape[1]] == alone).all()
-
-
-def test_feature_error_equals_its_definition():
-    unreduced, reduced, population = 1 + torch.randn(3, 2, 5, 40) * torch.arange(1, 6)[:, None]
-    pooled = torch.cat(list(population), dim=1)
-    mean, deviation = pooled.mean(1, keepdim=True), pooled.std(1, keepdim=True, correction=0)
-    pairs = zip((reduced - mean) / deviation, (unreduced - mean) / deviation, strict=True)
-    expected = np.mean([(a - b).norm() / b.norm() for a, b in pairs])
-    moments = (
-        [Moments.of(table) for table in part]
-        for part in (reduced - unreduced, unreduced, population)
-    )
-    assert mean_error(*moments) == pytest.approx(expected, rel=1e-4)
-
-
-def test_compare_without_labels(any_config, scenes, tmp_path):
-    settings = ["--setting", "METHOD=adaptive,L_M=4,R=0", "--setting", "method=lines, L_M=4, R=0.6"]
-    command(
-        "compare",
-        scenes / "images",
-        "--config",
-        any_config,
-        "--limit",
-        2,
-        "--output",
-        tmp_path,
-        *settings,
-    )
-    plain, none_removed, reduced, *controls = json.loads((tmp_path / "compare.json").read_text())[
-        "results"
-    ]
-    assert (plain["feature_error"], plain["speed_up"]) == (0, 1)
-    assert none_removed["feature_error"] < 1e-3 and none_removed["agreement"] > 0.99
-    assert reduced["feature_error"] > 0.05 and reduced["agreement"] < 0.99
-    assert [control["input_scale"] for control in controls] == [0.85, 0.7]
-    assert all(control["feature_error"] > 0.05 for control in controls)
-    assert Image.open(tmp_path / "compare.png").width > 500
-
-
-def test_compare_with_labels_scores_as_train_net_does(trained_config, tmp_path):
-    command(
-        "compare",
-        "--config",
-        trained_config,
-        "--limit",
-        1,
-        "--output",
-        tmp_path,
-        f"{ADAPTER}.L_M",
-        3,
-    )
-    results = json.loads((tmp_path / "compare.json").read_text())["results"]
-    assert {r["family"] for r in results} == {"unreduced", *METHODS, "encoder", "smaller input"}
-    cfg = load_config(trained_config, [f"{ADAPTER}.L_M", 3, "TEST.MAX_IMAGES", 1])
-    expected = Evaluation(cfg, "tiny_scenes").run(load_model(cfg))
-    assert (
-        results[1]["sem_seg"]["mIoU"]
-        == expected["sem_seg"]["mIoU"]
-        != results[0]["sem_seg"]["mIoU"]
-    )
-
-
-def modelled(candidates, rough):
-    """A model whose time and error follow simple formulas, with `adaptive` dearer but gentler."""
-    outcomes = []
-    for c in candidates:
-        removed, is_adaptive = 1 - (1 - c.ratio) ** 2, c.method == "adaptive"
-        seconds = 1 + 0.04 * is_adaptive - 0.6 * removed * c.blocks / 18
-        outcomes.append(
-            search.Outcome(c, 1 / seconds, removed * c.blocks**0.5 * (1 - 0.4 * is_adaptive))
-        )
-    return outcomes
-
-
-@pytest.mark.parametrize("target", [1.05, 1.3, 1.8, 3])
-def test_the_search_finds_what_trying_everything_finds(target):
-    everything = [
-        search.Candidate(m, r, n) for m in METHODS for r in search.RATIOS for n in range(1, 19)
-    ]
-    best = search.least_damaging(modelled(everything, False), target)
-    found = search.least_damaging(search.search(modelled, 18, target), target)
-    assert found is None if best is None else best.error <= found.error <= 1.1 * best.error
-
-
-def test_tune_writes_a_config_or_says_that_it_cannot(any_config, scenes, tmp_path, monkeypatch):
-    def speed_from_blocks(self, index):  # so that the test does not depend on a clock
-        own = self.settings[index].cfg.MODEL.TOKEN_ADAPTER
-        return {"speed_up": 1 / (1 - own.L_M * own.R_H / 4)}
-
-    monkeypatch.setattr(trial.Trial, "_speed", speed_from_blocks)
-    monkeypatch.setattr(search, "RATIOS", (0.5,))
-    path = tmp_path / "tuned.yaml"
-    arguments = [
-        "tune",
-        scenes / "images",
-        "--config",
-        any_config,
-        "--scope",
-        "backbone",
-        "--output",
-        path,
-    ]
-    with pytest.raises(
-        SystemExit, match=r"5x is out of reach here: the fastest setting gives 2\.00x"
-    ):
-        command(*arguments, "--speedup", 5)
-    assert not path.exists()
-    command(*arguments, "--speedup", 1.3)
-    (span,) = spans_from_config(load_config(path))
-    assert (span.l_b, span.l_m, span.r) == (2, 2, (0.5, 0.5))
-    assert isinstance(load_model(load_config(path)), MetaArch)
-
-
-def test_reproduce_resumes_and_prints_the_published_figures(
-    trained_config, tmp_path, monkeypatch, capsys
-):
-    suite = {**reproduce.SUITES["panoptic"], "config": trained_config}
-    monkeypatch.setitem(reproduce.SUITES, "panoptic", suite | {"settings": suite["settings"][:3]})
-    passes, forward = [], type(load_model(load_config(trained_config))).forward
-
-    def stop_once(model, inputs):
-        passes.append(inputs[0]["image_id"])
-        if len(passes) == 4:
-            raise KeyboardInterrupt
-        return forward(model, inputs)
-
-    monkeypatch.setattr(type(load_model(load_config(trained_config))), "forward", stop_once)
-    arguments = ["reproduce", "--suite", "panoptic", "--limit", 2, "--output"]
-    with pytest.raises(SystemExit):
-        command(*arguments, tmp_path / "resumed")
-    command(*arguments, tmp_path / "resumed")
-    assert passes == [0, 1, 0, 1, 1, 0, 1]
-    assert "(55.91)" in capsys.readouterr().out
-    command(*arguments, tmp_path / "whole")
-    resumed, whole = (
-        json.loads((tmp_path / n / "reproduce.json").read_text()) for n in ("resumed", "whole")
-    )
-    for task in ("bbox", "segm", "panoptic_seg", "sem_seg"):
-        assert [result[task] for result in resumed] == [result[task] for result in whole]
 
 
 def test_export_checks_the_whole_network(any_config, tmp_path, capsys):

@@ -13,19 +13,13 @@ PACKAGE = Path(token_adapter.__file__).parent
 
 # A module may import from its own part and from earlier ones. Parts joined by + share a place.
 PARTS = """
-    errors files ops reduction+settings hosts patching inspection compiling precision
-    calibration calibrating accelerating __init__
+    errors files ops reduction+settings hosts setting_file patching inspection compiling precision
+    calibration calibrating accelerating saving __init__
     measure photos label_images sample pictures exporting study
     modeling projects d2 configs cli __main__ released
 """.split()  # noqa: SIM905
 PLACES = {name: place for place, part in enumerate(PARTS) for name in part.split("+")}
 TORCH_ONLY = PLACES["__init__"]
-BUILDS_NETWORKS = ("measure", "peers")  # how its files' paths start; it stands after `projects`
-
-
-def place_of(parts):
-    is_peer = "/".join(parts).startswith("/".join(BUILDS_NETWORKS))
-    return PLACES["projects" if is_peer else parts[0]]
 
 
 def modules():
@@ -48,10 +42,10 @@ def test_imports_run_one_way():
     seen = list(imports())
     assert any(importer[0] == "projects" for importer, _ in seen)
     for importer, (top, *inner) in seen:
-        place = place_of(importer)
+        place = PLACES[importer[0]]
         if top == "token_adapter" and (importer, inner) != (("__init__",), ["released"]):
-            imported = inner if inner and inner[0] in PLACES else ["__init__"]
-            assert place_of(imported) <= place, (importer, inner)
+            part = inner[0] if inner and inner[0] in PLACES else "__init__"
+            assert PLACES[part] <= place, (importer, inner)
         elif top == "detectron2":
             assert place >= PLACES["modeling"], importer
         elif place <= TORCH_ONLY and top != "token_adapter":

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ _METRICS = {
     "mask AP": ("segm", "AP"),
     "PQ": ("panoptic_seg", "PQ"),
     "mIoU": ("sem_seg", "mIoU"),
+    "prompted mIoU": ("prompted", "mIoU"),
 }
 
 
@@ -31,11 +33,23 @@ def short_errors() -> Iterator[None]:
         sys.exit(130)
 
 
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Stop on a full disk, where `logging` would print a traceback and go on."""
+        error = sys.exc_info()[1]
+        if isinstance(error, OSError):
+            raise OSError(error.errno, error.strerror, self.baseFilename) from error
+        super().handleError(record)
+
+
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
     """Send the libraries' logs to a file. Only this package's warnings reach the terminal too."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    file, terminal = logging.FileHandler(path, encoding="utf-8"), logging.StreamHandler()
+    file, terminal = (
+        _LogFile(path, encoding="utf-8", errors="backslashreplace"),
+        logging.StreamHandler(),
+    )
     file.setFormatter(logging.Formatter("[%(asctime)s %(name)s %(levelname)s] %(message)s"))
     terminal.setFormatter(logging.Formatter("warning: %(message)s"))
     terminal.setLevel(logging.WARNING)
@@ -51,7 +65,8 @@ def logging_to(path: Path) -> Iterator[None]:
         logging.captureWarnings(False)
         for name, handler in routes:
             logging.getLogger(name).removeHandler(handler)
-        file.close()
+        with suppress(OSError):  # each record was flushed, so this error has been raised already
+            file.close()
 
 
 def headline_metrics(results: Mapping[str, Any]) -> dict[str, float]:
@@ -61,7 +76,17 @@ def headline_metrics(results: Mapping[str, Any]) -> dict[str, float]:
 def format_table(rows: Sequence[Mapping[str, Any]]) -> str:
     from tabulate import tabulate  # not a dependency of the library itself
 
-    return tabulate(rows, headers="keys", tablefmt="github", floatfmt=".2f", missingval="-")
+    cells = [{_as_text(key): _as_text(value) for key, value in row.items()} for row in rows]
+    columns = list(dict.fromkeys(key for row in cells for key in row))
+    texts = [i for i, key in enumerate(columns) if any(isinstance(r.get(key), str) for r in cells)]
+    return tabulate(cells, "keys", "github", ".2f", missingval="-", disable_numparse=texts)
+
+
+def _as_text(value: Any) -> Any:
+    """Escape what would end a Markdown cell or row, or start a tag or a link."""
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"\\(?=[\\|<])|[|<]|(?<=\])\(", r"\\\g<0>", " ".join(value.splitlines()))
 
 
 def print_table(rows: Sequence[Mapping[str, Any]]) -> None:

@@ -12,11 +12,11 @@ import torch
 from torch.nn import functional as F
 
 from token_adapter.d2.data.coco_format import Record
-from token_adapter.d2.study.agreement import agreement, summarise
 from token_adapter.d2.study.settings import Setting
 from token_adapter.measure.timing import clock
 from token_adapter.modeling.hook import attach
 from token_adapter.modeling.meta_arch import MetaArch
+from token_adapter.released.study_agreement import agreement, summarise
 from token_adapter.study.feature_error import Features, Moments, mean_error
 
 

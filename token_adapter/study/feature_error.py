@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from token_adapter.study.metrics import Metric, Tally, same
+
+FEATURE_ERROR = "feature error"
 
 
 class Features(NamedTuple):
@@ -44,13 +48,44 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, table: Tensor) -> Moments:
-        return cls(table.shape[1], table.sum(dim=1).double(), table.square().sum(dim=1).double())
+        sums = (values.sum(dim=1).cpu().double() for values in (table, table.square()))
+        return cls(table.shape[1], *sums)
 
 
 def mean_error(
     differences: Sequence[Moments], unreduced: Sequence[Moments], population: Sequence[Moments]
 ) -> float:
     """Average over images. The mean and deviation of each channel come from `population`."""
+    return float(_errors([one.squares for one in differences], unreduced, population).mean())
+
+
+def feature_error(
+    features: Callable[[Any], Features] = same, population: Sequence[Moments] = ()
+) -> Metric:
+    """For a bare backbone. Channels are standardised over `population`, or over the images."""
+
+    def as_truth(output: Any) -> tuple[Features, Tensor, Moments]:
+        table = features(output).table()
+        return features(output), table, Moments.of(table)
+
+    def match(output: Any, truth: tuple[Features, Tensor, Moments]) -> Tally:
+        like, table, (tokens, sums, squares) = truth
+        difference = Moments.of(features(output).table(like) - table).squares
+        if not difference.isfinite().all():
+            raise FloatingPointError("the model's features are not finite")
+        return difference, torch.tensor([tokens]), sums, squares
+
+    def score(tallies: Sequence[Tally], counts: Tensor) -> Tensor:
+        unreduced = [Moments(int(tokens), sums, squares) for _, tokens, sums, squares in tallies]
+        errors = _errors([tally[0] for tally in tallies], unreduced, population or unreduced)
+        return counts.double() @ errors / counts.sum(dim=1)
+
+    return Metric(FEATURE_ERROR, match, score, as_truth, higher_is_better=False)
+
+
+def _errors(
+    differences: Sequence[Tensor], unreduced: Sequence[Moments], population: Sequence[Moments]
+) -> Tensor:
     tokens = sum(image.tokens for image in population)
     mean = torch.stack([image.sums for image in population]).sum(dim=0) / tokens
     square = torch.stack([image.squares for image in population]).sum(dim=0) / tokens
@@ -58,5 +93,5 @@ def mean_error(
     errors = []
     for difference, image in zip(differences, unreduced, strict=True):
         centred = image.squares - 2 * mean * image.sums + image.tokens * mean**2
-        errors.append(((difference.squares / variance).sum() / (centred / variance).sum()).sqrt())
-    return float(torch.stack(errors).mean())
+        errors.append(((difference / variance).sum() / (centred / variance).sum()).sqrt())
+    return torch.stack(errors)

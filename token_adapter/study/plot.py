@@ -1,27 +1,71 @@
-"""Speed against quality, one series per method."""
+"""Speed against a score, one series per method."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable
+import math
+from collections.abc import Sequence
 from pathlib import Path
-
-from matplotlib.figure import Figure
+from typing import NamedTuple
 
 from token_adapter.files import replacing
+from token_adapter.study.trial import Result
+
+UNREDUCED, SMALLER_INPUT = "unreduced", "smaller input"
+_MARKERS = {UNREDUCED: {"marker": "*", "color": "black", "markersize": 11}}
+_MARKERS[SMALLER_INPUT] = {"marker": "s", "color": "grey", "linestyle": "--"}
 
 
-def plot_trade_off(points: Iterable[tuple[str, float, float]], quality: str, path: Path) -> None:
-    """Draw (series, speed-up, quality) points."""
-    series = defaultdict(list)
-    for name, speed_up, value in points:
-        series[name].append((speed_up, value))
-    figure = Figure(figsize=(7, 4.5), layout="constrained")
-    axes = figure.add_subplot(xlabel="measured speed-up", ylabel=quality)
-    for name, values in series.items():
-        style = "k*" if name == "unreduced" else "s--" if name == "smaller input" else "o-"
-        axes.plot(*zip(*sorted(values), strict=True), style, label=name)
-    axes.grid(alpha=0.3)
-    axes.legend()
-    with replacing(path) as scratch:
-        figure.savefig(scratch, dpi=130)
+class Point(NamedTuple):
+    series: str
+    label: str
+    speed_up: tuple[float, float, float]  # the value, then its bar's ends
+    score: tuple[float, float, float]
+
+    @classmethod
+    def of(cls, result: Result, metric: str) -> Point:
+        """The vertical bar is the interval of the change, drawn around the score."""
+        own = result.scores[metric]
+        margin = own.margin if math.isfinite(own.margin) else 0
+        bar = own.score, own.score - margin, own.score + margin
+        label = result.name.removeprefix(f"{result.family}, ") * (result.name != result.family)
+        return cls(result.family, label, result.speed_up, bar)
+
+
+def plot_points(points: Sequence[Point], score: str, paths: Sequence[Path]) -> None:
+    """Save one plot under each path, in the format of its suffix."""
+    from matplotlib import rc_context  # the rest of a study needs only torch
+    from matplotlib.figure import Figure
+
+    # Names stay text, even with a $, and journals refuse Type 3 fonts.
+    with rc_context({"text.parse_math": False, "pdf.fonttype": 42}):
+        figure = Figure(figsize=(8, 5), layout="constrained")
+        axes = figure.add_subplot(xlabel="measured speed-up", ylabel=score)
+        series = list(dict.fromkeys(point.series for point in points))
+        handles = []
+        for name in series:
+            own = sorted((p for p in points if p.series == name), key=lambda p: p.speed_up)
+            (x, across), (y, down) = (
+                (
+                    [v for v, _, _ in bars],
+                    [[v - a for v, a, _ in bars], [b - v for v, _, b in bars]],
+                )
+                for bars in ([p.speed_up for p in own], [p.score for p in own])
+            )
+            style = {"marker": "o", "linestyle": "none", **_MARKERS.get(name, {})}
+            handles.append(axes.errorbar(x, y, down, across, elinewidth=0.7, capsize=2, **style))
+        middle = sum(axes.get_xlim()) / 2
+        for rank, point in enumerate(sorted(points, key=lambda p: p.speed_up)):
+            side = 1 if point.speed_up[0] < middle else -1
+            axes.annotate(
+                point.label,
+                (point.speed_up[0], point.score[0]),
+                (5 * side, -9 if rank % 2 else 4),
+                textcoords="offset points",
+                horizontalalignment="left" if side > 0 else "right",
+                fontsize=6,
+            ).set_in_layout(False)
+        axes.grid(alpha=0.3)
+        axes.legend(handles, series, fontsize=8)
+        for path in paths:
+            with replacing(path) as scratch:
+                figure.savefig(scratch, dpi=150)

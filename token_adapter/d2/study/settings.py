@@ -2,40 +2,40 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from detectron2.config import CfgNode
 from torch import nn
 
 from token_adapter.d2.config.loading import with_overrides
-from token_adapter.errors import InputError
 from token_adapter.hosts.discovery import find_backbone
 from token_adapter.hosts.modules import MergesQueries
 from token_adapter.modeling.hook import describe_reduction, spans_from_config, without_reduction
-from token_adapter.settings import METHODS
-
-CONTROL_SCALES = (0.85, 0.7)
+from token_adapter.reduction.table import METHODS
+from token_adapter.study.plot import SMALLER_INPUT, UNREDUCED
 
 
 @dataclass(frozen=True, eq=False)
 class Setting:
     cfg: CfgNode
     scale: float = 1.0  # of the input's sides: the control that every method has to beat
+    note: str = ""  # what else sets it apart, such as its precision
 
     @property
     def name(self) -> str:
-        reduction, smaller = describe_reduction(self.cfg), f"input x {self.scale:g}"
-        if self.scale == 1:
-            return reduction
-        return smaller if reduction == "unreduced" else f"{reduction}; {smaller}"
+        parts = [describe_reduction(self.cfg), f"input x {self.scale:g}" * (self.scale != 1)]
+        return "; ".join(p for p in (*parts, self.note) if p not in ("", UNREDUCED)) or UNREDUCED
 
     @property
     def family(self) -> str:
         """Name the series of a plot that this setting belongs to."""
         parts = [span.method for span in spans_from_config(self.cfg)[:1]]
         parts += ["encoder"] * bool(self.cfg.MODEL.TOKEN_ADAPTER.ENCODER_R)
-        return " + ".join(parts + ["smaller input"] * (self.scale != 1)) or "unreduced"
+        parts += [SMALLER_INPUT] * (self.scale != 1)
+        parts += [self.cfg.MODEL.PRECISION] * self.note.endswith(self.cfg.MODEL.PRECISION)
+        return " + ".join(parts) or self.note or UNREDUCED
 
 
 def changed(cfg: CfgNode, **keys: Any) -> CfgNode:
@@ -47,23 +47,9 @@ def changed(cfg: CfgNode, **keys: Any) -> CfgNode:
     return result
 
 
-def parse_setting(cfg: CfgNode, text: str) -> Setting:
-    """Read `METHOD=adaptive,L_B=9,L_M=9,R=0.3`, which may also hold a `SCALE`."""
-    try:
-        pairs = (part.split("=") for part in text.split(","))
-        keys = {key.strip().upper(): value.strip() for key, value in pairs}
-        scale = float(keys.pop("SCALE", 1))
-    except ValueError as error:
-        raise InputError(f"a setting looks like METHOD=lines,L_B=9,L_M=9, got {text!r}") from error
-    if not 0 < scale <= 1:
-        raise InputError(f"SCALE must be above 0 and at most 1, got {scale}")
-    return Setting(changed(without_reduction(cfg), **keys), scale)
-
-
 def stack_depth(cfg: CfgNode, model: nn.Module) -> int:
     """Count the blocks of the configured stage, or of a plain ViT."""
-    backbone = find_backbone(model)
-    return len(backbone.stages[cfg.MODEL.TOKEN_ADAPTER.STAGE - 1 if backbone.host.is_swin else 0])
+    return len(find_backbone(model).stack(cfg.MODEL.TOKEN_ADAPTER.STAGE))
 
 
 def last_blocks(cfg: CfgNode, depth: int, count: int, **keys: Any) -> CfgNode:
@@ -71,21 +57,29 @@ def last_blocks(cfg: CfgNode, depth: int, count: int, **keys: Any) -> CfgNode:
 
 
 def usual_settings(cfg: CfgNode, model: nn.Module) -> list[Setting]:
-    """Return the config's own setting, each method on three spans, and the encoder's reduction."""
+    """Return the config's own setting, each method on three spans, and the encoder's reduction.
+
+    A method that needs a calibration is there only if the config uses it.
+    """
     plain, depth = without_reduction(cfg), stack_depth(cfg, model)
     counts = sorted({-(-depth // 4), -(-depth // 2), depth})
-    configs = [cfg, *(last_blocks(plain, depth, n, METHOD=m) for m in METHODS for n in counts)]
+    methods = [name for name, method in METHODS.items() if not method.calibrated]
+    configs = [cfg, *(last_blocks(plain, depth, n, METHOD=m) for m in methods for n in counts)]
     if cfg.MODEL.WEIGHTS and any(isinstance(part, MergesQueries) for part in model.modules()):
         configs.append(changed(plain, ENCODER_R=0.5))
     return [Setting(one) for one in configs]
 
 
-def with_baselines(cfg: CfgNode, settings: list[Setting]) -> list[Setting]:
-    """Put the unreduced model first, add the controls if there is none, and drop repeats."""
-    plain = without_reduction(cfg)
-    if all(setting.scale == 1 for setting in settings):
-        settings = settings + [Setting(plain, scale) for scale in CONTROL_SCALES]
-    distinct: dict[tuple[object, ...], Setting] = {}
-    for setting in (Setting(plain), *settings):
-        distinct.setdefault((setting.name, *spans_from_config(setting.cfg)), setting)
-    return list(distinct.values())
+def distinct(settings: Iterable[Setting]) -> list[Setting]:
+    """Drop repeats. Two that differ only in what their names leave out are named apart."""
+    found: dict[tuple[object, ...], Setting] = {}
+    for setting in settings:
+        found.setdefault((setting.name, *spans_from_config(setting.cfg)), setting)
+    return [_named_apart(one, found.values()) for one in found.values()]
+
+
+def _named_apart(setting: Setting, others: Iterable[Setting]) -> Setting:
+    own = setting.cfg.MODEL.TOKEN_ADAPTER
+    namesakes = [one.cfg.MODEL.TOKEN_ADAPTER for one in others if one.name == setting.name]
+    notes = [f"{key} {own[key]}" for key in own if any(one[key] != own[key] for one in namesakes)]
+    return replace(setting, note="; ".join(filter(None, [setting.note, *notes])))

@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from token_adapter.settings import METHODS
-
+METHODS = ("paper", "lines", "adaptive")
 RATIOS = (0.2, 0.3, 0.4, 0.5, 0.6)
 RETRIES = 3
 

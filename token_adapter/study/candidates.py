@@ -1,0 +1,90 @@
+"""What a search tries: a coarse grid first, then the neighbours of what did best."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from token_adapter.reduction.table import METHODS
+from token_adapter.settings import Span
+from token_adapter.study.choices import Choice
+from token_adapter.study.subject import Subject
+
+AXES = ("tokens", "encoder", "precision", "size")
+SCALES = (0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5, 0.4)
+ENCODER_RATIOS = (0.3, 0.5, 0.7)
+# Shares of the stack that stay unreduced, and ratios. Spans end with the stack, which hurts least.
+GRID = [(start, ratio) for start in (0, 1 / 4, 1 / 2, 2 / 3) for ratio in (0.3, 0.45, 0.6)]
+GRID += [(5 / 6, 0.45), (1 / 2, 0.2), (0, 0.2)]
+RATIO_STEP, LARGEST_RATIO, SCALE_STEP = 0.07, 0.8, 0.07
+BLOCKS_PER_SELECTION = 2
+
+
+class Candidates:
+    def __init__(self, subject: Subject, axes: Collection[str], methods: Sequence[str]) -> None:
+        self.subject, self.depth = subject, subject.depth
+        self.methods = list(methods) if "tokens" in axes else []
+        self.scales = SCALES if "size" in axes and subject.can_shrink else ()
+        self.encoder_ratios = ENCODER_RATIOS if "encoder" in axes and subject.has_encoder else ()
+        self.precisions = subject.other_precisions() if "precision" in axes else []
+
+    def smaller_inputs(self, base: Choice) -> list[Choice]:
+        return [replace(base, scale=scale) for scale in self.scales]
+
+    def first(self, base: Choice, share: float = 1.0) -> list[Choice]:
+        """Return about `share` of the grid for each method."""
+        count = max(2, round(share * len(GRID)))
+        grid = [GRID[(7 + 4 * index) % len(GRID)] for index in range(count)]  # evenly thinned
+        spans = (
+            self._span(method, min(round(start * self.depth), self.depth - 1), ratio)
+            for method in self.methods
+            for start, ratio in grid
+        )
+        choices = [replace(base, spans=(span,)) for span in dict.fromkeys(spans)]
+        return choices + [replace(base, encoder_r=ratio) for ratio in self.encoder_ratios]
+
+    def _span(self, method: str, l_b: int, ratio: float) -> Span:
+        l_m = self.depth - l_b
+        selections = max(1, l_m // BLOCKS_PER_SELECTION) if METHODS[method].calibrated else 1
+        return Span(method, self.subject.stage, l_b, l_m, (ratio, ratio), selections=selections)
+
+    def near(self, choice: Choice) -> list[Choice]:
+        """Change one thing at a time, or trade the span's length against its ratio."""
+        found = [replace(choice, encoder_r=ratio) for ratio in self.encoder_ratios]
+        found += [replace(choice, encoder_r=0.0)]
+        for step in (-SCALE_STEP, SCALE_STEP) if self.scales else ():
+            scale = round(min(1.0, max(SCALES[-1], choice.scale + step)), 2)
+            found.append(replace(choice, scale=scale))
+        if choice.spans and self.methods:
+            span, *others = choice.spans
+            found += [replace(choice, spans=(one, *others)) for one in self._near_span(span)]
+            found += [replace(choice, spans=(span, one)) for one in self._in_next_stage(span)]
+        else:
+            late = (self._span(name, 2 * self.depth // 3, 0.45) for name in self.methods)
+            found += [replace(choice, spans=(span,)) for span in late]
+        return [one for one in dict.fromkeys(found) if one != choice]
+
+    def _near_span(self, span: Span) -> Iterator[Span]:
+        stride, end = max(1, self.depth // 12), span.l_b + span.l_m
+        for later, more in ((0, 1), (0, -1), (1, 0), (-1, 0), (1, 1), (-1, -1), (-1, 1)):
+            l_b = span.l_b + later * stride
+            rows, columns = (round(ratio + more * RATIO_STEP, 2) for ratio in span.r)
+            if 0 <= l_b < end and min(rows, columns) > 0 and max(rows, columns) <= LARGEST_RATIO:
+                selections = min(span.selections, end - l_b)
+                yield replace(
+                    span, l_b=l_b, l_m=end - l_b, r=(rows, columns), selections=selections
+                )
+        if span.l_m > 1 and not METHODS[span.method].calibrated:  # a last block may repair some
+            yield replace(span, l_m=span.l_m - 1)
+        if METHODS[span.method].calibrated:
+            counts = {max(1, span.selections - 1), min(span.l_m, span.selections + 1), span.l_m}
+            yield from (replace(span, selections=count) for count in sorted(counts))
+        else:
+            yield replace(span, restore="plain" if span.restore == "fitted" else "fitted")
+
+    def _in_next_stage(self, span: Span) -> Iterator[Span]:
+        stages = self.subject.backbone.stages
+        if 1 < len(stages) > span.stage:
+            uncalibrated = [name for name in self.methods if not METHODS[name].calibrated]
+            for method in [span.method] if span.method in uncalibrated else uncalibrated[:1]:
+                yield Span(method, span.stage + 1, 0, len(stages[span.stage]))

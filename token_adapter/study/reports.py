@@ -1,0 +1,101 @@
+"""A trial's results as JSON, as table rows and as CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from token_adapter.study.intervals import FEWEST_IMAGES, Change, Spread
+from token_adapter.study.trial import Result
+
+LEGEND = (
+    "A score is followed by its change and that change's 95% interval (paired bootstrap over "
+    "images);\n~ marks a change inside its interval, and ? one from fewer than "
+    f"{FEWEST_IMAGES} images or objects. A speed-up is the median\nover images, with its quartiles."
+)
+
+
+def as_json(result: Result) -> dict[str, Any]:
+    return {
+        "setting": result.name,
+        "family": result.family,
+        "seconds": result.seconds,
+        "speed_up": result.speed_up.median,
+        "speed_up_quartiles": list(result.speed_up[1:]),
+        "scores": changes_as_json(result.scores),
+    }
+
+
+def changes_as_json(changes: Mapping[str, Change]) -> dict[str, Any]:
+    return {
+        name: one._asdict() | {"within_noise": one.within_noise} for name, one in changes.items()
+    }
+
+
+def show_change(change: Change, sign: int = 1) -> str:
+    if math.isnan(change.change):
+        return "-"
+    value = f"{sign * change.change + 0:+.2f}"
+    if not math.isfinite(change.margin):
+        return f"{value} ?"
+    return f"{value} +/-{change.margin:.2f}" + " ~" * change.within_noise
+
+
+def show_score(change: Change, is_reference: bool = False) -> str:
+    if math.isnan(change.score):
+        return "-"
+    return f"{change.score:.2f}" + ("" if is_reference else f" ({show_change(change)})")
+
+
+def show_spread(spread: Spread) -> str:
+    if spread.low == spread.high:
+        return f"{spread.median:.2f}"
+    return "{:.2f} ({:.2f} to {:.2f})".format(*spread)
+
+
+def table_rows(results: Sequence[Result], metrics: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """The first result is the reference. `metrics` are the columns; by default, all."""
+    return [
+        {
+            "setting": result.name,
+            "ms": round(1000 * result.seconds),
+            "speed-up": show_spread(result.speed_up),
+            **{n: show_score(result.scores[n], not index) for n in metrics or result.scores},
+        }
+        for index, result in enumerate(results)
+    ]
+
+
+def csv_row(result: Result) -> dict[str, Any]:
+    row = {"setting": result.name, "family": result.family, "ms": 1000 * result.seconds}
+    row |= zip(("speed-up", "speed-up q1", "speed-up q3"), result.speed_up, strict=True)
+    return row | csv_changes(result.scores)
+
+
+def csv_changes(changes: Mapping[str, Change], suffix: str = "") -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for name, one in changes.items():
+        values = {"change": one.change, "low": one.low, "high": one.high}
+        row |= {} if suffix else {name: one.score}
+        row |= {f"{name}{suffix} {key}": value for key, value in values.items()}
+        row[f"{name}{suffix} within noise"] = one.within_noise
+    return row
+
+
+def format_csv(rows: Sequence[Mapping[str, Any]]) -> str:
+    text, columns = io.StringIO(), list(dict.fromkeys(key for row in rows for key in row))
+    lines = [columns, *([row.get(key) for key in columns] for row in rows)]
+    csv.writer(text, lineterminator="\n").writerows(map(_cell, line) for line in lines)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, float):
+        return f"{value:.6g}" if math.isfinite(value) else ""
+    if isinstance(value, str):  # a spreadsheet would run it as a formula
+        value = " ".join(value.splitlines())
+        return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
+    return value

@@ -1,0 +1,210 @@
+"""Narrowing many candidates down to a short list, for an accuracy budget or for a speed.
+
+Candidates race on a few images, ranked by speed and by their metric against the unreduced
+predictions. Only those that last are scored in full, and only that score decides.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Sequence
+
+from token_adapter.study.candidates import Candidates
+from token_adapter.study.choices import Choice
+from token_adapter.study.lab import UNCHANGED, Lab
+
+logger = logging.getLogger(__name__)
+
+ROUNDS = ((4, 20), (12, 10), (32, 6))  # images, and how many candidates go on at least
+WORTHWHILE = 1.03  # the smallest ratio of times that counts as a gain
+SURE_IMAGES = 12  # from here on an interval is trusted to rule a candidate out
+REFINEMENTS, FINALISTS = 2, 3
+
+
+class Search:
+    """`effort`, up to 1, thins the candidates and the images when time is short."""
+
+    def __init__(
+        self, lab: Lab, candidates: Candidates, images: Sequence[int], effort: float = 1.0
+    ) -> None:
+        self.lab, self.candidates, self.images, self.effort = lab, candidates, images, effort
+        self.rounds = [
+            (images[: max(2, round(count * effort))], max(3, round(kept * effort)))
+            for count, kept in ROUNDS
+        ]
+        self.seen: dict[Choice, Sequence[int]] = {}  # every candidate, and its images
+        self.scored: list[Choice] = []  # those that lasted
+
+    def measure(self, choices: Sequence[Choice], images: Sequence[int], verb: str) -> Sequence[int]:
+        what = choices[0].name if len(choices) == 1 else f"{len(choices)} settings"
+        images = self.lab.measure(choices, images, f"{verb} {what}")
+        for choice in choices:
+            self.seen[choice] = max(self.seen.get(choice, ()), images, key=len)
+        return images
+
+    def speed(self, choice: Choice) -> float:
+        return 1.0 if choice == UNCHANGED else self.lab.speed(choice, self.seen[choice])
+
+    def damages(self, choices: Sequence[Choice]) -> dict[Choice, float]:
+        """Measure all on the screening images that all have seen."""
+        images = min([self.rounds[-1][0], *(self.seen[choice] for choice in choices)], key=len)
+        return {choice: self.lab.damage(choice, images) for choice in choices}
+
+    def race(self, choices: Sequence[Choice]) -> list[Choice]:
+        choices = list(dict.fromkeys(choices))
+        for images, kept in self.rounds:
+            if choices:
+                self.measure(choices, images, "Screening")
+                choices = self.promising(choices, kept)
+        self.scored += choices
+        return choices
+
+    def promising(self, choices: Sequence[Choice], kept: int) -> list[Choice]:
+        raise NotImplementedError
+
+    def frontier(self, choices: Sequence[Choice]) -> list[Choice]:
+        """Return those that no faster one beats, slowest first."""
+        found: list[Choice] = []
+        damages = self.damages(choices)
+        for choice in sorted(choices, key=self.speed, reverse=True):
+            if not found or damages[choice] < damages[found[-1]]:
+                found.append(choice)
+        return found[::-1]
+
+    def precisions(self) -> list[Choice]:
+        """Return those that gain, fastest first. Of two about as fast, the gentler leads."""
+        choices = [Choice(precision=name) for name in self.candidates.precisions]
+        while choices:
+            try:
+                self.measure(choices, self.rounds[1][0], "Screening")
+                break
+            except FloatingPointError as error:
+                if self.lab.running not in choices:
+                    raise
+                logger.warning("%s is left out: %s", self.lab.running.name, error)
+                choices.remove(self.lab.running)
+        choices = [choice for choice in choices if self.speed(choice) > WORTHWHILE]
+        self.scored += choices
+        damages, fastest = self.damages(choices), max(map(self.speed, choices), default=1.0)
+        return sorted(choices, key=lambda c: (-min(self.speed(c), fastest / 1.1), damages[c]))
+
+
+class WithinBudget(Search):
+    """The fastest setting that loses at most `budget`."""
+
+    def run(self, budget: float, suggested: Sequence[Choice]) -> list[Choice]:
+        """Return the winner, and then what to fall back on."""
+        self.budget = budget
+        self.best = base = next(filter(self.keeps_budget, self.precisions()), UNCHANGED)
+        accepted = [base]
+        pool = [*on_base(suggested, base), *self.candidates.first(base, self.effort)]
+        frontier = self._climb(pool, accepted)
+        for choice in self._smaller_inputs(base):
+            if self.speed(choice) > self.speed(self.best) * WORTHWHILE:
+                if not self.keeps_budget(choice):
+                    break
+                accepted.append(choice)
+                self.best = choice
+        for _ in range(REFINEMENTS):
+            earlier = self.best
+            beyond = [one for one in frontier if self.speed(one) > self.speed(earlier)]
+            pool = [one for near in (earlier, *beyond[:1]) for one in self.candidates.near(near)]
+            frontier = self._climb([one for one in pool if one not in self.seen], accepted)
+            if self.best == earlier:
+                break
+        return list(dict.fromkeys([*accepted[::-1], UNCHANGED]))
+
+    def _smaller_inputs(self, base: Choice) -> list[Choice]:
+        """They skip the race: a smaller input changes predictions more than it harms them."""
+        choices = [] if self.lab.is_late() else self.candidates.smaller_inputs(base)
+        if choices:
+            self.measure(choices, self.rounds[0][0], "Screening")
+        return choices
+
+    def _climb(self, pool: Sequence[Choice], accepted: list[Choice]) -> list[Choice]:
+        """Bisect the pool's frontier for the last setting that keeps the budget."""
+        frontier = [] if self.lab.is_late() else self.frontier(self.race(pool))
+        left = frontier
+        while left and not self.lab.is_late():
+            middle = len(left) // 2
+            if self.keeps_budget(left[middle]):
+                self.best = left[middle]
+                accepted.append(self.best)
+                least = self.speed(self.best) * WORTHWHILE
+                left = [one for one in left[middle + 1 :] if self.speed(one) > least]
+            else:
+                left = left[:middle]
+        return frontier
+
+    def promising(self, choices: Sequence[Choice], kept: int) -> list[Choice]:
+        least = self.speed(self.best) * WORTHWHILE
+        left = [one for one in choices if self.speed(one) > least]
+        found: list[Choice] = []
+        while left and len(found) < kept:
+            layer = self.frontier(left)
+            found += [one for one in layer if not self._is_ruled_out(one)]
+            left = [one for one in left if one not in layer]
+        return found
+
+    def _is_ruled_out(self, choice: Choice) -> bool:
+        if len(self.seen[choice]) < SURE_IMAGES:
+            return False
+        drop, margin = self.lab.drop(choice, self.seen[choice])
+        return drop - margin > self.budget
+
+    def keeps_budget(self, choice: Choice) -> bool:
+        """Leave a standard error to spare, since the best of many looks better than it is."""
+        self.scored.append(choice)
+        count = max(SURE_IMAGES, round(len(self.images) * self.effort))
+        for images in (self.images[: max(SURE_IMAGES, count // 3)], self.images[:count]):
+            self.measure([choice], images, "Scoring")
+            if self._is_ruled_out(choice):
+                return False
+        drop, margin = self.lab.drop(choice, self.seen[choice])
+        return drop + min(margin / 2, self.budget / 2) <= self.budget
+
+
+class AtSpeed(Search):
+    """The setting with the best score of those that reach `target`."""
+
+    def run(self, target: float, suggested: Sequence[Choice]) -> list[Choice]:
+        """Return the finalists, best first, and then faster ones in case those fall short."""
+        self.target = target
+        pool, smaller = list[Choice](), list[Choice]()
+        for base in (UNCHANGED, *self.precisions()[:1]):
+            if self.speed(base) < target:
+                pool += [*on_base(suggested, base), *self.candidates.first(base, self.effort)]
+                smaller += self.candidates.smaller_inputs(base)
+        if smaller:
+            self.measure(smaller, self.rounds[0][0], "Screening")
+        reaching = [one for one in (*self.scored, *smaller) if self.speed(one) >= target]
+        # The gentlest of each kind is scored whatever the race says, as `WithinBudget` explains.
+        controls = [*{one.family: one for one in reaching[::-1]}.values()]
+        lasting = self.race(pool)
+        for _ in range(REFINEMENTS):
+            fastest = sorted(self.seen, key=self.speed)[-1:]
+            near = [one for best in lasting[:2] or fastest for one in self.candidates.near(best)]
+            if not self.lab.is_late():
+                lasting = self.race([*lasting, *(one for one in near if one not in self.seen)])
+
+        finalists = list(dict.fromkeys([*lasting[:FINALISTS], *controls]))
+        if finalists:
+            self.scored += finalists
+            count = max(SURE_IMAGES, round(len(self.images) * self.effort))
+            images = self.measure(finalists, self.images[:count], "Scoring")
+            finalists.sort(key=lambda one: _or_zero(self.lab.drop(one, images)[0]))
+        spare = [one for one in self.seen if self.speed(one) >= target and one not in finalists]
+        return finalists + sorted(spare, key=self.damages(spare).__getitem__)
+
+    def promising(self, choices: Sequence[Choice], kept: int) -> list[Choice]:
+        enough = [one for one in choices if self.speed(one) >= self.target]
+        return sorted(enough, key=self.damages(enough).__getitem__)[:kept]
+
+
+def on_base(choices: Sequence[Choice], base: Choice) -> list[Choice]:
+    return [Choice(one.spans, one.encoder_r, base.precision) for one in choices if one.reduces]
+
+
+def _or_zero(value: float) -> float:
+    return 0.0 if math.isnan(value) else value
