@@ -12,6 +12,8 @@ from token_adapter.ops.deformable import sample_grids, sample_then_project
 from token_adapter.ops.global_attention import global_attention
 from token_adapter.ops.levels import stack_levels
 from token_adapter.ops.linear import convolve_maps, in_pieces, linear, set_precision
+from token_adapter.ops.window_attention import WindowAttention
+from token_adapter.ops.windows import Tiling, grid_parts
 from token_adapter.projects.maskdino import encoder
 from token_adapter.projects.maskdino.masks import Masks
 from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
@@ -164,3 +166,18 @@ def test_the_encoder_in_place_equals_the_differentiable_one(sizes, share, monkey
     with torch.no_grad():
         tuned = model(tokens.clone(), levels, levels)
     close(tuned, model(tokens, levels, levels))
+
+
+@pytest.mark.parametrize("rolls_first", [False, True])
+@pytest.mark.parametrize("shift", [(0, 0), (2, 1), (0, 1)])
+@pytest.mark.parametrize("grid", [(8, 9), (9, 11), (15, 7), (1, 2), (5, 3)])
+@torch.no_grad()
+def test_attention_in_parts_equals_that_on_the_padded_grid(grid, shift, rolls_first):
+    tiling, padding = Tiling(grid, (4, 3), shift, rolls_first), torch.randn(24)
+    attention = WindowAttention(tiling, torch.randn(35, 2), None if rolls_first else padding, 0.3)
+    qkv, bias = torch.randn(2, math.prod(grid), 24), attention.position_bias()
+    for most in (1, 30, 1000):
+        result = torch.full_like(qkv[..., :8], torch.nan)
+        for part in grid_parts(tiling, most):
+            result[:, part.tokens] = attention.within(part.windows, qkv[:, part.tokens], bias)
+        close(result, attention.with_pytorch(qkv, None), 1e-5)

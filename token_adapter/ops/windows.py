@@ -31,6 +31,9 @@ class Run(NamedTuple):
 
     windows: int
     mask: Tensor | None  # (S, S)
+    # In a part, a run's windows also share their padding, and runs of one kind share both.
+    filled: tuple[Tensor, Tensor] | None = None  # the slots with a token and without, if any are
+    kind: int = 0
 
 
 class Windows(NamedTuple):
@@ -38,6 +41,7 @@ class Windows(NamedTuple):
     slot: Tensor  # (T,): the slot of each token
     runs: tuple[Run, ...]
     in_order: bool = False  # token i is in slot i, and there is no padding
+    by_window: bool = False  # tokens are in the order of their slots, as in a part
 
 
 class Part(NamedTuple):
@@ -66,24 +70,44 @@ def whole_grid(tiling: Tiling, device: torch.device) -> Windows:
 
 @shape_cache
 def grid_parts(tiling: Tiling, slots_per_part: int) -> tuple[Part, ...]:
-    """Split the windows into parts of similar size, for the CPU."""
-    whole = whole_grid(tiling, torch.device("cpu"))
-    count, tokens = whole.source.shape[0], whole.slot.shape[0]
-    step = -(-count // -(-whole.source.numel() // slots_per_part))
-    parts = []
-    for start in range(0, count, step):
-        source = whole.source[start : start + step]
-        real = source < tokens
-        slot = real.flatten().nonzero()[:, 0]
-        local = torch.full_like(source, len(slot)).masked_scatter(real, torch.arange(len(slot)))
-        runs, first = [], 0
-        for run in whole.runs:
-            shared = min(first + run.windows, start + step) - max(first, start)
-            if shared > 0:
-                runs.append(Run(shared, run.mask))
-            first += run.windows
-        parts.append(Part(source[real], Windows(local, slot, tuple(runs), bool(real.all()))))
-    return tuple(parts)
+    """Split the windows into parts with similar numbers of tokens, for the CPU."""
+    tokens = tiling.grid[0] * tiling.grid[1]
+    share = tokens / -(-tokens // slots_per_part)
+    parts: dict[int, list[tuple[Run, Tensor]]] = {}
+    done = 0
+    for run, source in _alike_windows(whole_grid(tiling, torch.device("cpu"))):
+        count = source.shape[1] if run.filled is None else len(run.filled[0])
+        middles = done + count * (torch.arange(run.windows) + 0.5)
+        numbers, lengths = (middles / share).long().unique_consecutive(return_counts=True)
+        for number, rows in zip(numbers.tolist(), source.split(lengths.tolist()), strict=True):
+            parts.setdefault(number, []).append((run._replace(windows=len(rows)), rows))
+        done += count * run.windows
+    return tuple(_part(runs, tokens) for runs in parts.values())
+
+
+def _alike_windows(whole: Windows) -> list[tuple[Run, Tensor]]:
+    """Sort the windows into runs with the same mask and padding. Lists each with its sources."""
+    runs: list[tuple[Run, Tensor]] = []
+    sources = whole.source.split([run.windows for run in whole.runs])
+    for run, source in zip(whole.runs, sources, strict=True):
+        real = source < len(whole.slot)
+        while len(source):
+            same = (real == real[0]).all(dim=1)
+            filled = (
+                None if real[0].all() else (real[0].nonzero()[:, 0], (~real[0]).nonzero()[:, 0])
+            )
+            runs.append((Run(int(same.sum()), run.mask, filled, len(runs)), source[same]))
+            source, real = source[~same], real[~same]
+    return runs
+
+
+def _part(runs: list[tuple[Run, Tensor]], tokens: int) -> Part:
+    source = torch.cat([rows for _, rows in runs])
+    real = source < tokens
+    slot = real.flatten().nonzero()[:, 0]
+    local = torch.full_like(source, len(slot)).masked_scatter(real, torch.arange(len(slot)))
+    windows = Windows(local, slot, tuple(run for run, _ in runs), bool(real.all()), by_window=True)
+    return Part(source[real], windows)
 
 
 def _axis_runs(tiling: Tiling, axis: int, device: torch.device) -> list[tuple[Tensor, int]]:
