@@ -38,6 +38,7 @@ def test_every_output_is_within_half_a_step_of_each_operand(inputs, outputs, bia
     x = torch.randn(2, inputs, 9).transpose(1, 2) * torch.logspace(-3, 3, 9)[:, None]
     x[0, 0], x[0, 1], x[0, 2] = 0, x[0, 1].abs(), -x[0, 2].abs()
     layer.weight /= layer.weight.norm(dim=0) * 8  # equal columns need no balancing
+    layer.weight.copy_(layer.weight.bfloat16())
     given, weight = x.clone(), layer.weight.abs()
     of_token = x.abs().amax(dim=2, keepdim=True) / 254
     of_row = weight.amax(dim=1) / (2 * largest_weight())
@@ -87,13 +88,18 @@ def test_joined_layers_and_pairs_stay_close():
     "change",
     [
         lambda layer: layer.weight.data[1, 2].zero_(),
+        lambda layer: layer.weight.data[:, 4].mul_(1.01),
+        lambda layer: layer.weight.data.copy_(layer.weight.roll(4, dims=1)),
         lambda layer: layer.bias.data.add_(1),
         lambda layer: layer.load_state_dict(nn.Linear(16, 24).state_dict(), assign=True),
     ],
 )
+@pytest.mark.parametrize("compact", [False, True])
 @torch.no_grad()
-def test_a_changed_layer_is_quantised_again(change):
+def test_a_changed_layer_is_quantised_again(change, compact):
     layers, x = in_int8(nn.ModuleList([nn.Linear(16, 24), nn.Linear(16, 24)])), torch.randn(5, 16)
+    if compact:
+        int8.compact(layers)
     before = linear(x, Joined(tuple(layers)))
     change(layers[1])
     after = linear(x, Joined(tuple(layers)))
@@ -177,3 +183,12 @@ def test_it_is_refused_where_it_cannot_run(monkeypatch):
     monkeypatch.setattr(backend, "_x86_support", dict)
     with pytest.raises(InputError, match="x86"):
         in_int8(nn.Linear(4, 4))
+
+
+def test_compact_weights_give_the_same_results_and_float32_gradients():
+    layer, x = in_int8(nn.Linear(16, 24)), torch.randn(5, 16)
+    with torch.no_grad():
+        expected = linear(x, layer)
+        int8.compact(layer)
+        assert torch.equal(linear(x, layer), expected) and layer.weight.nbytes == 2 * 16 * 24
+    close(linear(x, layer), F.linear(x, layer.weight.float(), layer.bias), 1e-6)

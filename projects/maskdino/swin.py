@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from token_adapter.hosts.modules import PatchEmbedding, SwinBlock
+from token_adapter.ops import int8
 from token_adapter.ops.linear import Dense, in_pieces, linear
 
 
@@ -93,6 +94,12 @@ class Swin(nn.Module):
         """Return the stem and each stage, for freezing."""
         stages = [[stage, getattr(self, f"norm{i}")] for i, stage in enumerate(self.layers)]
         return [[self.patch_embed], *stages]
+
+    def compact(self) -> None:
+        """In int8, halve the blocks' float weights, which are most of the model's memory."""
+        for stage in self.layers:
+            assert isinstance(stage, Stage)
+            int8.compact(stage.blocks)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """Map normalised (B, 3, H, W) to `res2` ... `res5`, each (B, C, h, w), channels last."""

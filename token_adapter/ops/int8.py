@@ -1,6 +1,6 @@
 """Which linear layers multiply in int8, their calibration, and their quantised copies.
 
-The float32 weights stay as they are, so checkpoints, gradients and captured graphs use those.
+The weights stay as they are, so checkpoints, gradients and captured graphs use those.
 """
 
 from __future__ import annotations
@@ -50,6 +50,17 @@ def enable(layer: nn.Linear, enabled: bool) -> None:
     if _mark(layer).enabled and not enabled:
         _copies.pop(layer.weight, None)
     _update(layer, enabled=enabled)
+
+
+def compact(model: nn.Module) -> None:
+    """Halve the float weights of int8 layers. int8 gives the same results, but cannot be undone."""
+    for layer in _linear_layers(model).values():
+        if _mark(layer).enabled and layer.in_features % 4 == 0:  # as `fingerprint` needs
+            layer.weight.data = layer.weight.data.bfloat16()
+
+
+def is_compact(layer: Any) -> bool:
+    return _mark(layer).enabled and layer.weight.dtype == torch.bfloat16
 
 
 def is_enabled(model: nn.Module) -> bool:
@@ -104,10 +115,9 @@ def quantised(layers: Sequence[Any]) -> QuantisedWeight | None:
         return None
     weights = [layer.weight for layer in layers]
     require_support(weights[0].device)
-    if weights[0].dtype != torch.float32:
-        raise InputError(
-            f"int8 needs float32 weights, but the model was cast to {weights[0].dtype}"
-        )
+    cast = weights[0] if layers[0].bias is None else layers[0].bias
+    if cast.dtype != torch.float32 and not (cast is weights[0] and is_compact(layers[0])):
+        raise InputError(f"int8 needs float32 weights, but the model was cast to {cast.dtype}")
     backend.note("linear layers", f"oneDNN int8, {largest_weight().bit_length() + 1}-bit weights")
     current, ranges = torch.cat([fingerprint(w) for w in weights]), _mark(layers[0]).ranges
     if ranges is not None:
@@ -115,7 +125,8 @@ def quantised(layers: Sequence[Any]) -> QuantisedWeight | None:
     copies = _copies.setdefault(weights[0], {})
     copy = copies.get(ranges is None)
     if copy is None or not torch.equal(copy.fingerprint, current):
-        joined = weights[0] if len(weights) == 1 else torch.cat(weights)
+        # This rounding is far below int8's, and makes `compact` change no result.
+        joined = torch.cat([weight.bfloat16() for weight in weights]).float()
         copy = copies[ranges is None] = _Copy(QuantisedWeight(joined, ranges), current)
     return copy.weight
 

@@ -67,6 +67,8 @@ def linear(x: Tensor, layer: Layer, activation: Activation = "none") -> Tensor:
     if isinstance(layer, Joined):
         return torch.cat([linear(x, part, activation) for part in layer.parts], dim=-1)
     int8.observe(layer, x)
+    if int8.is_compact(layer):
+        layer = Dense(*_widened(layer))
     weight, bias = layer.weight, layer.bias
     x = x.to(weight.dtype)
     if multiplies_in_float32(weight):

@@ -37,12 +37,17 @@ def packed(weight: Tensor, rows: int) -> Tensor:
 
 
 def fingerprint(weight: Tensor) -> Tensor:
-    """Return the bits (out,) of the product of a float32 `weight` (out, in) with a fixed token.
+    """Return the bits of the product of `weight` (out, in) with a fixed token.
 
     A write through `.data` or NumPy leaves no trace but the values, so all of them are read. This
     sees any change beyond a product's own rounding, even a permutation, which a checksum misses.
     """
-    return torch.mv(weight.detach(), _probe(int(weight.shape[1]))).view(torch.int32)
+    if weight.dtype == torch.float32:
+        return torch.mv(weight.detach(), _probe(int(weight.shape[1]))).view(torch.int32)
+    # Two bfloat16 read as one float32, in which the first hardly counts. A checksum covers that.
+    bits = weight.detach().contiguous()
+    checksum = bits.view(torch.int64).sum(dim=1).view(torch.int32)
+    return torch.cat([fingerprint(bits.view(torch.float32)), checksum])
 
 
 @shape_cache

@@ -19,7 +19,7 @@ _MOST_GAIN = 64
 
 
 class QuantisedWeight:
-    """A weight (out, in) in oneDNN's layout.
+    """A float32 weight (out, in), which is used up, in oneDNN's layout.
 
     Input channels that stand out would set every token's scale, so they are shrunk at the weight's
     expense. `ranges` (3, in), each channel's lowest, highest and mean value, shows which they are.
@@ -31,10 +31,10 @@ class QuantisedWeight:
         if self.gain is not None:
             if ranges is not None and not _reads_activations(weight):
                 self.shift, self.centre_output = -ranges[2] * self.gain, torch.mv(weight, ranges[2])
-            weight = weight / self.gain
+            weight.div_(self.gain)
         largest = torch.maximum(weight.amax(dim=1), -weight.amin(dim=1))
         self.steps = (largest / largest_weight()).clamp(min=_LEAST_STEP)
-        whole = (weight / self.steps[:, None]).round_()
+        whole = weight.div_(self.steps[:, None]).round_()
         self.packed = torch.ops.onednn.qlinear_prepack(whole.to(torch.int8), None)
         self.per_zero = -whole.sum(dim=1) * self.steps  # undoes a zero point of 1
         # A zero point per token gains up to a bit, and costs a pass over the output.
