@@ -75,7 +75,7 @@ with torch.no_grad():
 def test_joined_layers_and_pairs_stay_close():
     layers = nn.ModuleList([nn.Linear(8, 4096), nn.Linear(8, 9, False), nn.Linear(4096, 8)])
     first, other, second = in_int8(layers)
-    x = torch.randn(2, 401, 8)
+    x = torch.randn(2, 521, 8)
     assert (
         1e-4 < error(linear(x, Joined((first, other))), torch.cat([first(x), other(x)], 2)) < 0.02
     )

@@ -136,17 +136,20 @@ def test_tuned_global_attention_equals_the_plain_one(biased):
     [
         lambda layer: layer.weight[1, 2].add_(1),
         lambda layer: layer.weight.data.mul_(2),
+        lambda layer: layer.weight.data[:, 1:4:2].neg_(),
+        lambda layer: layer.weight[5].copy_(layer.weight[5].roll(2)),
         lambda layer: layer.weight.data[1, 2].zero_(),
         lambda layer: layer.weight.data.clamp_(max=0.999 * layer.weight.max()),
         lambda layer: layer.weight.data.copy_(layer.weight.roll(2, dims=1)),
         lambda layer: layer.weight.detach().numpy()[7, 8:9].fill(0),
-        lambda layer: layer.load_state_dict(nn.Linear(70, 50).state_dict()),
-        lambda layer: setattr(layer.weight, "data", torch.randn(50, 70)),
+        lambda layer: layer.load_state_dict(nn.Linear(layer.in_features, 50).state_dict()),
+        lambda layer: setattr(layer.weight, "data", torch.randn_like(layer.weight)),
     ],
 )
+@pytest.mark.parametrize("width", [70, 71])
 @torch.no_grad()
-def test_a_changed_weight_is_not_served_from_its_packed_copy(change):
-    layer, x = nn.Linear(70, 50), torch.randn(3, 70)
+def test_a_changed_weight_is_not_served_from_its_packed_copy(change, width):
+    layer, x = nn.Linear(width, 50), torch.randn(3, width)
     before = linear(x, layer)
     change(layer)
     close(linear(x, layer), layer(x), 2e-6)

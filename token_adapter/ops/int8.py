@@ -55,7 +55,7 @@ def enable(layer: nn.Linear, enabled: bool) -> None:
 def compact(model: nn.Module) -> None:
     """Halve the float weights of int8 layers. int8 gives the same results, but cannot be undone."""
     for layer in _linear_layers(model).values():
-        if _mark(layer).enabled and layer.in_features % 4 == 0:  # as `fingerprint` needs
+        if _mark(layer).enabled:
             layer.weight.data = layer.weight.data.bfloat16()
 
 

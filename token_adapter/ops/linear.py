@@ -28,7 +28,7 @@ PRECISIONS = {
     "int8": torch.int8,
 }
 PIECE_ROWS = 2592  # enough to repay oneDNN's repacking of the weights; temporaries stay small
-INT8_HIDDEN_VALUES, INT8_FEWEST_ROWS = 2**20, 384  # int8 passes over its hidden values many times
+INT8_HIDDEN_VALUES = 2**21  # at once: int8 passes over them several times
 
 
 class Dense(NamedTuple):
@@ -91,8 +91,7 @@ def two_layers(x: Tensor, first: Layer, activation: Activation, second: Layer) -
     if expand is None or contract is None or not x.numel():
         return linear(linear(x, first, activation), second)
     rows, results = _float_rows(x), []
-    most = max(INT8_FEWEST_ROWS, INT8_HIDDEN_VALUES // len(first.weight))
-    for piece in rows.chunk(max(1, round(len(rows) / most))):
+    for piece in rows.chunk(max(1, round(len(rows) * len(expand.steps) / INT8_HIDDEN_VALUES))):
         hidden = activate(expand.multiply(piece, first.bias), activation, in_place=True)
         results.append(contract.multiply(hidden, second.bias, True, signed=activation != "relu"))
     return (results[0] if len(results) == 1 else torch.cat(results)).view(*x.shape[:-1], -1)

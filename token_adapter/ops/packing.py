@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from token_adapter.ops.backend import shape_cache
-
 MOST_ROWS = 1536  # with more, repacking is cheap and a copy is not worth its memory
+WHOLE_ROW_EVERY = 251
 
 
 class _Packed(NamedTuple):
@@ -37,21 +36,14 @@ def packed(weight: Tensor, rows: int) -> Tensor:
 
 
 def fingerprint(weight: Tensor) -> Tensor:
-    """Return the bits of the product of `weight` (out, in) with a fixed token.
+    """Return integers that change when `weight` (out, in) does.
 
-    A write through `.data` or NumPy leaves no trace but the values, so all of them are read. This
-    sees any change beyond a product's own rounding, even a permutation, which a checksum misses.
+    A write through `.data` or NumPy leaves no trace but the values, so all of them are read, and
+    each row's bits are summed. A few whole rows show columns that were reordered or negated.
     """
-    if weight.dtype == torch.float32:
-        return torch.mv(weight.detach(), _probe(int(weight.shape[1]))).view(torch.int32)
-    # Two bfloat16 read as one float32, in which the first hardly counts. A checksum covers that.
+    version = 0 if weight.is_inference() else weight._version
     bits = weight.detach().contiguous()
-    checksum = bits.view(torch.int64).sum(dim=1).view(torch.int32)
-    return torch.cat([fingerprint(bits.view(torch.float32)), checksum])
-
-
-@shape_cache
-def _probe(width: int) -> Tensor:
-    """Return (width,) values with no pattern, and none near zero."""
-    noise = torch.arange(1, width + 1, dtype=torch.float64, device="cpu").square().sin()
-    return (noise + noise.sign()).float()
+    size, per_word = bits.element_size(), 8 // bits.element_size()
+    fits_words = not (bits.shape[1] % per_word or bits.storage_offset() % per_word)
+    bits = bits.view(torch.int64 if fits_words else torch.int32 if size == 4 else torch.int16)
+    return torch.cat([bits.sum(dim=1) + version, bits[::WHOLE_ROW_EVERY].flatten()])
