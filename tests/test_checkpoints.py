@@ -1,7 +1,8 @@
-import functools
 import http.server
 import pickle
 import threading
+from argparse import Namespace
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from helpers import close
 
 from token_adapter import InputError
 from token_adapter.d2 import load_config, load_model
+from token_adapter.d2.models import build_untrained, load_starting_weights
 
 
 @pytest.fixture
@@ -71,23 +73,96 @@ def test_a_truncated_file_is_named(tiny_config, tmp_path):
         load(tiny_config, tmp_path / "cut.pth")
 
 
-def test_a_url_loads_and_a_cut_download_leaves_nothing(tiny_config, weights, tmp_path, monkeypatch):
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        limit = 1000
+@pytest.mark.parametrize(
+    "wrap, prefix",
+    [
+        (lambda own: {"state_dict": own, "epoch": 3, "step": torch.tensor(2)}, "model."),
+        (lambda own: {"model_state_dict": own, "args": Namespace(lr=0.1)}, "module._orig_mod."),
+        (lambda own: {"module": {"model": own}, 7: None}, ""),
+    ],
+)
+def test_training_starts_from_other_trainers_files(tiny_config, weights, tmp_path, wrap, prefix):
+    torch.save(wrap({prefix + key: value for key, value in weights.items()}), tmp_path / "x.ckpt")
+    close(start(tiny_config, "MODEL.WEIGHTS", tmp_path / "x.ckpt"), weights, 0)
 
-        def copyfile(self, source, target):
-            target.write(source.read(Handler.limit))
 
-    monkeypatch.setenv("FVCORE_CACHE", str(tmp_path))
-    handler = functools.partial(Handler, directory=tiny_config.parent)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/tiny.pth"
+def start(config, *options):
+    cfg = load_config(config, options)
+    load_starting_weights(model := build_untrained(cfg), cfg)
+    return model.state_dict()
+
+
+@pytest.mark.parametrize(
+    "contents, cause",
+    [
+        ({"teacher": {"a": torch.ones(1)}}, "holds no weights"),
+        ({"conv.weight": torch.ones(1)}, "no tensor of .* is one of this model's"),
+        ({"a": torch.ones(1), "model.a": torch.ones(1)}, "several models"),
+    ],
+)
+@pytest.mark.parametrize("key", ["MODEL.WEIGHTS", "MODEL.BACKBONE.WEIGHTS"])
+def test_a_file_that_gives_no_tensor_is_refused(tiny_segmenter, tmp_path, contents, cause, key):
+    torch.save(contents, tmp_path / "x.pth")
+    with pytest.raises(InputError, match=cause):
+        start(tiny_segmenter, "MODEL.WEIGHTS", "", key, tmp_path / "x.pth")
+
+
+def test_a_segmenters_backbone_loads_whole_or_is_refused(tiny_segmenter, tmp_path):
+    whole = torch.load(tiny_segmenter.with_name("checkpoint.pth"))["model"]
+    own = {key: value for key, value in whole.items() if key.startswith("encoder.")}
+    vit = {key.removeprefix("encoder."): value for key, value in own.items()}
+    options = "MODEL.WEIGHTS", "", "MODEL.BACKBONE.WEIGHTS", tmp_path / "vit.pth"
+    torch.save(vit, tmp_path / "vit.pth")
+    loaded = start(tiny_segmenter, *options)
+    close({key: loaded[key] for key in own}, own, 0)
+    del vit["norm.bias"]
+    torch.save(vit, tmp_path / "vit.pth")
+    with pytest.raises(InputError, match="1 missing"):
+        start(tiny_segmenter, *options)
+
+
+def test_only_tensors_that_inference_reads_must_be_sound(tiny_config, weights, tmp_path, caplog):
+    weights["sem_seg_head.predictor.label_enc.weight"] = torch.zeros(80, 32)
+    torch.save(weights, tmp_path / "a.pth")
+    load(tiny_config, tmp_path / "a.pth")
+    assert "not used: sem_seg_head.predictor.label_enc" in caplog.text
+    weights["backbone.norm2.bias"][0] = torch.nan
+    torch.save(weights, tmp_path / "b.pth")
+    with pytest.raises(InputError, match=r"1 not finite \(backbone.norm2.bias"):
+        load(tiny_config, tmp_path / "b.pth")
+
+
+@contextmanager
+def serving(replies):
+    """Answer with each of `replies` in turn, and no length."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(replies.pop(0))
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            with pytest.raises(InputError, match="cannot download"):
-                load(tiny_config, url)
-            assert not list(tmp_path.rglob("tiny.pth"))
-            Handler.limit = -1
-            close(load(tiny_config, url), weights, 0)
+            yield f"http://127.0.0.1:{server.server_port}/tiny.pth"
         finally:
             server.shutdown()
+
+
+def test_a_download_is_cached_by_its_whole_url_once_it_loads(
+    tiny_config, weights, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("FVCORE_CACHE", str(tmp_path))
+    whole = tiny_config.with_suffix(".pth").read_bytes()
+    with serving([whole[:5000], b"<html>Sign in</html>", whole]) as url, serving([b""]) as other:
+        for _ in range(2):
+            with pytest.raises(
+                InputError, match=r"cannot download .* cut short or not a checkpoint"
+            ):
+                load(tiny_config, url)
+            assert not list(tmp_path.rglob("*.pth"))
+        for _ in range(2):
+            close(load(tiny_config, url), weights, 0)
+        with pytest.raises(InputError, match="cannot download"):
+            load(tiny_config, other)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import yaml
 from detectron2.config import get_cfg
@@ -5,6 +7,7 @@ from detectron2.config import get_cfg
 from token_adapter import InputError
 from token_adapter.d2 import add_token_adapter_config, load_config
 from token_adapter.d2.config.loading import PACKAGE
+from token_adapter.d2.config.overrides import flatten
 from token_adapter.modeling.hook import spans_from_config
 from token_adapter.settings import Span
 
@@ -95,3 +98,57 @@ def test_detectron2s_own_merging_reads_our_configs():
     cfg.merge_from_file(str(PACKAGE / "configs/coco/panoptic/swin_large_stage3_lb15_lm3.yaml"))
     add_token_adapter_config(cfg)
     assert (cfg.MODEL.TOKEN_ADAPTER.L_B, cfg.MODEL.SWIN.EMBED_DIM) == (15, 192)
+
+
+def doubling(levels):
+    lines = [f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]" for i in range(1, levels)]
+    return "\n".join(["a0: &a0 [1]", *lines])
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ("A: " + "[" * 1000 + "]" * 1000, "nested over 32 deep"),
+        ("a0: &a0 1\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(50)), "32 deep"),
+        ("A: &a {B: *a}", "names no finished value"),
+        (doubling(30), "over 100,000 values"),
+        ("#" * 2**21, "over 1,048,576 bytes"),
+        ("MODEL: {WEIGHTS: a}\nSEED: 1\nMODEL: {DEVICE: cpu}", "line 3 repeats the key MODEL"),
+        ("MODEL: {ONE: 1}\nTWO: 2", "unknown config keys MODEL.ONE, TWO"),
+        ("SOLVER: {BASE_LR: null}", "BASE_LR must be a number"),
+        ("SOLVER: {STEPS: [ten]}", "STEPS must be a number"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_config_past_the_limits_is_refused(tmp_path, text, cause):
+    (tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        load_config(tmp_path / "config.yaml")
+
+
+def test_a_diamond_of_bases_loads_unless_it_explodes(tmp_path):
+    (tmp_path / "0.yaml").write_text("SEED: 5\nTEST:\n  # MAX_IMAGES: 3")
+    for index in range(1, 40):
+        (tmp_path / f"{index}.yaml").write_text(f"_BASE_: [{index - 1}.yaml, {index - 1}.yaml]")
+    assert load_config(tmp_path / "3.yaml").SEED == 5
+    with pytest.raises(InputError, match="over 64 files"):
+        load_config(tmp_path / "39.yaml")
+
+
+def test_keys_of_detectron2s_main_branch_load(tmp_path):
+    text = (
+        "FLOAT32_PRECISION: ''\nSOLVER: {NUM_DECAYS: 4}\nMODEL: {ROI_BOX_HEAD: {USE_FED_LOSS: no}}"
+    )
+    (tmp_path / "config.yaml").write_text(text)
+    assert load_config(tmp_path / "config.yaml").SOLVER.NUM_DECAYS == 4
+
+
+def test_every_key_is_read_or_documented():
+    """Keys without an effect are listed in the docs, some by their section."""
+    cfg, docs = load_config("sample/panoptic"), (PACKAGE.parent / "docs/config.md").read_text()
+    files = {*PACKAGE.rglob("*.py"), *(PACKAGE / "projects").rglob("*.py")}
+    read = set(re.findall(r"\w+", "".join(path.read_text() for path in files) + docs))
+    read |= {f"{c}{term}_WEIGHT" for term in read for c in ("", "COST_")}
+    keys = [key for key, _ in flatten(cfg) if key.rpartition(".")[2] not in read]
+    sections = tuple(re.findall(r"`([\w.]+\.)\*`", docs))
+    assert [key for key in keys if not key.startswith(sections)] == []

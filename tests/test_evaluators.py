@@ -9,16 +9,21 @@ from detectron2.data import MetadataCatalog
 from detectron2.data.datasets import register_coco_instances, register_coco_panoptic
 from detectron2.data.datasets.builtin_meta import _get_builtin_metadata
 from detectron2.structures import Boxes, Instances
+from PIL import Image
 from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from token_adapter import InputError
+from token_adapter.d2 import load_config
 from token_adapter.d2.data.datasets import load_records
+from token_adapter.d2.evaluation.average_precision import match_image, precisions
 from token_adapter.d2.evaluation.evaluators import (
     InstanceEvaluator,
     PanopticEvaluator,
     SemanticEvaluator,
 )
+from token_adapter.d2.evaluation.running import Evaluation
 from token_adapter.label_images import read_segment_ids
 
 IMAGES = 10
@@ -149,3 +154,100 @@ def test_the_samples_two_label_files_agree(scenes):
         things = [s for s in entry["segments_info"] if s["category_id"] in truth.cats]
         for segment, instance in zip(things, truth.imgToAnns[entry["image_id"]], strict=True):
             assert (truth.annToMask(instance) == (ids == segment["id"])).all()
+
+
+@pytest.mark.parametrize("task", ["bbox", "segm"])
+@pytest.mark.parametrize("seed", range(4))
+def test_matching_equals_pycocotools_with_crowds_ties_and_all_sizes(task, seed):
+    random = np.random.RandomState(seed)
+
+    def shape(image, box):
+        x, y, w, h = box
+        (mask,) = rle.frPyObjects([[x, y, x + w, y, x + w, y + h, x, y + h]], 256, 256)
+        own = {"image_id": image, "category_id": int(random.randint(2)), "area": w * h}
+        return own | ({"bbox": box} if task == "bbox" else {"segmentation": mask})
+
+    truths, found = [], []
+    for image, box in enumerate(random.choice([8, 32, 40, 96, 110], (60, 4)).tolist()):
+        crowd = int(random.rand() < 0.15)
+        truths.append({**shape(image % 4, box), "iscrowd": crowd, "id": image + 1})
+        for _ in range(3):
+            moved = (box + random.randint(-3, 4, 4)).tolist()
+            found.append({**shape(image % 4, moved), "score": random.randint(8) / 8})
+    images = [{"id": index, "height": 256, "width": 256} for index in range(4)]
+    matches = [
+        match_image(
+            *([one for one in some if one["image_id"] == index] for some in (truths, found)),
+            *(task, (256, 256), 20),
+        )
+        for index in range(4)
+    ]
+    labels = COCO()
+    labels.dataset = {"info": {}, "images": images, "annotations": truths}
+    labels.dataset["categories"] = [{"id": index} for index in range(3)]
+    labels.createIndex()
+    scorer = COCOeval(labels, labels.loadRes(found), task)
+    scorer.params.maxDets = [20]
+    scorer.evaluate(), scorer.accumulate()
+    expected = scorer.eval["precision"][..., 0].mean(axis=1).transpose(2, 0, 1)
+    np.testing.assert_allclose(np.nan_to_num(precisions(matches, 3), nan=-1), expected)
+
+
+def row_of_objects(folder, count, masks):
+    """One image of 2 x 4 objects of one class, and the results that equal them."""
+    Image.new("RGB", (2 * count, 4)).save(folder / "row.png")
+    pixels = torch.eye(count, dtype=torch.bool).repeat_interleave(2, dim=1)[:, None].repeat(1, 4, 1)
+    boxes = [[2 * index, 0, 2 * index + 2, 4] for index in range(count)]
+    annotations = [
+        {"image_id": 1, "category_id": 5, "bbox": [x, 0, 2, 4]}
+        | ({"segmentation": [[x, 0, right, 0, right, 4, x, 4]]} if masks else {})
+        for x, _, right, _ in boxes
+    ]
+    images = [{"id": 1, "file_name": "row.png", "height": 4, "width": 2 * count}]
+    contents = {
+        "images": images,
+        "annotations": annotations,
+        "categories": [{"id": 5, "name": "a"}],
+    }
+    (folder / "row.json").write_text(json.dumps(contents))
+    options = [
+        "DATASETS.TEST_FILES.IMAGES",
+        folder,
+        "DATASETS.TEST_FILES.INSTANCES",
+        folder / "row.json",
+    ]
+    fields = {"scores": torch.rand(count), "pred_classes": torch.zeros(count, dtype=torch.long)}
+    fields |= {"pred_masks": pixels} if masks else {}
+    return options, Instances((4, 2 * count), pred_boxes=Boxes(torch.tensor(boxes)), **fields)
+
+
+def scores_of(config, options, found):
+    cfg = load_config(config, options)
+    evaluation = Evaluation(cfg, cfg.DATASETS.TEST[0])
+    (evaluator,) = evaluation.evaluators
+    return score(evaluator, evaluation.records, [{"instances": found}])
+
+
+@pytest.mark.parametrize("limit, expected", [(100, 100 * 64 / 101), (2000, 100)])
+def test_detections_are_scored_up_to_the_configs_limit(tmp_path, limit, expected):
+    options, found = row_of_objects(tmp_path, 158, masks=True)
+    options += ["MODEL.SEM_SEG_HEAD.NUM_CLASSES", 1, "TEST.DETECTIONS_PER_IMAGE", limit]
+    metrics = scores_of("coco/instance/swin_large", options, found)
+    assert metrics["segm"]["AP"] == pytest.approx(expected)
+
+
+def test_boxes_alone_serve_a_detector_but_no_model_of_masks(tmp_path):
+    options, found = row_of_objects(tmp_path, 4, masks=False)
+    metrics = scores_of("coco/owl/vit_base", options, found)
+    assert list(metrics) == ["bbox"] and metrics["bbox"]["AP"] == 100
+    with pytest.raises(InputError, match="has no segmentation"):
+        scores_of("coco/sam/vit_base", options, found)
+
+
+def test_each_prompt_is_held_against_its_own_object(tmp_path):
+    options, found = row_of_objects(tmp_path, 4, masks=True)
+    found.pred_masks = found.pred_masks[[1, 0, 2, 3]]
+    found.pred_masks[2, :1] = False
+    metrics = scores_of("coco/sam/vit_base", options, found)
+    assert metrics["prompted"]["mIoU"] == pytest.approx(100 * (0 + 0 + 0.75 + 1) / 4)
+    assert metrics["segm"]["AP50"] == 100 and "bbox" not in metrics

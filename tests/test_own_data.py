@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -17,10 +18,10 @@ from token_adapter.d2 import load_config, load_model
 from token_adapter.d2.data.coco_labels import read_instance_labels
 from token_adapter.d2.data.datasets import read_record_photo
 from token_adapter.d2.evaluation.running import Evaluation
+from token_adapter.label_images import read_label_image
 from token_adapter.modeling.inputs import InputMaker
 from token_adapter.photos import read_photo
 from token_adapter.sample import dataset
-from token_adapter.settings import METHODS
 
 INSTANCES_ALONE = [
     "MODEL.MaskDINO.TEST.PANOPTIC_ON",
@@ -187,11 +188,37 @@ def test_every_kind_of_file_reads_as_the_plain_picture(tmp_path, mode):
     assert (read_photo(tmp_path / "photo.TIFF") == np.asarray(plain.convert("RGB"))).all()
 
 
+@pytest.mark.parametrize(
+    "name, pixels, values",
+    [
+        ("a.tif", np.float32([[0, 1]]), "0 to 1"),
+        ("a.png", np.uint16([[3, 4095]]), "3 to 4095"),
+        ("a.tif", np.int32([[-5, 70000]]), "-5 to 70000"),
+        ("a.png", np.uint16([[[0, 1023, 5]]]), "0 to about 1023"),
+    ],
+)
+def test_a_photo_of_unclear_range_is_named(tmp_path, name, pixels, values):
+    cv2.imwrite(str(tmp_path / name), pixels)
+    with pytest.raises(InputError, match=f"{name}: .* from {values}"):
+        read_photo(tmp_path / name)
+
+
+def test_label_images_share_the_photos_limit_and_are_no_jpegs(tmp_path, monkeypatch):
+    for name in ("a.png", "a.jpg"):
+        Image.fromarray(PIXELS).save(tmp_path / name)
+    with pytest.raises(InputError, match="JPEG"):
+        read_label_image(tmp_path / "a.jpg")
+    monkeypatch.setattr(photos, "MAX_PIXELS", 50)
+    with pytest.raises(InputError, match="9 x 6 is over 50 pixels"):
+        read_label_image(tmp_path / "a.png")
+
+
 def test_exif_rotation_applies_before_the_annotations(tmp_path):
     exif, path = Image.Exif(), tmp_path / "turned.png"
     exif[0x0112] = 6
     Image.fromarray(np.rot90(PIXELS)).save(path, exif=exif)
     assert (read_record_photo({"file_name": path, "height": 6, "width": 9}) == PIXELS).all()
+    assert photos.photo_size(path) == (6, 9)
     with pytest.raises(InputError, match="9 x 6 when upright, but its annotations say 6 x 9"):
         read_record_photo({"file_name": path, "height": 9, "width": 6})
 
@@ -215,7 +242,7 @@ def test_resizing_equals_detectron2s(size):
 
 
 @pytest.mark.parametrize(
-    "method, precision", list(zip(METHODS, ["fp16", "fp32", "bf16"], strict=True))
+    "method, precision", [("paper", "fp16"), ("lines", "fp32"), ("adaptive", "bf16")]
 )
 @pytest.mark.parametrize("size", [(32, 32), (1, 1), (150, 7350)])
 def test_blank_images_of_odd_sizes_give_finite_outputs(tiny_config, size, method, precision):

@@ -12,6 +12,12 @@ from helpers import close, evaluate
 
 from token_adapter import cli
 from token_adapter.d2 import load_config, load_model
+from token_adapter.d2.evaluation.journal import Journal
+from token_adapter.d2.training.optimizer import build_optimizer
+from token_adapter.measure import timing
+from token_adapter.projects.maskdino.network import Head
+from token_adapter.projects.maskdino.postprocess import Postprocessor
+from token_adapter.projects.maskdino.swin import Swin
 
 ROOT = Path(__file__).parents[1]
 ADAPTER = "MODEL.TOKEN_ADAPTER"
@@ -24,12 +30,48 @@ def test_evaluation_ends_on_one_table(tiny_config, tmp_path, capsys, precision):
     assert {"bbox", "segm", "panoptic_seg", "sem_seg"} <= results.keys()
     assert results["sem_seg"]["pACC"] > 0
     assert (results["images"], results["settings"]["TOKEN_ADAPTER"]["L_M"]) == (3, 3)
-    seconds = results["seconds_per_image"]
-    assert seconds.pop("total") == pytest.approx(sum(seconds.values()))
     printed = capsys.readouterr().out
     assert len(printed.splitlines()) < 10
     assert all(name in printed for name in ("mask AP", "PQ", "mIoU", "backbone", "head", "post"))
     assert "Average Precision" in (tmp_path / "log.txt").read_text()
+
+
+def test_each_part_is_charged_its_own_time(tiny_config, tmp_path, monkeypatch):
+    now = [0]
+    monkeypatch.setattr(timing, "clock", lambda: now[0])
+
+    def taking(seconds, function):
+        def slow(*arguments):
+            now[0] += seconds
+            return function(*arguments)
+
+        return slow
+
+    for kind, method, seconds in (
+        (Swin, "forward", 100),
+        (Head, "forward", 20),
+        (Postprocessor, "panoptic", 3),
+        (Journal, "process", 7000),  # scoring is no part of the model
+    ):
+        monkeypatch.setattr(kind, method, taking(seconds, getattr(kind, method)))
+    results = evaluate(tiny_config, tmp_path, "TEST.MAX_IMAGES", 2)
+    expected = {"backbone": 100, "head": 20, "postprocessing": 3, "total": 123}
+    assert results["seconds_per_image"] == expected
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_gradients_are_clipped_together_before_the_step(enabled):
+    clip = "SOLVER.CLIP_GRADIENTS"
+    cfg = load_config("sample/train", [f"{clip}.ENABLED", enabled, f"{clip}.CLIP_VALUE", 0.5])
+    model = torch.nn.Sequential(
+        torch.nn.Linear(1, 1, bias=False), torch.nn.LayerNorm(1, bias=False)
+    )
+    optimizer = build_optimizer(cfg, model)
+    for parameter, gradient in zip(model.parameters(), (3.0, 4.0), strict=True):
+        parameter.grad = torch.full_like(parameter, gradient)
+    optimizer.step()
+    used = [10 * optimizer.state[parameter]["exp_avg"].item() for parameter in model.parameters()]
+    assert used == pytest.approx([0.3, 0.4] if enabled else [3, 4], rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +83,12 @@ def test_evaluation_ends_on_one_table(tiny_config, tmp_path, capsys, precision):
         (["MODEL.WEIGHTS", "absent.pth"], "no such file: absent.pth"),
         (["MODEL.MaskDINO.DEC_LAYERS", "3"], "missing"),
         (["MODEL.SEM_SEG_HEAD.NUM_CLASSES", "3"], "has 3 classes .* has 10"),
+        (["MODEL.SEM_SEG_HEAD.PIXEL_DECODER_NAME", "Nonsense"], "must be MaskDINOEncoder"),
+        (["TEST.EXPECTED_RESULTS", "[segm]"], "must look like"),
+        (
+            ["MODEL.PIXEL_STD", "[0, 0, 0]"],
+            r"000000\.png are not finite, with MODEL.PRECISION fp32",
+        ),
         (["MODEL.DEVICE", "cuda:99"], "no such GPU"),
         (["DATASETS.TEST", "[absent]"], "no dataset is registered as 'absent'"),
     ],

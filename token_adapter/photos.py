@@ -15,6 +15,7 @@ from token_adapter.errors import InputError
 
 MAX_PIXELS = 260_000_000  # above the 200 to 250 million of the largest camera sensors
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm"}
+_DIM = 2**14  # sensors of 10 to 14 bits save to 16-bit files, which do not say so
 _UNCLEAR = "so white is unclear: save it with 8 bits, or stretched to 0 to 65535"
 
 
@@ -56,7 +57,10 @@ def pixels_of(stored: Image.Image) -> NDArray[np.uint8]:
     if image.mode == "F" or image.mode.startswith("I"):  # `convert` would clip these
         image = _from_16_bits(np.asarray(image))
     elif is_deep and stored.format != "BMP":  # Pillow has kept the high byte of each colour
-        _require_whole_range(0, int(np.asarray(image.convert("RGB")).max()) * 257)
+        colours = np.asarray(image.convert("RGB"))
+        if 0 < (high := int(colours.max())) < _DIM >> 8:
+            low = int(colours.min()) << 8
+            raise ValueError(f"its 16 bits run from {low} to about {high << 8 | 255}, {_UNCLEAR}")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image.convert("RGB"))
@@ -66,14 +70,9 @@ def _from_16_bits(values: NDArray[Any]) -> Image.Image:
     low, high = values.min().item(), values.max().item()
     if values.dtype.kind == "f":
         raise ValueError(f"it holds fractions from {low:.4g} to {high:.4g}, {_UNCLEAR}")
-    _require_whole_range(low, high)
-    return Image.fromarray((values >> 8).astype(np.uint8))
-
-
-def _require_whole_range(low: int, high: int) -> None:
-    """Sensors of 10 to 14 bits save to 16-bit files, which do not say so."""
-    if low < 0 or high >= 2**16 or 0 < high < 2**14:
+    if low < 0 or high >= 2**16 or 0 < high < _DIM:
         raise ValueError(f"its values of over 8 bits run from {low} to {high}, {_UNCLEAR}")
+    return Image.fromarray((values >> 8).astype(np.uint8))
 
 
 def find_photos(sources: Iterable[Path], skip: Collection[Path] = ()) -> list[Path]:

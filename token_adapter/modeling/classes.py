@@ -70,9 +70,9 @@ def named_classes(cfg: CfgNode) -> Classes:
         first = next(filter(None, tested + trained), [])
         return [category for category in first if category["isthing"]]
     if tested and len(tested[0]) == count and not cfg.DATASETS.TRAIN_FILES.IMAGES:
-        # With no name in common, the training set is a leftover of the base config.
+        # With another count, or no name in common, it is a leftover of the base config.
         names = {*map(plain_name, tested[0])}
-        trained = [own for own in trained if names & {*map(plain_name, own)}]
+        trained = [own for own in trained if len(own) == count and names & {*map(plain_name, own)}]
     is_panoptic = "panoptic" in architecture(cfg).tasks(cfg)
     for own in trained + tested:
         if len(own) == count or (is_panoptic and 0 < len(own) < count and _all_things(own)):

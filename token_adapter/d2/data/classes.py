@@ -9,7 +9,7 @@ from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
 
 from token_adapter.d2.checkpoints.files import recorded_classes
-from token_adapter.d2.data.coco_json import Record
+from token_adapter.d2.data.coco_json import Record, id_order
 from token_adapter.d2.data.foreign import name_classes
 from token_adapter.d2.data.matching import match_classes, renumbered, used_classes
 from token_adapter.errors import InputError
@@ -76,6 +76,8 @@ def in_model_order(cfg: CfgNode, name: str, records: list[Record]) -> Labelled:
     elif not named:
         require_class_count(cfg, name)
         known = given
+    elif named == given and not (cfg.MODEL.CLASSES or cfg.DATASETS.TRAIN_FILES.IMAGES):
+        _warn_of_two_orders(name, given)
     places = match_classes(given, known, used, f"the dataset {name}", "the model")
 
     classes = [{**category, "id": None} for category in known]
@@ -84,6 +86,16 @@ def in_model_order(cfg: CfgNode, name: str, records: list[Record]) -> Labelled:
     ignore = max(255, len(known))
     stored = MetadataCatalog.get(name).get("ignore_label", 255)
     return Labelled(renumbered(records, places, stored, ignore), classes, ignore)
+
+
+def _warn_of_two_orders(name: str, classes: Classes) -> None:
+    ids = [category["id"] for category in classes]
+    if MetadataCatalog.get(name).get("origin") and ids != sorted(ids, key=id_order):
+        logger.warning(
+            "the model is taken to number things before stuff, unlike the ids of %s. For a model "
+            "that the original trained on ADE20K or Cityscapes, set DATASETS.CLASS_ORDER id",
+            name,
+        )
 
 
 def require_class_count(cfg: CfgNode, name: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -21,9 +20,6 @@ from token_adapter.d2.data.coco_json import (
 )
 from token_adapter.errors import InputError
 from token_adapter.label_images import read_segment_ids
-
-_LOOSE = 0.5  # a box's edge this many lengths from its mask's is doubtful
-_DOUBTFUL = "boxes far from the edges of their masks"
 
 
 def read_instance_labels(path: str | Path, *, masks: bool = True) -> Record:
@@ -97,8 +93,6 @@ def _shape(entry: Record, size: shapes.Size, notes: Notes, place: str) -> Record
         raise ValueError("has a polygon within the first pixel: coordinates must be in pixels")
     if box:
         shapes.check_box_fits(box, around)
-        if shapes.misfit(box, around) > _LOOSE:
-            notes.add(_DOUBTFUL, place)
     if not (area and box):
         drawn = shapes.encoded(mask, *size)
         area, box = area or int(rle.area(drawn)), box or rle.toBbox(drawn).tolist()
@@ -114,12 +108,6 @@ def _check_whole(objects: list[Record], listed: int, notes: Notes) -> None:
         raise InputError(
             f"{notes.source}: every object is a crowd, which is neither scored nor trained on. "
             "Some tools export masks so: set 'iscrowd' to 0"
-        )
-    doubtful = notes.places.get(_DOUBTFUL, [])
-    if len(doubtful) > max(1, math.ceil(len(objects) / 4)):
-        raise InputError(
-            f"{notes.source} has {len(doubtful)} {_DOUBTFUL}, first {doubtful[0]}: "
-            "'bbox' must be x, y, width and height in pixels"
         )
     notes.warn()
 

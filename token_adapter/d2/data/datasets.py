@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -153,6 +154,14 @@ def build_test_loader(cfg: CfgNode, records: list[Record]) -> Any:
     return build_detection_test_loader(
         records, mapper=mapper, sampler=range(len(records)), num_workers=workers
     )
+
+
+def batches_of(loader: Iterable[Any]) -> Iterator[Any]:
+    """Torch puts a worker's whole traceback into the message of its error."""
+    try:
+        yield from loader
+    except InputError as error:
+        raise InputError(str(error).rpartition("InputError: ")[2].strip()) from error
 
 
 def _test_input(prepare: InputMaker, record: Record) -> Record:

@@ -140,19 +140,22 @@ def check_place(box: list[float], size: Size, what: str) -> None:
 
 def check_box_fits(box: list[float], around_mask: list[float]) -> None:
     """A box may be loose, or drawn apart from its mask, but both must be at one place."""
+    x, y, width, height = around_mask
+    others = {
+        "two corners": [x, y, x + width, y + height],
+        "a centre and a size": [x + width / 2, y + height / 2, width, height],
+    }
+    for form, values in others.items() if _distance(box, around_mask) > 4 else ():
+        if _distance(box, values) <= 1.5:
+            raise ValueError(f"has {form} as 'bbox', which must be x, y, width and height")
     for axis in (0, 1):
         (start, length), (other, span) = box[axis::2], around_mask[axis::2]
         if min(start + length, other + span) - max(start, other) < min(length, span) / 2 - 2:
             raise ValueError(f"has the box {_shown(box)}, but its mask is at {_shown(around_mask)}")
 
 
-def misfit(box: list[float], around_mask: list[float]) -> float:
-    """Return the largest distance between like edges, beyond two pixels, in lengths of the mask."""
-    return max(
-        (abs(gap) - 2) / max(around_mask[axis + 2], 1)
-        for axis in (0, 1)
-        for gap in (box[axis] - around_mask[axis], sum(box[axis::2]) - sum(around_mask[axis::2]))
-    )
+def _distance(first: list[float], second: list[float]) -> float:
+    return max(abs(a - b) for a, b in zip(first, second, strict=True))
 
 
 def _shown(box: list[float]) -> str:

@@ -20,7 +20,13 @@ from token_adapter.compiling import building_seconds
 from token_adapter.d2.config.loading import predicted_tasks
 from token_adapter.d2.data.classes import Labelled, in_model_order, with_known_classes
 from token_adapter.d2.data.coco_json import Record
-from token_adapter.d2.data.datasets import FILE_KEYS, build_test_loader, check_files, load_records
+from token_adapter.d2.data.datasets import (
+    FILE_KEYS,
+    batches_of,
+    build_test_loader,
+    check_files,
+    load_records,
+)
 from token_adapter.d2.evaluation.evaluators import (
     InstanceEvaluator,
     PanopticEvaluator,
@@ -137,7 +143,8 @@ class Evaluation:
         quiet, watch = not comm.is_main_process(), FiniteWatch(model, self.cfg.MODEL.PRECISION)
         journal.reset()
         with inference_context(model), torch.no_grad(), PartTimer(model) as timer, watch:
-            for inputs in tqdm(loader, self.dataset, unit="image", leave=False, disable=quiet):
+            progress = tqdm(loader, self.dataset, unit="image", leave=False, disable=quiet)
+            for inputs in batches_of(progress):
                 outputs = model(inputs)
                 watch.check(inputs[0]["file_name"], outputs)
                 journal.process(inputs, outputs)

@@ -41,8 +41,8 @@ class Checkpointer(DetectionCheckpointer):
                 part.load_state_dict(contents[key])
         except (KeyError, ValueError) as error:
             raise InputError(
-                f"cannot resume {path}: it has no optimiser state for the layers that this config "
-                "trains. Start from it as MODEL.WEIGHTS, with another OUTPUT_DIR"
+                f"cannot resume {path}: its optimiser does not group the layers as this config "
+                "does. Start from it as MODEL.WEIGHTS, with another OUTPUT_DIR"
             ) from error
 
 

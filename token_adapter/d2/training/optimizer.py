@@ -31,10 +31,13 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         elif name.endswith(("relative_position_bias_table", "absolute_pos_embed")):
             decay = 0.0
         multiplier = solver.BACKBONE_MULTIPLIER if name.startswith("backbone.") else 1.0
-        groups[solver.BASE_LR * multiplier, decay].append(parameter)
+        groups[multiplier, decay].append(parameter)
     # On a GPU the fused form would unscale AMP's gradients only after they were clipped.
     optimizer = torch.optim.AdamW(
-        [{"params": own, "lr": lr, "weight_decay": decay} for (lr, decay), own in groups.items()],
+        [
+            {"params": own, "lr": solver.BASE_LR * multiplier, "weight_decay": decay}
+            for (multiplier, decay), own in groups.items()
+        ],
         fused=cfg.MODEL.DEVICE == "cpu" or None,
     )
 

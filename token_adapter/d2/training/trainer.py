@@ -27,6 +27,7 @@ from tqdm import tqdm
 from token_adapter.d2.checkpoints.files import recorded_classes
 from token_adapter.d2.config.loading import with_overrides
 from token_adapter.d2.data.coco_format import Record
+from token_adapter.d2.data.datasets import batches_of
 from token_adapter.d2.models import build_untrained, load_starting_weights
 from token_adapter.d2.training.checkpointer import Checkpointer, last_checkpoint
 from token_adapter.d2.training.feature_cache import CachedFeatures
@@ -126,7 +127,7 @@ class Trainer(DefaultTrainer):
         if cfg.DATALOADER.CACHE_FEATURES:
             yield from CachedFeatures(cfg, self._records, self.network)
             return
-        yield from build_detection_train_loader(
+        loader = build_detection_train_loader(
             self._records,
             mapper=large_scale_jitter(cfg),
             sampler=TrainingSampler(len(self._records)),
@@ -134,6 +135,7 @@ class Trainer(DefaultTrainer):
             aspect_ratio_grouping=False,
             num_workers=cfg.DATALOADER.NUM_WORKERS,
         )
+        yield from batches_of(loader)
 
     def _evaluate_if_due(self) -> None:
         period, done = self.cfg.TEST.EVAL_PERIOD, self.iter + 1
