@@ -148,7 +148,8 @@ def test_every_key_is_read_or_documented():
     cfg, docs = load_config("sample/panoptic"), (PACKAGE.parent / "docs/config.md").read_text()
     files = {*PACKAGE.rglob("*.py"), *(PACKAGE / "projects").rglob("*.py")}
     read = set(re.findall(r"\w+", "".join(path.read_text() for path in files) + docs))
-    read |= {f"{c}{term}_WEIGHT" for term in read for c in ("", "COST_")}
+    terms = "CLASS", "BOX", "GIOU", "MASK", "DICE"  # `build_recipe` puts these names together
+    read |= {f"{cost}{term}_WEIGHT" for term in terms for cost in ("", "COST_")}
     keys = [key for key, _ in flatten(cfg) if key.rpartition(".")[2] not in read]
     sections = tuple(re.findall(r"`([\w.]+\.)\*`", docs))
     assert [key for key in keys if not key.startswith(sections)] == []

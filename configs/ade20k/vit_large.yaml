@@ -1,6 +1,7 @@
 # Segmenter with ViT-L/16, unreduced. Published: mIoU 51.8.
 _BASE_: ../segmenter_base.yaml
 MODEL:
+  # This link is reported dead (rstrudel/segmenter, issue 74): set WEIGHTS to a copy.
   WEIGHTS: https://www.rocq.inria.fr/cluster-willow/rstrudel/segmenter/checkpoints/ade20k/seg_large_mask_640/checkpoint.pth
   SEM_SEG_HEAD:
     NUM_CLASSES: 150

@@ -1,6 +1,7 @@
 # Segmenter with ViT-L/16, unreduced. Published: mIoU 58.1.
 _BASE_: ../segmenter_base.yaml
 MODEL:
+  # This link is reported dead (rstrudel/segmenter, issue 74): set WEIGHTS to a copy.
   WEIGHTS: https://www.rocq.inria.fr/cluster-willow/rstrudel/segmenter/checkpoints/pascal_context/seg_large_mask/checkpoint.pth
   SEM_SEG_HEAD:
     NUM_CLASSES: 60

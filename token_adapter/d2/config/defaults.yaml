@@ -1,7 +1,6 @@
 # Keys of configs and datasets. docs/config.md describes them.
 MODEL:
   CLASSES: []
-  CUDA_GRAPHS: false
   # From here on, what Detectron2's main branch has and 0.6 lacks
   ROI_BOX_HEAD:
     USE_FED_LOSS: false
