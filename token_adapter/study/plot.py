@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from token_adapter.files import replacing
 from token_adapter.study.trial import Result
 
 UNREDUCED, SMALLER_INPUT = "unreduced", "smaller input"
-_MARKERS = {UNREDUCED: {"marker": "*", "color": "black", "markersize": 11}}
+_MARKERS: dict[str, dict[str, Any]] = {
+    UNREDUCED: {"marker": "*", "color": "black", "markersize": 11}
+}
 _MARKERS[SMALLER_INPUT] = {"marker": "s", "color": "grey", "linestyle": "--"}
 
 

@@ -87,7 +87,7 @@ def csv_changes(changes: Mapping[str, Change], suffix: str = "") -> dict[str, An
 
 def format_csv(rows: Sequence[Mapping[str, Any]]) -> str:
     text, columns = io.StringIO(), list(dict.fromkeys(key for row in rows for key in row))
-    lines = [columns, *([row.get(key) for key in columns] for row in rows)]
+    lines: list[Sequence[Any]] = [columns, *([row.get(key) for key in columns] for row in rows)]
     csv.writer(text, lineterminator="\n").writerows(map(_cell, line) for line in lines)
     return text.getvalue()
 

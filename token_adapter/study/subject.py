@@ -105,9 +105,7 @@ class ModuleSubject(Subject):
     def calibrate(self, inputs: Iterable[Any]) -> None:
         model = twin(self.model)
         importance = self._importance and partial(self._importance, model)
-        self.calibration = token_adapter.calibrate(
-            model, list(inputs), importance, stage=self.stage
-        )
+        self.calibration = token_adapter.calibrate(model, inputs, importance, stage=self.stage)
 
 
 def with_precision(model: Model, choice: Choice) -> Model:

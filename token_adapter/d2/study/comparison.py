@@ -92,9 +92,9 @@ class Comparison:
         shop = self.workshop
 
         def smaller(scale: float) -> Setting:  # the model may round it to whole patches
-            return Setting(
-                shop.cfg, round(shop.unreduced.scaled(sources[0].item, scale)["scale"], 3)
-            )
+            item = sources[0].item
+            used = shop.unreduced.scaled(item, scale)["scale"] / item.get("scale", 1)
+            return Setting(shop.cfg, round(used, 3))
 
         rivals = [
             entrant

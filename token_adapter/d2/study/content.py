@@ -142,7 +142,7 @@ def agreement(first: Content, second: Content) -> float:
     maps = [(first.classes, second.classes)]
     if first.segments and second.segments:
         maps.append((_class_map(first.segments), _class_map(second.segments)))
-    shares = [float((a == b).float().mean()) for a, b in maps if a is not None]
+    shares = [float(a.eq(b).float().mean()) for a, b in maps if a is not None and b is not None]
     if first.objects and second.objects:
         shares.append(_weighted_overlap(first.objects, second.objects))
     return fmean(shares)

@@ -57,7 +57,7 @@ class ConfigSubject(Subject):
         return self.entrant(choice, self.module(choice, with_graphs=True))
 
     def calibrate(self, inputs: Iterable[Source]) -> None:
-        items = [source.item for source in inputs]
+        items = (source.item for source in inputs)
         self.calibration = token_adapter.calibrate(
             self.shop.twin(self.shop.cfg), items, stage=self.stage
         )

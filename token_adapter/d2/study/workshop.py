@@ -86,7 +86,8 @@ class Workshop:
 
     def gflops(self, setting: Setting, model: MetaArch, source: Source) -> float:
         images = model.preprocess([self.item(setting, source)]).tensor
-        return count_gflops(model.network() if self.whole_model else model.backbone, images)
+        network: Any = model.network() if self.whole_model else model.backbone
+        return count_gflops(network, images)
 
 
 def features_of(model: MetaArch, item: Record) -> Features:
