@@ -5,12 +5,13 @@ import json
 import torch
 
 import token_adapter
+from token_adapter.hosts.discovery import find_backbone
 from token_adapter.projects.maskdino.decoder import Decoder
 from token_adapter.projects.maskdino.network import Head, Network
 from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 from token_adapter.projects.maskdino.swin import Swin
 
-METHODS = ("paper", "lines", "adaptive")
+METHODS = ("paper", "lines", "adaptive", "focus")
 
 TINY_YAML = """
 _BASE_: {base}
@@ -76,7 +77,21 @@ def small_swin(window=4, **options):
 
 def reduce(model, method, run, **settings):
     """Like `apply`, for any method. `run` makes a pass to calibrate on."""
+    if method == "focus":
+        settings["calibration"] = calibration_of(model, run)
     return token_adapter.apply(model, method, **settings)
+
+
+def calibration_of(model, run):
+    def importance(_):
+        sizes = []
+        first = find_backbone(model).stages[0][0]
+        with first.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0]))):
+            run()
+        return torch.rand(sizes[0], 5, 7)
+
+    stages = range(1, len(find_backbone(model).stages) + 1)
+    return token_adapter.calibrate(model, [None], importance, stages)
 
 
 def close(actual, expected, tolerance=1e-4):

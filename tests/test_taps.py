@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -80,7 +81,8 @@ def test_taps_inside_a_span_equal_the_librarys(name, method, mode):
     model = build()
     with mode():
         expected = run(model, IMAGES)
-        reduce(model, method, lambda: run(model, IMAGES), l_m=4, r=0)
+        whole = model if name == "stop_early" else partial(run, model)
+        reduce(model, method, lambda: whole(IMAGES), l_m=4, r=0)
         for ours, theirs in zip(run(model, IMAGES), expected, strict=True):
             assert theirs.shape == ours.shape
             close(ours + 0, theirs, 1e-3)

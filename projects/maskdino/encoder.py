@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,15 +15,18 @@ from token_adapter.ops.canvas import Canvas
 from token_adapter.ops.levels import Level, Levels
 from token_adapter.ops.linear import PIECE_ROWS, in_pieces, linear, two_layers
 from token_adapter.ops.members import Members, list_members
-from token_adapter.ops.rows import take_rows
+from token_adapter.ops.norms import layer_norm
+from token_adapter.ops.rows import flat_index, take_rows
 from token_adapter.projects.maskdino.layers import (
     BoundAttention,
     DeformableAttention,
     sine_embedding,
 )
 from token_adapter.reduction.adaptive import adaptive_leaders
+from token_adapter.reduction.focus import ranked, standardise
 from token_adapter.reduction.groups import Groups
 from token_adapter.reduction.neighbours import normalise
+from token_adapter.reduction.shrunk import Selection
 
 GROUPING_RADIUS = 2  # a group samples around its mean position, so it has to stay compact
 
@@ -75,8 +79,8 @@ class EncoderLayer(nn.Module):
         self, attend: BoundAttention, tokens: Tensor, positions: Tensor, centres: Tensor
     ) -> Tensor:
         """Run the layer on any of the tokens that `attend` is bound to."""
-        tokens = self.norm1(tokens + self.dropout(attend(tokens + positions, centres)))
-        return self.norm2(tokens + self.feed_forward(tokens))
+        tokens = layer_norm(tokens, self.norm1, self.dropout(attend(tokens + positions, centres)))
+        return layer_norm(tokens, self.norm2, self.feed_forward(tokens))
 
     def update_merged(self, attend: BoundAttention, table: Tensor, piece: _MergedPiece) -> None:
         """Do what `forward_merged` does for a few groups, in place in one image's table (S, C)."""
@@ -130,6 +134,8 @@ class DeformableEncoder(MergesQueries):
             for layer in layers:
                 tokens = layer(tokens, positions, centres, levels, canvas)
             return tokens
+        if self.fitted is not None and layers:
+            return self._focused(tokens, positions, centres, levels, self.fitted()[0])
         canvas = self._shared_canvas(tokens[:1], levels)
         if canvas is not None:
             for image in tokens.split(1):
@@ -141,6 +147,44 @@ class DeformableEncoder(MergesQueries):
         for layer in layers:
             tokens = layer.forward_merged(tokens, queries, levels)
         return tokens
+
+    def stack(self) -> list[nn.Module]:
+        layers: Any = self.encoder.layers
+        return list(layers)
+
+    def finest(self, tokens: Tensor, arguments: Sequence[Any]) -> Tensor:
+        return _finest(arguments[3]).grid(tokens)
+
+    def _focused(
+        self, tokens: Tensor, positions: Tensor, centres: Tensor, levels: Levels, maps: Selection
+    ) -> Tensor:
+        """Stop the finest level's least important queries. Each layer predicts their change."""
+        finest, (batch, total, width) = _finest(levels), map(int, tokens.shape)
+        area = finest.height * finest.width
+        count = max(1, round(area * (1 - self.merged_share)))
+        with reduction_work(), without_autocast(tokens):
+            order = ranked(standardise(finest.grid(tokens).flatten(1, 2)), maps.importance)
+            stops = torch.zeros_like(tokens[..., 0], dtype=torch.long)
+            stops = stops.scatter(1, order[:, count:] + finest.start, total)
+            # Back in raster order, neighbouring queries read neighbouring values.
+            keys = stops + torch.arange(total, device=tokens.device)
+            cells = keys.topk(total, dim=1, largest=False).indices
+            going, stopped = cells.split([total - area + count, area - count], dim=1)
+            own, positions, centres = (take_rows(t, going) for t in (tokens, positions, centres))
+            rest = take_rows(tokens, stopped)
+        canvas, layers = self._shared_canvas(tokens, levels), self.stack()
+        table = tokens.reshape(-1, width)
+        for layer, change in zip(layers, maps.changes, strict=True):
+            assert isinstance(layer, EncoderLayer)
+            attend = layer.self_attn.bind(
+                table.view(tokens.shape), levels, int(own.shape[1]), canvas
+            )
+            own = in_pieces(partial(layer.update, attend), own, positions, centres, reuse=True)
+            rest = in_pieces(partial(_predicted, change), rest, reuse=True)
+            table = table.clone() if torch.is_grad_enabled() else table
+            for index, rows in ((going, own), (stopped, rest)):
+                table.index_copy_(0, flat_index(index, batch, total), rows.flatten(0, 1).to(table))
+        return table.view(tokens.shape)
 
     def _shared_canvas(self, tokens: Tensor, levels: Levels) -> Canvas | None:
         """Return one canvas for all layers' values, where the CPU's tuned path runs."""
@@ -172,6 +216,10 @@ class DeformableEncoder(MergesQueries):
             for rows in others:
                 tables = tokens[:, rows], positions[:, rows], centres[:, rows]
                 tokens[:, rows] = in_pieces(partial(layer.update, attend), *tables, reuse=True)
+
+
+def _predicted(change: nn.Linear, tokens: Tensor) -> Tensor:
+    return tokens + linear(standardise(tokens), change)
 
 
 def _finest(levels: Levels) -> Level:

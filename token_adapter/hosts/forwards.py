@@ -18,7 +18,7 @@ from token_adapter.hosts.host import Call, Host, require
 from token_adapter.hosts.spans import Progress, first_tile, shrink
 from token_adapter.ops.backend import is_recording, note
 from token_adapter.ops.windows import Size
-from token_adapter.reduction.shrunk import Site
+from token_adapter.reduction.shrunk import Selection, Site
 from token_adapter.settings import Span
 
 MOST_PREFIX_TOKENS = 16
@@ -45,7 +45,7 @@ class SpanForward:
     span: Span
     later: Sequence[nn.Module] = ()  # the span's blocks after this one
     earlier: Sequence[nn.Module] = ()
-    fitted: Mapping[str, Tensor] | None = None
+    fitted: Callable[[], Mapping[int, Selection]] | None = None
     hands_on_grid: bool = False  # another span follows
     observer: Callable[[Progress], None] | None = field(default=None, repr=False)
 
@@ -118,7 +118,8 @@ class SpanForward:
             may_start = len(self.blocks) > 0 or self.fitted is None
             require(may_start, self.block, f"its input changes inside a span of {self.span.method}")
             tile = view.tile or first_tile([self.host.view(block, call) for block in self.later])
-            site = Site(self._size(call), self.span, tile, self.fitted)
+            fitted = None if self.fitted is None else self.fitted()
+            site = Site(self._size(call), self.span, tile, fitted)
             progress = shrink(self.host.flatten(plain(call.tokens)), site)
         return progress.through(view)
 

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from token_adapter.errors import UnsupportedModelError
@@ -141,3 +142,17 @@ def drop_rate(block: nn.Module, drop_path: nn.Module, *dropouts: float) -> float
     rates = [*dropouts, *(part.p for part in block.modules() if isinstance(part, nn.Dropout))]
     require(not any(rates), block, "it has dropout; call .eval() or set the dropout to 0")
     return getattr(drop_path, "drop_prob", getattr(drop_path, "p", 0.0))
+
+
+def idle_view(host: Host, block: nn.Module) -> View:
+    """View a block outside a pass. Dropout matters only when it runs, so it is not refused."""
+    training, block.training = block.training, False
+    try:
+        return host.view(block, Call(torch.empty(0), (1, 1)))
+    except AttributeError as error:
+        raise UnsupportedModelError(
+            f"{type(block).__name__} cannot be reduced: "
+            f"this version of its library is laid out differently ({error})"
+        ) from error
+    finally:
+        block.training = training

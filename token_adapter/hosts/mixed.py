@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from token_adapter.hosts.view import View, with_rows
+from token_adapter.hosts.view import View, in_grid_order
 from token_adapter.ops.backend import is_tuned_cpu
 from token_adapter.ops.global_attention import attend, by_head
 from token_adapter.ops.relative_attention import (
@@ -55,14 +55,17 @@ class MixedView(View):
         log_sizes = groups.sizes[..., 0].log()
         return self.finish(tokens, self._globally(q, k, v, size, groups.cells(), codes, log_sizes))
 
-    def on_chosen(self, tokens: Tensor, size: Size, cells: Tensor, table: Tensor) -> Tensor:
-        qkv, width = self.before_attention(tokens), int(table.shape[2]) // 2
+    def on_chosen(
+        self, tokens: Tensor, size: Size, cells: Tensor, others: Sequence[Tensor]
+    ) -> Tensor:
+        qkv, chosen = self.before_attention(tokens), cells[:, : tokens.shape[1]]
+        table = in_grid_order(qkv, cells, others)
         if self.window is not None:
-            qkv = with_rows(F.pad(table, (width, 0)), cells, qkv)
-            return self.finish(tokens, take_rows(self._in_windows(qkv, size, self.window), cells))
-        k, v = by_head(with_rows(table, cells, qkv[..., width:]).to(qkv.dtype), 2, self.heads)
-        q = by_head(qkv[..., :width], 1, self.heads)[0]
-        return self.finish(tokens, self._globally(q, k, v, size, cells))
+            return self.finish(
+                tokens, take_rows(self._in_windows(table, size, self.window), chosen)
+            )
+        q, (_, k, v) = by_head(qkv, 3, self.heads)[0], by_head(table, 3, self.heads)
+        return self.finish(tokens, self._globally(q, k, v, size, chosen))
 
     def _globally(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from token_adapter.hosts.hooks import is_hooked, renew_weights
 from token_adapter.hosts.host import feed_forward
 from token_adapter.ops.linear import Dense, in_pieces, linear
 from token_adapter.ops.windows import Size, relative_position_index
+from token_adapter.reduction.shrunk import Selection
 
 
 class PatchEmbedding(nn.Module):
@@ -131,6 +133,15 @@ class VitBlock(nn.Module):
 
 
 class MergesQueries(nn.Module):
-    """An encoder that can merge away a share of its finest queries. `apply` sets the share."""
+    """An encoder that can do without a share of its finest queries. `apply` sets the share."""
 
     merged_share: float = 0.0
+    fitted: Callable[[], Mapping[int, Selection]] | None = None  # stop them, and merge none
+
+    def stack(self) -> list[nn.Module]:
+        """Return the layers, for calibration to watch."""
+        return []
+
+    def finest(self, tokens: Tensor, arguments: Sequence[Any]) -> Tensor:
+        """Pick the finest level (B, h, w, C) from the `tokens` that a layer took or made."""
+        raise NotImplementedError

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from token_adapter.hosts.view import View, with_rows
+from token_adapter.hosts.view import View, in_grid_order
 from token_adapter.ops.backend import is_tuned_cpu, note
 from token_adapter.ops.linear import PIECE_ROWS
 from token_adapter.ops.rows import take_rows
@@ -46,11 +47,11 @@ class SwinView(View):
         summed = self.attention(size).sum_over_groups(qkv, groups.of_token)
         return self.finish(tokens, (summed / groups.sizes).to(tokens.dtype))
 
-    def on_chosen(self, tokens: Tensor, size: Size, cells: Tensor, table: Tensor) -> Tensor:
-        qkv = with_rows(
-            F.pad(table, (int(table.shape[2]) // 2, 0)), cells, self.before_attention(tokens)
-        )
-        return self.finish(tokens, take_rows(self.attention(size)(qkv), cells))
+    def on_chosen(
+        self, tokens: Tensor, size: Size, cells: Tensor, others: Sequence[Tensor]
+    ) -> Tensor:
+        attended = self.attention(size)(in_grid_order(self.before_attention(tokens), cells, others))
+        return self.finish(tokens, take_rows(attended, cells[:, : tokens.shape[1]]))
 
 
 def run_block(grid: Tensor, block: SwinView) -> Tensor:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from token_adapter.hosts.block import BlockView
@@ -30,7 +30,9 @@ class View(BlockView, ABC):
     def on_groups(self, tokens: Tensor, size: Size, groups: Groups) -> Tensor: ...
 
     @abstractmethod
-    def on_chosen(self, tokens: Tensor, size: Size, cells: Tensor, table: Tensor) -> Tensor: ...
+    def on_chosen(
+        self, tokens: Tensor, size: Size, cells: Tensor, others: Sequence[Tensor]
+    ) -> Tensor: ...
 
     @property
     def tile(self) -> Size | None:
@@ -48,9 +50,12 @@ class View(BlockView, ABC):
         return self.after_attention(tokens, attended)
 
 
-def with_rows(table: Tensor, cells: Tensor, rows: Tensor) -> Tensor:
-    """Put `rows` (B, M, C) into `table` (B, N, C) at `cells` (B, M)."""
-    batch, count, width = map(int, table.shape)
-    flat, index = table.reshape(-1, width), flat_index(cells, batch, count)
-    put = flat.index_copy if torch.is_grad_enabled() else flat.index_copy_
-    return put(0, index, rows.reshape(-1, width).to(table.dtype)).view(table.shape)
+def in_grid_order(qkv: Tensor, cells: Tensor, others: Sequence[Tensor]) -> Tensor:
+    """Lay the arguments of `on_chosen` out as (B, N, 3 C). The others' queries are zero."""
+    batch, count, width = int(qkv.shape[0]), int(cells.shape[1]), int(qkv.shape[2])
+    table = qkv.new_zeros(batch * count, width)
+    parts = qkv, *others
+    for part, own in zip(parts, cells.split([int(p.shape[1]) for p in parts], dim=1), strict=True):
+        channels = table[:, width - int(part.shape[2]) :]
+        channels.index_copy_(0, flat_index(own, batch, count), part.flatten(0, 1).to(qkv.dtype))
+    return table.view(batch, count, width)

@@ -5,13 +5,14 @@ Tokens are (B, P + h * w, C): P prefix tokens, which are never reduced, and then
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from token_adapter.hosts.view import View, with_rows
+from token_adapter.hosts.view import View
 from token_adapter.ops.global_attention import attend, by_head
 from token_adapter.ops.rows import take_rows
 from token_adapter.ops.windows import Size
@@ -35,13 +36,16 @@ class VitView(View):
             turns = groups.mean(self.rotary.expand(tokens.shape[0], -1, -1))
         return self.among(tokens, turns, log_sizes)
 
-    def on_chosen(self, tokens: Tensor, size: Size, cells: Tensor, table: Tensor) -> Tensor:
-        qkv, prefixed = self.before_attention(tokens), int(tokens.shape[1]) - int(cells.shape[1])
-        q, own = qkv.split([int(table.shape[2]) // 2, int(table.shape[2])], dim=2)
-        table = with_rows(table, cells, own[:, prefixed:]).to(q.dtype)
-        k, v = by_head(torch.cat([own[:, :prefixed], table], dim=1), 2, self.heads)
-        q = _turned(by_head(q, 1, self.heads)[0], self._turns(cells))
-        return self.finish(tokens, attend(q, _turned(k, self.rotary), v, None, self.scale))
+    def on_chosen(
+        self, tokens: Tensor, size: Size, cells: Tensor, others: Sequence[Tensor]
+    ) -> Tensor:
+        qkv = self.before_attention(tokens)
+        width, count = int(qkv.shape[2]) // 3, int(cells.shape[1])
+        chosen = count - sum(int(other.shape[1]) for other in others)
+        table = torch.cat([qkv[..., width:], *[other.to(qkv.dtype) for other in others]], dim=1)
+        (q,), (k, v) = by_head(qkv[..., :width], 1, self.heads), by_head(table, 2, self.heads)
+        q, k = _turned(q, self._turns(cells[:, :chosen])), _turned(k, self._turns(cells))
+        return self.finish(tokens, attend(q, k, v, None, self.scale))
 
     def among(
         self, tokens: Tensor, turns: Tensor | None, log_sizes: Tensor | None = None

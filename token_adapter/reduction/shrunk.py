@@ -7,11 +7,11 @@ token, which come first and are never reduced.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from token_adapter.reduction.groups import Groups
 from token_adapter.reduction.neighbours import Size
@@ -37,13 +37,22 @@ class Options(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
+class Selection:
+    """Maps of the layer-normalised tokens at one block, with an entry for it and each later one."""
+
+    importance: Tensor  # (C,)
+    keys_values: Sequence[nn.Linear]  # to what that block would make of them, (2 C,)
+    changes: Sequence[nn.Linear]  # to all that they would have gained after that block, (C,)
+
+
+@dataclass(frozen=True, eq=False)
 class Site:
     """Where a method is asked to shrink."""
 
     size: Size  # of the grid
     span: Options
     window: Size | None = None  # of the blocks' attention; None where all of it is global
-    fitted: Mapping[str, Tensor] | None = None  # what calibration found for this span
+    fitted: Mapping[int, Selection] | None = None  # from calibration, by the span's step
 
     @property
     def kept(self) -> int:
@@ -68,10 +77,12 @@ class Block(Protocol):
     def on_groups(self, tokens: Tensor, size: Size, groups: Groups) -> Tensor:
         """Run on the means of groups, which attend as their tokens would."""
 
-    def on_chosen(self, tokens: Tensor, size: Size, cells: Tensor, table: Tensor) -> Tensor:
-        """Run on the tokens of `cells` (B, M), which attend to all N.
+    def on_chosen(
+        self, tokens: Tensor, size: Size, cells: Tensor, others: Sequence[Tensor]
+    ) -> Tensor:
+        """Run on M tokens that attend to all N, given the `others`' keys and values (B, n, 2 C).
 
-        `table` (B, N, 2 C) has the others' keys and values, and may be overwritten.
+        `cells` (B, N) says where the M lie, and then the others.
         """
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from token_adapter.errors import InputError
 from token_adapter.reduction.adaptive import shrink_adaptive
+from token_adapter.reduction.focus import shrink_focus
 from token_adapter.reduction.injected import shrink_paper
 from token_adapter.reduction.lines import shrink_lines
 from token_adapter.reduction.shrunk import Shrunk, Site
@@ -26,6 +27,7 @@ METHODS = {
     "paper": Method(shrink_paper),
     "lines": Method(shrink_lines),
     "adaptive": Method(shrink_adaptive),
+    "focus": Method(shrink_focus, calibrated=True),
 }
 _BUILT_IN = frozenset(METHODS)
 
