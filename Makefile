@@ -7,7 +7,7 @@ BIN := $(PREFIX)/bin
 
 env: $(PREFIX)/.ready
 
-$(PREFIX)/.ready: environment.yml pyproject.toml
+$(PREFIX)/.ready: environment.yml pyproject.toml tools/create_env.py
 	$(PYTHON) tools/create_env.py environment.yml $(PREFIX) $(if $(CUDA),--cuda)
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable ".[tools,export]"
 	touch $@

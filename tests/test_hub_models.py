@@ -1,14 +1,15 @@
 """OWL-ViT and SAM against transformers' own processors, models and post-processing."""
 
+import json
 import sys
 
 import numpy as np
 import pytest
 import torch
 from detectron2.structures import BoxMode
-from helpers import close
+from helpers import close, evaluate
 
-from token_adapter import InputError
+from token_adapter import InputError, cli
 from token_adapter.d2 import load_config
 from token_adapter.d2.models import build_untrained
 from token_adapter.modeling.boundaries import region_importance
@@ -145,3 +146,33 @@ def test_missing_transformers_is_named(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(InputError, match="pip install transformers"):
         build(folder, "sam")
+
+
+@pytest.mark.parametrize("name", ["owl", "sam"])
+def test_the_commands_take_them(folder, scenes, tmp_path, name):
+    config, photo = folder / f"{name}.yaml", scenes / "images/000000.png"
+    reduced = ["MODEL.TOKEN_ADAPTER.L_M", 2, "OUTPUT_DIR", tmp_path]
+    results = evaluate(config, tmp_path, "DATASETS.TEST", ["tiny_scenes"], *reduced)
+    assert "AP" in results["bbox" if name == "owl" else "segm"]
+    for words in (
+        ["predict", photo, "--find", "cat, red ball", "--output", tmp_path / "out"],
+        ["visualize", photo, "--ratio", 0.3, "--output", tmp_path / "tokens.png"],
+        ["benchmark", "--repeats", 1, "--scope", "model"],
+    ):
+        cli.main(list(map(str, [*words, "--config", config, "MODEL.CLASSES", NAMES, *reduced])))
+    found = json.loads((tmp_path / "out/instances.json").read_text())
+    assert [category["name"] for category in found["categories"]] == ["cat", "red ball"]
+    assert ("segmentation" in found["annotations"][0]) == (name == "sam")
+    whole, fewer = json.loads((tmp_path / "benchmark.json").read_text())["results"]
+    assert fewer["gflops_per_image"] != whole["gflops_per_image"]
+    assert (tmp_path / "tokens.png").exists()
+
+
+def test_the_real_owl_scores_as_transformers_does(test_data, tmp_path):
+    files = ["DATASETS.TEST_FILES.IMAGES", test_data / "data/coco/val2017", "TEST.MAX_IMAGES", 3]
+    labels = test_data / "data/coco/annotations/instances_val2017.json"
+    results = evaluate(
+        "coco/owl/vit_base", tmp_path, *files, "DATASETS.TEST_FILES.INSTANCES", labels
+    )
+    # transformers' own processor, model and post-processing, scored by pycocotools
+    assert results["bbox"]["AP"] == pytest.approx(41.84, abs=0.1)

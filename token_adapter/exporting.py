@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
+import onnx
 import onnxruntime
 import torch
+from onnxscript import optimizer
 from torch import Tensor, nn
 
 from token_adapter.errors import InputError
-from token_adapter.files import replacing
+from token_adapter.files import refuse_foreign, replacing
 
 TOLERANCE = 0.01  # relative L2; a near-tie in the grouping may fall the other way
+OPSET, MARK = 20, "Exported by Token Adapter"
 LARGEST_FILE = 2**31  # protobuf's limit
+_CHATTY = "torch.onnx._internal.exporter._schemas", "onnxscript.optimizer"  # on their own insides
 
 
 class _Flat(nn.Module):
@@ -28,7 +35,6 @@ class _Flat(nn.Module):
         return tuple(self.named(images).values())
 
 
-@torch.no_grad()
 def export_onnx(
     network: nn.Module, traced: Tensor, checked: Tensor, path: Path
 ) -> dict[str, float]:
@@ -36,31 +42,66 @@ def export_onnx(
 
     The file appears only if it passes the check.
     """
+    refuse_foreign(path, is_exported)
+    model, errors = checked_graph(network, traced, checked)
+    with replacing(path) as scratch:
+        onnx.save(model, scratch, "protobuf")
+    return errors
+
+
+@torch.no_grad()
+def checked_graph(
+    network: nn.Module, traced: Tensor, checked: Tensor, unchecked: Collection[str] = ()
+) -> tuple[onnx.ModelProto, dict[str, float]]:
+    """Like `export_onnx`, but return the model too, and write nothing."""
     if sum(tensor.nbytes for tensor in network.parameters()) >= LARGEST_FILE:
         raise InputError("the weights cannot be exported: one ONNX file holds at most 2 GB")
     flat = _Flat(network).eval()
     expected = flat.named(checked)
+    for name in _CHATTY:
+        logging.getLogger(name).setLevel(logging.ERROR)
     program = torch.onnx.export(
         flat,
         (traced,),
         input_names=["images"],
         output_names=list(expected),
+        opset_version=OPSET,
         dynamo=True,
-        optimize=False,  # slow on large graphs, and onnxruntime folds the constants itself
+        optimize=False,  # its rewriting is slow on large graphs
         verbose=False,
     )
     assert program is not None
-    with replacing(path) as scratch:
-        program.save(scratch, external_data=False)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
-        session = onnxruntime.InferenceSession(scratch, options, ["CPUExecutionProvider"])
-        outputs = map(torch.from_numpy, session.run(None, {"images": checked.numpy()}))
-        errors = _errors(dict(zip(expected, outputs, strict=True)), expected)
-        for name, error in errors.items():
-            if not error <= TOLERANCE:
-                raise InputError(f"the exported {name} differs by {error:.1%} in onnxruntime")
-    return errors
+    _tidy(program.model)
+    model = program.model_proto
+    model.doc_string = MARK
+    names = [name for name in expected if name not in unchecked]
+    outputs = map(torch.from_numpy, open_session(model).run(names, {"images": checked.numpy()}))
+    actual = dict(zip(names, outputs, strict=True))
+    errors = _errors(actual, {name: expected[name] for name in names})
+    for name, error in errors.items():
+        if not error <= TOLERANCE:
+            raise InputError(f"the exported {name} differs by {error:.1%} in onnxruntime")
+    return model, errors
+
+
+def open_session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+    return onnxruntime.InferenceSession(model.SerializeToString(), None, ["CPUExecutionProvider"])
+
+
+def is_exported(path: Path) -> bool:
+    """Earlier versions left no mark, but always a log."""
+    with path.open("rb") as file:
+        start = file.read(256)
+    return MARK.encode() in start or (b"pytorch" in start and path.with_suffix(".log").exists())
+
+
+def _tidy(model: Any) -> None:
+    """Remove what onnxruntime would warn about, a line each: casts of constants, unused weights."""
+    optimizer.inline(model)
+    optimizer.fold_constants(model)
+    optimizer.remove_unused_nodes(model)
+    for node in model.graph:
+        node.metadata_props.clear()  # stack traces, with this machine's paths
 
 
 def _errors(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:

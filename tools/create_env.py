@@ -28,6 +28,18 @@ async def create(environment_file: Path, prefix: Path, cuda: bool) -> None:
     )
     await rattler.install(records, target_prefix=prefix, show_progress=sys.stderr.isatty())
     pip_install(str(prefix / "bin/python"), *from_pip["pip"])
+    prefer_own_cpp_library(prefix)
+
+
+def prefer_own_cpp_library(prefix: Path) -> None:
+    """Have Python load the environment's libstdc++ as it starts.
+
+    A wheel such as onnxruntime's would load the system's, which can be too old for torch.
+    """
+    library = prefix / "lib/libstdc++.so.6"
+    for folder in prefix.glob("lib/python3.*/site-packages") if library.exists() else []:
+        line = f"import ctypes; ctypes.CDLL({str(library)!a})\n"
+        (folder / "own-libstdcxx.pth").write_text(line, encoding="ascii")
 
 
 def pip_install(python: str, *arguments: str) -> None:

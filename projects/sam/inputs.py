@@ -19,8 +19,6 @@ from token_adapter.projects.owl.postprocess import USUAL_THRESHOLD
 class SamInputs(PatchInputs):
     """A dataset's photo is prompted with its labelled boxes, and any other with OWL-ViT's."""
 
-    mode = "bilinear"
-
     def __init__(self, cfg: CfgNode) -> None:
         self.patch, self.cfg = cfg.MODEL.SAM.PATCH_SIZE, cfg.clone()
         super().__init__(cfg)

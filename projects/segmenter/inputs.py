@@ -13,6 +13,8 @@ from token_adapter.modeling.inputs import InputMaker
 
 
 class SegmenterInputs(InputMaker):
+    mode = "plain"
+
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__(cfg)
         self.keeps_original = cfg.TEST.AUG.ENABLED

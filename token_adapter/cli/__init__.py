@@ -19,7 +19,7 @@ COMMANDS = {
     "tune": "find the least damaging setting for a speed-up, and write it as a config",
     "reproduce": "run the published settings, and print measured beside published",
     "save-model": "write a model folder: weights, class names, setting and calibration",
-    "export": "write the reduced backbone or the whole network to ONNX",
+    "export": "write ONNX: a ready model, the bare network or its backbone",
     "gpu-check": "check the GPU kernels, and time them beside timm and grid_sample",
     "save-head": "keep a trained head without its frozen backbone",
 }

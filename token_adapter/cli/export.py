@@ -1,4 +1,4 @@
-"""`token-adapter export`: the reduced backbone, or the whole network, as an ONNX file."""
+"""`token-adapter export`: a ready model, the bare network or its backbone, as an ONNX file."""
 
 from __future__ import annotations
 
@@ -8,15 +8,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from detectron2.config import CfgNode
 from PIL import Image
 from torch import Tensor
 
-from token_adapter.cli.arguments import add_config_arguments, image_size, load_command_config
+from token_adapter.cli.arguments import add_config_arguments, image_size, load_command_config, share
 from token_adapter.cli.console import logging_to
+from token_adapter.d2.deploying.ready import export_ready, exported_task, usual_canvas
 from token_adapter.d2.models import load_model, load_model_or_backbone
 from token_adapter.errors import InputError
-from token_adapter.exporting import export_onnx
-from token_adapter.modeling.meta_arch import MetaArch, architecture
+from token_adapter.exporting import export_onnx, is_exported
+from token_adapter.files import refuse_foreign
+from token_adapter.modeling.meta_arch import MetaArch
 from token_adapter.sample.scenes import draw_scene
 
 
@@ -24,11 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument(
         "--scope",
-        choices=["backbone", "model"],
+        choices=["backbone", "model", "ready"],
         default="model",
-        help="model (the default) ends at the raw outputs, before post-processing",
+        help="ready takes any photo and returns its predictions; "
+        "model (the default) ends at the raw outputs",
     )
     parser.add_argument("--size", type=image_size, help="N or HxW; default: the test size")
+    parser.add_argument(
+        "--threshold", type=share, help="for --scope ready: lowest score, as in predict"
+    )
     parser.add_argument("--output", type=Path, default=Path("output/model.onnx"), metavar="ONNX")
 
 
@@ -39,18 +46,39 @@ def run(args: argparse.Namespace) -> None:
     if cfg.TEST.AUG.ENABLED:
         raise InputError("TEST.AUG cannot be exported: it runs the network at several sizes")
     cfg.MODEL.DEVICE, cfg.MODEL.COMPILE = "cpu", False
-    side = architecture(cfg).usual_side(cfg)
-    size = args.size or (side, side)
+    is_ready, threshold = args.scope == "ready", getattr(args, "threshold", None)
+    if is_ready:
+        exported_task(cfg)
+    elif threshold is not None:
+        raise InputError("--threshold is for --scope ready")
+    refuse_foreign(args.output, is_exported)
     with logging_to(args.output.with_suffix(".log")):
-        model = load_model(cfg) if args.scope == "model" else load_model_or_backbone(cfg)
+        model = load_model_or_backbone(cfg) if args.scope == "backbone" else load_model(cfg)
+        size = args.size or (usual_canvas(cfg, model) if is_ready else _usual_size(cfg, model))
         if any(not side or side % model.size_divisibility for side in size):
             raise InputError(f"--size must be a multiple of {model.size_divisibility}, got {size}")
-        network: Any = model.network() if args.scope == "model" else model.backbone
         print(f"Exporting at {size[0]} x {size[1]}", flush=True)
-        errors = export_onnx(network, _scene(model, 0, size), _scene(model, 1, size), args.output)
+        scenes = _scene(model, 0, size), _scene(model, 1, size)
+        if is_ready:
+            threshold = model.usual_threshold if threshold is None else threshold
+            errors = export_ready(cfg, model, *scenes, threshold, args.output)
+        else:
+            network: Any = model.network() if args.scope == "model" else model.backbone
+            errors = export_onnx(network, *scenes, args.output)
     for name, error in errors.items():
         print(f"{name}: relative error {error:.1e} in onnxruntime, on a second image")
-    print(f"Saved {args.output}. Its input `images` is normalised by PIXEL_MEAN and PIXEL_STD.")
+    if is_ready:
+        print(f"Saved {args.output}. Its input `image` is uint8 RGB, (H, W, 3), of any size.")
+    else:
+        print(f"Saved {args.output}. Its input `images` is normalised by PIXEL_MEAN and PIXEL_STD.")
+        print("--scope ready writes a file that takes any photo and returns its predictions.")
+
+
+def _usual_size(cfg: CfgNode, model: MetaArch) -> tuple[int, int]:
+    side, multiple = model.usual_side(cfg), model.size_divisibility
+    if cfg.INPUT.SCALE_TEST != 1:
+        side = multiple * max(1, round(side * cfg.INPUT.SCALE_TEST / multiple))
+    return side, side
 
 
 def _scene(model: MetaArch, seed: int, size: tuple[int, int]) -> Tensor:

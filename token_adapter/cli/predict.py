@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"{work.reused} pictures were done already")
     if photos or frames:
         done = " and ".join(
-            f"{n} {kind}" for n, kind in ((photos, "photos"), (frames, "frames")) if n
+            f"{n} {kind}{'s' * (n > 1)}" for n, kind in ((photos, "photo"), (frames, "frame")) if n
         )
         instances = f", with {count} instances," if "instances.json" in work.files else ""
         print(f"{done}{instances} written to {args.output}")

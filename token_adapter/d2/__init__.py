@@ -17,6 +17,7 @@ from token_adapter.d2.data.sample_data import register_sample
 from token_adapter.d2.data.semantic_data import register_semantic_datasets
 from token_adapter.d2.model_folder import save_model_folder
 from token_adapter.d2.models import load_model
+from token_adapter.d2.packaged import PackagedFiles
 from token_adapter.d2.predictor import Predictor
 from token_adapter.modeling.hook import attach
 
@@ -25,6 +26,7 @@ for _file in sorted(PACKAGE.glob("projects/*/meta_arch.py")):
     import_module(f"token_adapter.projects.{_file.parent.name}.meta_arch")
 register_semantic_datasets()
 register_sample()
+PathManager.register_handler(PackagedFiles())
 PathManager.set_logging(False)  # iopath's telemetry fails with a traceback
 
 __all__ = [

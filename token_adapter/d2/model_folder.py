@@ -9,7 +9,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import torch
 import yaml
 from detectron2.config import CfgNode, get_cfg
 from torch import nn
@@ -24,7 +24,7 @@ from token_adapter.files import file_digest, write_json, write_text
 from token_adapter.modeling.hub import copy_pretrained
 from token_adapter.modeling.meta_arch import architecture
 
-WEIGHTS, CALIBRATION = "weights.safetensors", "calibration.safetensors"
+WEIGHTS, CALIBRATION = "weights.pth", "calibration.safetensors"
 # Keys that belong to one machine or one run.
 _LEFT_OUT = ("DATASETS.", "OUTPUT_DIR", "MODEL.DEVICE", "MODEL.BACKBONE.WEIGHTS", "TEST.MAX_IMAGES")
 _LEFT_OUT += ("TEST.EXPECTED_RESULTS",)
@@ -68,17 +68,14 @@ def _fill(folder: Path, model: nn.Module, cfg: CfgNode) -> None:
         copy_pretrained(reduce(getattr, key.split("."), cfg), folder / parts[key], key)
     if "MODEL.WEIGHTS" not in parts:
         parts["MODEL.WEIGHTS"] = WEIGHTS
-        # The format holds a tensor once, and loading needs only one of its names.
-        distinct = {id(v): (k, v) for k, v in model.state_dict(keep_vars=True).items()}
-        weights = {key: tensor.detach().cpu().contiguous() for key, tensor in distinct.values()}
-        safetensors.torch.save_file(weights, folder / WEIGHTS)
+        # Detectron2's own checkpointer reads this too.
+        weights = {key: tensor.cpu() for key, tensor in model.state_dict().items()}
+        torch.save({"model": weights}, folder / WEIGHTS)
     if cfg.MODEL.CALIBRATION:
         parts["MODEL.CALIBRATION"] = CALIBRATION
         shutil.copyfile(locate(cfg.MODEL.CALIBRATION, "MODEL.CALIBRATION"), folder / CALIBRATION)
     settings = _settings(cfg, (*_LEFT_OUT, *parts))
     write_text(folder / CONFIG, yaml.safe_dump(settings, default_flow_style=None))
-    for path in _files(folder).values():  # safetensors makes its files private
-        shutil.copymode(folder / CONFIG, path)
     files = {name: file_digest(path) for name, path in _files(folder).items()}
     write_json(folder / MANIFEST, {"format": FORMAT, "parts": parts, "files": files})
 

@@ -18,6 +18,8 @@ from token_adapter.errors import InputError
 class InputMaker:
     """Resizes as Detectron2's test loader does. A model with another protocol subclasses it."""
 
+    mode = "bilinear"  # its antialiased filter, or `plain` for bilinear without antialiasing
+
     def __init__(self, cfg: CfgNode) -> None:
         self.limits = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
         self.reads_bgr = cfg.INPUT.FORMAT == "BGR"
@@ -72,7 +74,6 @@ class InputMaker:
 class PatchInputs(InputMaker):
     """For transformers' models: the long side is whole patches, and resizing is antialiased."""
 
-    mode: str
     patch: int
 
     def __init__(self, cfg: CfgNode) -> None:

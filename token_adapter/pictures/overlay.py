@@ -61,10 +61,10 @@ class Overlay:
         pixels[1:][owner[1:] != owner[:-1]] = pixels[:, 1:][owner[:, 1:] != owner[:, :-1]] = 255
         picture = Image.fromarray(pixels)
         pen = ImageDraw.Draw(picture)
-        letters = font(max(10, min(max(self.size) // 50, min(self.size) // 10)))
+        letters = font(max(10, min(max(self.size) // 40, min(self.size) // 10)))
         for corners, category, _ in self.boxes:
             outline = tuple(colour(category).tolist())
-            pen.rectangle(corners, outline=outline, width=max(1, int(letters.size) // 6))
+            pen.rectangle(corners, outline=outline, width=max(1, round(letters.size / 6)))
         captions = [
             (middle, region.caption, "mm")
             for index, region in enumerate(ordered)

@@ -1,0 +1,1 @@
+"""ONNX files that take a photo and return its predictions."""
