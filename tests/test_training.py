@@ -1,12 +1,14 @@
+import copy
 import json
 import math
+import sys
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
 from detectron2.data import transforms
-from helpers import QUICK_TRAINING, close, shake
+from helpers import QUICK_TRAINING, close, shake, small_network
 from PIL import Image
 
 from token_adapter import InputError, cli
@@ -17,9 +19,12 @@ from token_adapter.d2.models import build_untrained, load_starting_weights
 from token_adapter.d2.training.mapper import TrainingMapper, large_scale_jitter
 from token_adapter.d2.training.optimizer import build_optimizer
 from token_adapter.d2.training.trainer import Trainer
+from token_adapter.ops.deformable import make_sampler, sample_grids
+from token_adapter.ops.levels import stack_levels
 from token_adapter.projects.maskdino.boxes import generalised_iou
-from token_adapter.projects.maskdino.decoder import Prediction
-from token_adapter.projects.maskdino.training.criterion import Batch, Recipe
+from token_adapter.projects.maskdino.decoder import Decoder, Prediction
+from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
+from token_adapter.projects.maskdino.training.criterion import Batch, Criterion, Recipe
 from token_adapter.projects.maskdino.training.denoising import make_noisy_queries
 from token_adapter.projects.maskdino.training.losses import PointSampling, Target, mask_losses
 
@@ -110,6 +115,117 @@ def test_every_trained_tensor_gets_a_gradient_with_the_adapter_on(tiny_config, m
     assert steps[id(model.sem_seg_head.predictor.class_embed.weight)] == (1e-4, 0.05)
 
 
+def tiny_criterion(**recipe):
+    return Criterion(5, Recipe(points=PointSampling(16), denoising_queries=4, **recipe))
+
+
+class Objective(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.network, self.criterion = small_network().train(), tiny_criterion()
+
+    def forward(self, objects):
+        head, targets = self.network.sem_seg_head, [target([1] * objects, [[0.4] * 4] * objects)]
+        encoded = head.pixel_decoder(self.network.backbone(torch.randn(1, 3, 64, 64)))
+        return self.criterion(head.predictor, encoded, targets)
+
+
+def train_under_autocast(rank, store):
+    """The second process meets an empty batch, and then a crowded one."""
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(Objective())
+    for objects in [(2, 2), (0, 5)][rank]:
+        model.zero_grad()
+        with torch.autocast("cpu"):
+            losses = model(objects)
+        sum(losses.values()).backward()
+        for name, parameter in model.named_parameters():
+            assert parameter.grad is not None and parameter.grad.isfinite().all(), name
+        assert model.module.network.sem_seg_head.predictor.enc_output.weight.grad.any()
+    torch.distributed.destroy_process_group()
+
+
+def test_under_autocast_two_processes_give_every_parameter_a_gradient(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.multiprocessing.spawn(train_under_autocast, (tmp_path / "store",), nprocs=2)
+
+
+def test_autocast_does_not_reach_the_pixel_decoder_or_the_decoder_layers():
+    network, calls = small_network(), []
+    head, features = network.sem_seg_head, network.backbone(torch.randn(1, 3, 64, 64))
+    layer = head.predictor.decoder.layers[0]
+    layer.register_forward_hook(lambda *call: calls.append(call))
+    with torch.autocast("cpu"):
+        _, mask_features = head(features)
+    ((_, arguments, output),) = calls
+    close(mask_features, head.pixel_decoder(features).mask_features, 0)
+    close(output, layer(*arguments), 0)
+
+
+def test_backward_samples_again_instead_of_keeping_the_samples():
+    tokens, projection = torch.randn(1, 12, 64, requires_grad=True), torch.nn.Linear(64, 64)
+    levels, points = stack_levels([(2, 4), (2, 2)]), torch.rand(3, 1, 50, 2, 8, requires_grad=True)
+    sample, kept = make_sampler(tokens, projection, levels, 2, 4, 50), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        sampled = sample(*points)
+    assert sum(map(torch.numel, kept)) <= tokens.numel() + points.numel()
+    plain = sample_grids(projection(tokens).unflatten(2, (2, -1)), levels, *points)
+    close(*(torch.autograd.grad(x.square().sum(), [tokens, points]) for x in (sampled, plain)))
+
+
+def test_empty_and_crowded_batches_get_no_noisy_queries_but_the_same_loss_names():
+    objective = Objective()
+    empty, full, crowded = map(objective, (0, 4, 5))
+    assert empty.keys() == full.keys() == crowded.keys()
+    assert empty["loss_ce_dn"] == crowded["loss_ce_dn"] == 0 < full["loss_ce_dn"]
+
+
+def test_stuff_is_matched_by_its_box_although_the_box_is_not_trained():
+    boxes = torch.tensor([[[0.1, 0.1, 0.1, 0.1], [0.5, 0.5, 0.2, 0.4]]])
+    prediction = Prediction(torch.zeros(1, 2, 2), boxes, torch.zeros(1, 2, 3))
+    stuff = target([1], [0.5, 0.5, 0.4, 0.4])._replace(has_box=torch.tensor([False]))
+    batch = Batch([stuff], torch.ones(1, 2, 2, 3), Recipe())
+    pairs = batch.match(prediction)
+    assert pairs[0].queries.tolist() == [1] and batch.losses(prediction, pairs)["bbox"] == 0
+
+
+def test_the_head_starts_as_the_originals_does():
+    encoder, decoder = PixelDecoder({"res2": 64}, ["res2"], depth=0), Decoder(depth=1)
+    bounds = {
+        encoder.input_proj[0][0]: (6 / (64 + 256)) ** 0.5,
+        encoder.adapter_1: (3 / 64) ** 0.5,
+        encoder.layer_1: (3 / (9 * 256)) ** 0.5,
+        encoder.mask_features: (3 / 256) ** 0.5,
+        decoder.decoder.ref_point_head.layers[0]: (6 / (512 + 256)) ** 0.5,
+    }
+    for layer, bound in bounds.items():
+        assert layer.weight.abs().max().item() == pytest.approx(bound, rel=0.01)
+    assert not (encoder.input_proj[0][0].bias.any() or encoder.mask_features.bias.any())
+
+
+@torch.no_grad()
+def test_the_config_sets_swins_scale_and_drop_path(tiny_config):
+    options = ["MODEL.SWIN.QK_SCALE", 0.75, "MODEL.SWIN.DROP_PATH_RATE", 0.5]
+    backbone = shake(build_untrained(load_config(tiny_config, options)).backbone)
+    block, grid = backbone.layers[3].blocks[1], torch.randn(1, 4, 4, 128)
+    usual = copy.deepcopy(block)  # the usual scale, with the difference moved into the queries
+    usual.scale = None
+    for tensor in (usual.attn.qkv.weight, usual.attn.qkv.bias):
+        tensor[:128] *= 0.75 * 32**0.5
+    close(block(grid), usual(grid), 1e-3)
+    skipped = (block.train()(grid.expand(200, -1, -1, -1)) == grid).flatten(1).all(dim=1)
+    assert 30 < skipped.sum() < 70  # each of two branches is dropped half of the time
+
+
+def test_gradients_are_clipped_over_the_whole_model(tiny_config):
+    cfg = load_config(tiny_config, ["SOLVER.CLIP_GRADIENTS.CLIP_VALUE", 0.5])
+    model = torch.nn.Linear(3, 1)
+    model.weight.grad, model.bias.grad = torch.ones(1, 3), torch.ones(1)
+    optimizer = build_optimizer(cfg, model)
+    optimizer.step()
+    close(optimizer.state[model.bias]["exp_avg"], torch.tensor([0.1 * 0.25]), 1e-6)
+
+
 def train(config, folder, *options, resume=False):
     arguments = ["--config-file", config, "OUTPUT_DIR", folder, *options]
     train_net.main(["--resume"] * resume + list(map(str, arguments)))
@@ -148,7 +264,9 @@ def test_a_tiny_model_learns_and_a_stopped_run_resumes(tiny_config, tmp_path, mo
 
 
 def test_training_starts_from_other_classes_and_says_so(tiny_config, caplog):
-    cfg = load_config(tiny_config, ["MODEL.SEM_SEG_HEAD.NUM_CLASSES", 3])
+    cfg = load_config(
+        tiny_config, ["MODEL.SEM_SEG_HEAD.NUM_CLASSES", 3, "MODEL.MaskDINO.TEST.PANOPTIC_ON", False]
+    )
     model = build_untrained(cfg)
     load_starting_weights(model, cfg)
     assert "re-initialised sem_seg_head.predictor.class_embed.weight" in caplog.text

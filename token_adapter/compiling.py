@@ -9,7 +9,8 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,12 +25,23 @@ MOST_GRAPHS = 512  # one per input size and setting; torch's own limit of 8 is t
 MOST_REPLAYS = 16  # each keeps its inputs and outputs: 0.25 GB for Swin-L MaskDINO at COCO's size
 
 _building = {"seconds": 0.0}
+_suspended: list[bool] = []
 _replaying = threading.RLock()  # a CUDA graph has one set of inputs and outputs
 
 
 def building_seconds() -> float:
     """Return the time that this process has spent on compiling and capturing."""
     return _building["seconds"]
+
+
+@contextmanager
+def without_graphs() -> Iterator[None]:
+    """Run every part as plain Python for a while, so that what it does can be watched."""
+    _suspended.append(True)
+    try:
+        yield
+    finally:
+        _suspended.pop()
 
 
 def _book_since(start: float, booked_before: float) -> None:
@@ -46,7 +58,7 @@ class _CompiledForward:
         self.compiled = torch.compile(type(module).forward, fullgraph=True, dynamic=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if backend.is_recording():
+        if backend.is_recording() or _suspended:
             return type(self.module).forward(self.module, *args, **kwargs)
         limits = {"cache_size_limit": MOST_GRAPHS, "accumulated_cache_size_limit": MOST_GRAPHS}
         counts = torch._dynamo.utils.counters["stats"]
@@ -105,7 +117,7 @@ class _ReplayedForward:
             self._state = _state_of(self._members)
 
     def _obstacle(self) -> str:
-        if any(m._forward_hooks or m._forward_pre_hooks for m in self._members[1:]):
+        if any(_is_watched(vars(member)) for member in self._members[1:]):
             return "while inner modules have hooks"
         if any(member.training for member in self._members):
             return "in training mode"
@@ -132,7 +144,7 @@ class _ReplayedForward:
 def _may_replay() -> bool:
     # Autocast frees the weights that it has cast, which a graph would go on reading.
     is_special = torch.is_grad_enabled() or torch.is_autocast_enabled("cuda")
-    return not (is_special or backend.is_recording() or backend.is_capturing())
+    return not (is_special or _suspended or backend.is_recording() or backend.is_capturing())
 
 
 def _describe(leaf: Any) -> Hashable:
@@ -148,13 +160,18 @@ def _state_of(modules: list[nn.Module]) -> list[Any]:
     """List what a graph has fixed: the setting, the modules, and where each weight lies."""
     state: list[Any] = []
     for index, own in enumerate(map(vars, modules)):
-        is_hooked = index and (own["_forward_hooks"] or own["_forward_pre_hooks"])
-        state += own.get("forward"), own.get("merged_share"), own["training"], bool(is_hooked)
+        is_watched = index > 0 and _is_watched(own)
+        state += own.get("forward"), own.get("merged_share"), own["training"], is_watched
         state += own["_modules"].values()
         for tensors in (own["_parameters"], own["_buffers"]):
             if tensors:
                 state += [_whereabouts(tensor) for tensor in tensors.values() if tensor is not None]
     return state
+
+
+def _is_watched(own: dict[str, Any]) -> bool:
+    observer = getattr(own.get("forward"), "observer", None)
+    return bool(own["_forward_hooks"] or own["_forward_pre_hooks"] or observer)
 
 
 def _whereabouts(tensor: Tensor) -> tuple[int, int]:

@@ -27,6 +27,7 @@ from token_adapter.projects.maskdino.importance import instance_importance
 from token_adapter.projects.maskdino.masks import Masks
 from token_adapter.projects.maskdino.network import Network
 from token_adapter.projects.maskdino.postprocess import Choice
+from token_adapter.projects.maskdino.swin import Swin
 from token_adapter.projects.maskdino.training.criterion import Criterion
 from token_adapter.projects.maskdino.training.losses import Target
 
@@ -61,6 +62,8 @@ class TokenAdapterMaskDINO(MetaArch):
         # The decoder is cheap and ranks near-equal scores, so it stays in float32.
         for part in (self.backbone, self.sem_seg_head.pixel_decoder):
             set_precision(part, PRECISIONS[cfg.MODEL.PRECISION])
+        if isinstance(self.backbone, Swin):
+            self.backbone.compact()
         attach(self, cfg)
 
     def train(self, mode: bool = True) -> TokenAdapterMaskDINO:

@@ -98,7 +98,9 @@ class PixelDecoder(nn.Module):
         if finest.shape != lateral.shape:
             finest = F.interpolate(finest.permute(0, 3, 1, 2), lateral.shape[1:3], mode="bilinear")
             finest = finest.permute(0, 2, 3, 1)
-        fused = _convolve_and_normalise(lateral + finest, self.layer_1, self.layer_1.norm).relu_()
+        fused = convolve(lateral.add_(finest), self.layer_1)
+        del lateral  # this is the peak of the model's memory
+        fused = group_norm(fused, self.layer_1.norm).relu_()
         return Encoded(memory, levels, convolve(fused, self.mask_features).float())
 
     def _position_levels(self, levels: Levels) -> Levels:

@@ -6,20 +6,26 @@ import argparse
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from detectron2.config import CfgNode
+from torch import Tensor, nn
+from tqdm import tqdm
 
 from token_adapter.cli.arguments import add_config_arguments, image_size, positive_int
 from token_adapter.cli.console import print_table
+from token_adapter.compiling import without_graphs
 from token_adapter.d2 import attach, load_config
 from token_adapter.d2.models import build_untrained
+from token_adapter.errors import InputError
 from token_adapter.files import write_json
+from token_adapter.measure.copies import sharing_copy
 from token_adapter.measure.environment import describe_environment
 from token_adapter.measure.flops import count_gflops
 from token_adapter.measure.profile import profile_pass
 from token_adapter.measure.timing import time_in_turns
+from token_adapter.measure.traffic import count_traffic
 from token_adapter.modeling.hook import describe_reduction, without_reduction
 from token_adapter.modeling.meta_arch import architecture
 
@@ -35,56 +41,103 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch", type=positive_int, default=1)
     parser.add_argument("--warm-up", type=positive_int, help="untimed passes (CPU: 1, GPU: 10)")
     parser.add_argument("--repeats", type=positive_int, help="timed passes (CPU: 5, GPU: 50)")
+    parser.add_argument(
+        "--count",
+        action="store_true",
+        help="count a GPU's kernel launches and bytes moved instead of timing; needs no GPU",
+    )
     parser.add_argument("--json", type=Path, help="default: OUTPUT_DIR/benchmark.json")
 
 
 def run(args: argparse.Namespace) -> None:
-    cfg = load_config(args.config_file, args.opts)
+    cfg, counts = load_config(args.config_file, args.opts), getattr(args, "count", False)
+    if counts:
+        cfg = _for_counting(cfg)
     scope, side = architecture(cfg).benchmarked(cfg)
     args.scope, args.size = args.scope or scope, args.size or (side, side)
-    on_cpu = cfg.MODEL.DEVICE == "cpu"
     report = {
         "config": args.config_file,
         "scope": args.scope,
         "size": args.size,
         "batch": args.batch,
         "precision": cfg.MODEL.PRECISION,
-        "warm_up": args.warm_up or (1 if on_cpu else 10),
-        "repeats": args.repeats or (5 if on_cpu else 50),
+        "weights": cfg.MODEL.WEIGHTS if architecture(cfg).loads_own_weights else "random",
     }
-    report["results"] = results = _measure(cfg, report)
+    subjects = _subjects(cfg, report)
+    if counts:
+        results = [_count(name, subject) for name, subject in subjects.items()]
+    else:
+        on_cpu = cfg.MODEL.DEVICE == "cpu"
+        report["warm_up"] = args.warm_up or (1 if on_cpu else 10)
+        report["repeats"] = args.repeats or (5 if on_cpu else 50)
+        results = _time(subjects, report)
+    report["results"] = results
     report["environment"] = environment = describe_environment(cfg.MODEL.DEVICE)
     path = args.json or Path(cfg.OUTPUT_DIR, "benchmark.json")
     write_json(path, report)
 
-    print(
-        f"{args.scope}, {args.batch} x {args.size[0]} x {args.size[1]}, {cfg.MODEL.PRECISION}, "
-        f"random weights, {report['repeats']} passes, on {environment['hardware']}"
-    )
-    print_table([_row(result) for result in results])
-    print(*_verdict(results), f"Saved {path}", sep="\n")
+    shape = " x ".join(map(str, (args.batch, *report["padded_size"])))
+    title = f"{args.scope}, {shape}, {cfg.MODEL.PRECISION}, {report['weights']} weights"
+    if counts:
+        print(f"{title}, counted for a GPU that neither compiles nor replays graphs")
+        print_table([_counted_row(result) for result in results])
+    else:
+        print(f"{title}, {report['repeats']} passes, on {environment['hardware']}")
+        print_table([_row(result) for result in results])
+        for line in _verdict(results):
+            print(line)
+    print(f"Saved {path}")
 
 
-def _measure(cfg: CfgNode, plan: dict[str, Any]) -> list[dict[str, Any]]:
+class _Subject(NamedTuple):
+    """The model in one setting."""
+
+    network: nn.Module  # what is counted
+    images: Tensor
+    one_pass: Callable[[], object]  # what is timed
+
+
+def _for_counting(cfg: CfgNode) -> CfgNode:
+    if cfg.MODEL.PRECISION == "int8":
+        raise InputError("--count is for GPUs, and int8 for CPUs: set MODEL.PRECISION fp16")
+    cfg = cfg.clone()
+    cfg.MODEL.update(DEVICE="cpu", COMPILE=False, CUDA_GRAPHS=False)
+    return cfg
+
+
+def _subjects(cfg: CfgNode, report: dict[str, Any]) -> dict[str, _Subject]:
+    """Give each setting its own modules, so that no timed pass has to switch or compile again."""
     torch.manual_seed(0)
-    model: Any = build_untrained(cfg)
-    pictures = torch.randint(256, (plan["batch"], 3, *plan["size"]), dtype=torch.uint8)
-    inputs = [{"image": picture} for picture in pictures]
+    unreduced = without_reduction(cfg)
+    model: Any = build_untrained(unreduced)
+    pictures = torch.randint(256, (report["batch"], 3, *report["size"]), dtype=torch.uint8)
+    inputs = [model.prepare.at_test_scale({"image": picture}) for picture in pictures]
     images = model.preprocess(inputs).tensor
-    whole = plan["scope"] == "model"
-    network = model.network() if whole else model.backbone
-    one_pass: Callable[[], object] = partial(model, inputs) if whole else partial(network, images)
+    report["padded_size"] = list(images.shape[2:])
+    models = {describe_reduction(unreduced): model}
+    if describe_reduction(cfg) not in models:
+        models[describe_reduction(cfg)] = attach(sharing_copy(model), cfg)
+    return {
+        name: _Subject(one.network(), images, partial(one, inputs))
+        if report["scope"] == "model"
+        else _Subject(one.backbone, images, partial(one.backbone, images))
+        for name, one in models.items()
+    }
 
-    def with_setting(setting: CfgNode) -> None:
-        attach(model, setting)
-        one_pass()
 
-    settings = {describe_reduction(setting): setting for setting in (without_reduction(cfg), cfg)}
-    passes = {name: partial(with_setting, setting) for name, setting in settings.items()}
-    latencies = time_in_turns(passes, plan["repeats"], plan["warm_up"])
+def _count(name: str, subject: _Subject) -> dict[str, Any]:
+    return {"setting": name, **count_traffic(subject.network, subject.images)._asdict()}
+
+
+def _time(subjects: dict[str, _Subject], plan: dict[str, Any]) -> list[dict[str, Any]]:
+    passes = {name: subject.one_pass for name, subject in subjects.items()}
+    progress = partial(tqdm, desc="timing", unit="pass", leave=False)
+    latencies = time_in_turns(passes, plan["repeats"], plan["warm_up"], progress)
     results = []
-    for name, latency in latencies.items():
-        profile = profile_pass(network, passes[name])
+    for name, (network, images, one_pass) in subjects.items():
+        latency = latencies[name]
+        with without_graphs():  # a graph hides the reduction's share, and its own memory
+            profile = profile_pass(network, one_pass)
         results.append(
             {
                 "setting": name,
@@ -96,6 +149,11 @@ def _measure(cfg: CfgNode, plan: dict[str, Any]) -> list[dict[str, Any]]:
             }
         )
     return results
+
+
+def _counted_row(result: dict[str, Any]) -> dict[str, Any]:
+    moved = result["bytes_moved"] / 1e9
+    return {"setting": result["setting"], "launches": result["launches"], "GB moved": moved}
 
 
 def _row(result: dict[str, Any]) -> dict[str, Any]:

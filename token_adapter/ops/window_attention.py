@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from token_adapter.ops import backend, self_check
 from token_adapter.ops.backend import is_tuned_cpu
 from token_adapter.ops.rows import flat_index, sum_rows, take_rows
+from token_adapter.ops.window_runs import RunAttention
 from token_adapter.ops.windows import (
     Size,
     Tiling,
@@ -31,6 +32,7 @@ class WindowAttention:
     # Padding is zero after the first norm, so its q, k and v are the projection's bias, (3 C,).
     padding: Tensor | None = None
     scale: float | None = None
+    _runs: RunAttention | None = field(default=None, init=False)  # serves all parts of the grid
 
     def __call__(self, qkv: Tensor) -> Tensor:
         """Map (B, T, 3 C) to (B, T, C)."""
@@ -84,6 +86,10 @@ class WindowAttention:
 
     def within(self, windows: Windows, qkv: Tensor, bias: Tensor) -> Tensor:
         """Attend in some `windows`, given the `qkv` of just their tokens and the position bias."""
+        if windows.by_window:
+            if self._runs is None or self._runs.bias is not bias:
+                self._runs = RunAttention(bias, self.padding, self.scale)
+            return self._runs(windows.runs, qkv)
         batch, tokens, width = qkv.shape
         heads, slots, _ = bias.shape
         if not windows.in_order:
