@@ -16,6 +16,7 @@ from torch import Tensor
 _ROUNDER = 1.5 * 2**23
 _LEAST_STEP = 1e-30
 _MOST_GAIN = 64
+_NO_ZERO_POINT = torch.zeros(1, dtype=torch.long, device="cpu")
 
 
 class QuantisedWeight:
@@ -37,6 +38,9 @@ class QuantisedWeight:
         whole = weight.div_(self.steps[:, None]).round_()
         self.packed = torch.ops.onednn.qlinear_prepack(whole.to(torch.int8), None)
         self.per_zero = -whole.sum(dim=1) * self.steps  # undoes a zero point of 1
+        # A whole row, since addcmul is slow when two of its operands are single values.
+        rounder = torch.full_like(weight[0], _ROUNDER)
+        self.from_zero, self.around_middle = (rounder, None), (rounder + 128, 128 * self.per_zero)
         # A zero point per token gains up to a bit, and costs a pass over the output.
         self.is_symmetric = weight.shape[0] > weight.shape[1]
 
@@ -63,11 +67,10 @@ class QuantisedWeight:
         else:
             if signed:
                 high = torch.maximum(high, x.amin(dim=1, keepdim=True).neg_())
-            middle, steps = (128, 127) if signed else (0, 255)
-            step = high.div_(steps).clamp_(min=_LEAST_STEP)
-            rounder = x.new_full(x.shape[1:], _ROUNDER + middle)
+            step = high.div_(127 if signed else 255).clamp_(min=_LEAST_STEP)
+            rounder, offset = self.around_middle if signed else self.from_zero
             rounded = torch.addcmul(rounder, x, step.reciprocal(), out=scratch)
-            y = _product(_low_bytes(rounded), self.packed, self.steps, middle * self.per_zero)
+            y = _product(_low_bytes(rounded), self.packed, self.steps, offset)
         return y.mul_(step) if bias is None else torch.addcmul(bias, y, step, out=y)
 
 
@@ -105,7 +108,6 @@ def largest_weight() -> int:
 
 
 def _product(tokens: Tensor, packed: Tensor, steps: Tensor, bias: Tensor | None = None) -> Tensor:
-    zeros = torch.zeros(1, dtype=torch.long)
     return torch.ops.onednn.qlinear_pointwise(
-        tokens, 1.0, 0, packed, steps, zeros, bias, 1.0, 0, torch.float32, "none", [], ""
+        tokens, 1.0, 0, packed, steps, _NO_ZERO_POINT, bias, 1.0, 0, torch.float32, "none", [], ""
     )
