@@ -49,7 +49,10 @@ def test_imports_run_one_way():
         elif top == "detectron2":
             assert place >= PLACES["modeling"], importer
         elif place <= TORCH_ONLY and top != "token_adapter":
-            assert top in {*sys.stdlib_module_names, "torch", "triton"}, (importer, top)
+            assert top in {*sys.stdlib_module_names, "torch", "triton", "safetensors"}, (
+                importer,
+                top,
+            )
 
 
 def test_no_modules_import_each_other():

@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 
 import fake_time
+import hub_models
 import pytest
 import timm
 import torch
@@ -15,7 +16,10 @@ from helpers import shake
 from token_adapter import InputError, cli, study
 from token_adapter.d2 import load_config, load_model
 from token_adapter.measure import timing
+from token_adapter.modeling.meta_arch import MetaArch
+from token_adapter.ops import int8
 from token_adapter.patching import setting_of
+from token_adapter.photos import read_photo
 from token_adapter.reduction import table
 from token_adapter.settings import Span
 from token_adapter.study import candidates, reuse, searching
@@ -216,6 +220,26 @@ def test_an_imported_method_is_tuned_and_compared(
     path.write_text("# my own\n" + path.read_text())
     with pytest.raises(SystemExit, match="not replaced"):
         command(*arguments, "--speedup", 1.3)
+
+
+def test_int8_and_focus_travel_in_a_model_folder(scenes, tmp_path, small_search, monkeypatch):
+    clock = timing.clock  # which now also knows that int8 is faster
+    normalise, saved = MetaArch.normalise, [0.0]
+
+    def quicker(model, image):
+        start, result = clock(), normalise(model, image)
+        saved[0] += (clock() - start) / 2 * int8.is_enabled(model)
+        return result
+
+    monkeypatch.setattr(MetaArch, "normalise", quicker)
+    monkeypatch.setattr(timing, "clock", lambda: clock() - saved[0])
+    config, folder = hub_models.write_owl(tmp_path), tmp_path / "tuned"
+    arguments = ["--config", config, "--max-drop", 100, "--methods", "focus", "--output", folder]
+    command("tune", *arguments, "--search", "tokens,precision", "DATASETS.TEST", ["tiny_scenes"])
+    (tmp_path / "tuned.calibration.safetensors").unlink()
+    model = load_model(load_config(folder))
+    assert int8.is_enabled(model) and setting_of(model).spans[0].method == "focus"
+    assert len(model([model.prepare(read_photo(scenes / "images/000000.png"))])[0]["instances"])
 
 
 def test_photos_in_which_nothing_is_found_give_no_file(tiny_config, scenes, tmp_path):

@@ -16,8 +16,9 @@ ENCODER_RATIOS = (0.3, 0.5, 0.7)
 # Shares of the stack that stay unreduced, and ratios. Spans end with the stack, which hurts least.
 GRID = [(start, ratio) for start in (0, 1 / 4, 1 / 2, 2 / 3) for ratio in (0.3, 0.45, 0.6)]
 GRID += [(5 / 6, 0.45), (1 / 2, 0.2), (0, 0.2)]
-RATIO_STEP, LARGEST_RATIO, SCALE_STEP = 0.07, 0.8, 0.07
-BLOCKS_PER_SELECTION = 2
+RATIO_STEP, LARGEST_RATIO, SCALE_STEP = 0.06, 0.85, 0.07
+# A calibrated method picks the tokens that matter, so it can drop more of the others.
+BLOCKS_PER_SELECTION, CALIBRATED_SHARE = 2.4, 0.55
 
 
 class Candidates:
@@ -45,7 +46,10 @@ class Candidates:
 
     def _span(self, method: str, l_b: int, ratio: float) -> Span:
         l_m = self.depth - l_b
-        selections = max(1, l_m // BLOCKS_PER_SELECTION) if METHODS[method].calibrated else 1
+        selections = 1
+        if METHODS[method].calibrated:
+            selections = max(1, round(l_m / BLOCKS_PER_SELECTION))
+            ratio = round(1 - (1 - ratio) * CALIBRATED_SHARE, 2)
         return Span(method, self.subject.stage, l_b, l_m, (ratio, ratio), selections=selections)
 
     def near(self, choice: Choice) -> list[Choice]:

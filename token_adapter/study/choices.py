@@ -29,6 +29,11 @@ class Choice:
         return " + ".join(filter(None, parts)) or UNREDUCED
 
     @property
+    def encoder_method(self) -> str:
+        """As in a config, the encoder follows the first span's method."""
+        return self.spans[0].method if self.spans else "adaptive"
+
+    @property
     def reduces(self) -> bool:
         return bool(self.spans or self.encoder_r)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import token_adapter
+from token_adapter.calibrating import calibrate
 from token_adapter.errors import InputError
 from token_adapter.hosts.discovery import find_backbone
 from token_adapter.hosts.modules import MergesQueries
@@ -105,7 +105,7 @@ class ModuleSubject(Subject):
     def calibrate(self, inputs: Iterable[Any]) -> None:
         model = twin(self.model)
         importance = self._importance and partial(self._importance, model)
-        self.calibration = token_adapter.calibrate(model, inputs, importance, stage=self.stage)
+        self.calibration = calibrate(model, inputs, importance, stage=self.stage)
 
 
 def with_precision(model: Model, choice: Choice) -> Model:
@@ -121,7 +121,8 @@ def with_precision(model: Model, choice: Choice) -> Model:
 
 
 def with_spans(model: Model, choice: Choice, calibration: Any) -> Model:
-    return apply_spans(model, choice.spans, choice.encoder_r, calibration, every_block=True)
+    spans, method = choice.spans, choice.encoder_method
+    return apply_spans(model, spans, choice.encoder_r, calibration, True, method)
 
 
 def _called(model: nn.Module, inputs: Any) -> Any:

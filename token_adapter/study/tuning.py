@@ -129,7 +129,9 @@ def find_setting(lab: Lab, wish: Wish, suggested: Sequence[Choice] = ()) -> Tune
     lasting = sorted(dict.fromkeys(search.scored), key=search.speed)
     frontier = [(lab.result(one, search.seen[one]), len(search.seen[one])) for one in lasting]
     calibration = lab.subject.calibration_for(choice)
-    calibration = calibration and calibration.for_spans(choice.spans)
+    if calibration is not None:
+        spans = [span for span in choice.spans if METHODS[span.method].calibrated]
+        calibration = calibration.for_spans(spans, encoder=bool(spans and choice.encoder_r))
     return Tuned(choice, calibration, confirmed, len(used), frontier, warnings)
 
 

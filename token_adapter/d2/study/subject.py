@@ -9,7 +9,7 @@ from typing import Any
 from detectron2.config import CfgNode
 from torch import nn
 
-import token_adapter
+from token_adapter.calibrating import calibrate
 from token_adapter.d2.config.loading import with_overrides
 from token_adapter.d2.study.settings import Setting, changed
 from token_adapter.d2.study.sources import Source
@@ -58,9 +58,7 @@ class ConfigSubject(Subject):
 
     def calibrate(self, inputs: Iterable[Source]) -> None:
         items = (source.item for source in inputs)
-        self.calibration = token_adapter.calibrate(
-            self.shop.twin(self.shop.cfg), items, stage=self.stage
-        )
+        self.calibration = calibrate(self.shop.twin(self.shop.cfg), items, stage=self.stage)
 
     def other_precisions(self) -> list[str]:
         refused = ["int8"] * self.graphs["COMPILE"]
