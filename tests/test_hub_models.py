@@ -62,8 +62,11 @@ def test_owl_equals_transformers(folder, photo, scale, side):
     close(ours.pred_boxes.tensor[:20], boxes[pairs[:20] // 3], 1e-3)
 
     best = raw.logits[0].amax(dim=1).view(side // 8, -1)
-    expected = (best - float(np.percentile(best, 70))).clamp(min=0)
-    close(model.importance(model.prepare(photo)), expected)
+    expected = (best - float(np.percentile(best, 70))).clamp(min=0) ** 2
+    close(model.importance(model.prepare(photo)), expected, 1e-3)
+    model.sem_seg_head.classes.logit_shift.bias -= 100
+    model.sem_seg_head.classes.logit_scale.bias += 5
+    assert not model.importance(model.prepare(photo)).any()
 
 
 @torch.no_grad()

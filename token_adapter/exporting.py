@@ -98,7 +98,7 @@ def is_exported(path: Path) -> bool:
 def _tidy(model: Any) -> None:
     """Remove what onnxruntime would warn about, a line each: casts of constants, unused weights."""
     optimizer.inline(model)
-    optimizer.fold_constants(model)
+    optimizer.fold_constants(model, onnx_shape_inference=True)
     optimizer.remove_unused_nodes(model)
     for node in model.graph:
         node.metadata_props.clear()  # stack traces, with this machine's paths

@@ -14,20 +14,22 @@ from token_adapter.files import refuse_foreign, write_json
 
 FORMAT = 1
 SETTING, CALIBRATION = "token_adapter.json", "token_adapter.calibration"
+OWN_INT8 = "_token_adapter_int8_by_us"  # marks a module whose precision `remove` takes back
 
 
-def write_setting(setting: Any, folder: Path) -> None:
+def write_setting(model: nn.Module, setting: Any, folder: Path) -> None:
     """`setting` is what `patching.setting_of` returns."""
     refuse_foreign(folder / SETTING, _is_setting)
     if setting.calibration is not None:
-        refuse_foreign(folder / CALIBRATION, lambda _: (folder / SETTING).exists())
         setting.calibration.for_spans(setting.spans).save(folder / CALIBRATION)
     contents = {
         "format": FORMAT,
         "spans": [asdict(span) for span in setting.spans],
         "encoder_r": setting.encoder_r,
         "calibrated": setting.calibration is not None,
+        "encoder_method": setting.encoder_method,
         "every_block": setting.every_block,
+        "int8": [name for name, module in model.named_modules() if OWN_INT8 in vars(module)],
     }
     write_json(folder / SETTING, contents)
 
@@ -48,7 +50,7 @@ class SavePretrained:
 
     def __call__(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("is_main_process", True):
-            write_setting(self.setting, Path(save_directory))
+            write_setting(self.model, self.setting, Path(save_directory))
             warnings.warn(
                 f"the token reduction is saved as {SETTING}, which from_pretrained does not read: "
                 "after it, call token_adapter.load_setting(model, folder)",

@@ -43,6 +43,10 @@ def distinct_objects(logits: Tensor, boxes: Tensor, count: int) -> Detections:
 
 
 def patch_importance(logits: Tensor) -> Tensor:
-    """Return (N,): how far each patch's best logit stands above the background's."""
+    """Return (N,): the square of how far each patch's best logit stands above the background's.
+
+    It is 0 throughout if nothing is found.
+    """
     best = logits.amax(dim=1)
-    return (best - best.quantile(BACKGROUND_SHARE)).clamp(min=0)
+    has_objects = best.max().sigmoid() >= USUAL_THRESHOLD / 2
+    return (best - best.quantile(BACKGROUND_SHARE)).clamp(min=0).square() * has_objects
