@@ -104,6 +104,18 @@ def test_a_finished_test_set_is_not_run_again(tiny_config, scenes, tmp_path, mon
     assert results["seconds_per_image"]["total"] is not None
 
 
+def test_a_journal_keeps_masks_out_of_memory_and_gives_them_back(tiny_config, tmp_path):
+    cfg = load_config(tiny_config, ["TEST.MAX_IMAGES", 2])
+    model, evaluation = load_model(cfg), Evaluation(cfg, "tiny_scenes", tmp_path)
+    saved = []
+    for _ in ("fresh", "restored"):
+        evaluation.run(model, keep_journal=True)
+        assert "counts" not in repr(evaluation.evaluators[0]._predictions)
+        saved.append(json.loads((tmp_path / "coco_instances_results.json").read_text()))
+    assert saved[0] == saved[1] and [one["image_id"] for one in saved[0]] == [0] * 20 + [1] * 20
+    assert all(one["segmentation"]["counts"] for one in saved[0])
+
+
 @pytest.mark.parametrize(
     "name",
     ["config.yaml", "results.json", "model_final.pth", "model/notes.txt"]

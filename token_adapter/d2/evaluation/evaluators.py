@@ -47,6 +47,8 @@ _MARK = b"Token Adapter"
 
 
 class _Evaluator(DatasetEvaluator):
+    bulky = "results", "png"  # texts that a journal may replace, and that are read with `str`
+
     def __init__(self, labelled: Labelled) -> None:
         self._classes, self._ignore = labelled.classes, labelled.ignore
         self._records = {_key(record): record for record in labelled.records}
@@ -124,7 +126,7 @@ class InstanceEvaluator(_Evaluator):
             task: match_image(record["annotations"], found, task, size, self._limit)
             for task in self._tasks
         }
-        if self._folder:  # as text, a fraction of the size of the objects
+        if self._folder:
             listed = (one for one in found if one["category_id"] in self._ids)
             own = [{**one, "category_id": self._ids[one["category_id"]]} for one in listed]
             entry["results"] = json.dumps(own)[1:-1]
@@ -137,7 +139,7 @@ class InstanceEvaluator(_Evaluator):
         if self._folder:
             with replacing(self._folder / INSTANCE_RESULTS) as path, path.open("w") as file:
                 file.write("[")
-                for index, text in enumerate(filter(None, (e["results"] for e in entries))):
+                for index, text in enumerate(filter(None, (str(e["results"]) for e in entries))):
                     file.write(", " * bool(index) + text)
                 file.write("]\n")
         metrics = {}
@@ -228,7 +230,7 @@ class PanopticEvaluator(_Evaluator):
         truths, found = [], []
         with tempfile.TemporaryDirectory() as folder:
             for index, (entry, record) in enumerate(zip(entries, records, strict=True)):
-                Path(folder, f"{index}.png").write_bytes(base64.b64decode(entry["png"]))
+                Path(folder, f"{index}.png").write_bytes(base64.b64decode(str(entry["png"])))
                 found.append(_annotation(index, f"{index}.png", entry["segments_info"]))
                 file = str(Path(record["pan_seg_file_name"]).absolute())
                 truths.append(_annotation(index, file, list(map(_truth, record["segments_info"]))))
@@ -254,7 +256,7 @@ class PanopticEvaluator(_Evaluator):
             for index, entry in enumerate(entries):
                 stem = Path(entry["file_name"]).stem
                 name = f"{stem}.png" if stems[stem] == 1 else f"{stem}.{index}.png"
-                archive.writestr(f"{path.stem}/{name}", base64.b64decode(entry["png"]))
+                archive.writestr(f"{path.stem}/{name}", base64.b64decode(str(entry["png"])))
                 segments = [
                     {**one, "category_id": self._classes[one["category_id"]]["id"]}
                     for one in entry["segments_info"]
