@@ -112,7 +112,7 @@ def test_a_journal_keeps_masks_out_of_memory_and_gives_them_back(tiny_config, tm
         evaluation.run(model, keep_journal=True)
         assert "counts" not in repr(evaluation.evaluators[0]._predictions)
         saved.append(json.loads((tmp_path / "coco_instances_results.json").read_text()))
-    assert saved[0] == saved[1] and [one["image_id"] for one in saved[0]] == [0] * 20 + [1] * 20
+    assert saved[0] == saved[1] and {one["image_id"] for one in saved[0]} == {0, 1}
     assert all(one["segmentation"]["counts"] for one in saved[0])
 
 

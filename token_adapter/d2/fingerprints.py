@@ -13,9 +13,9 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 
-from token_adapter.d2.checkpoints.files import locate
 from token_adapter.d2.config.loading import PACKAGE
 from token_adapter.files import file_digest
+from token_adapter.hosts.calibration import locate_calibration
 
 
 def fingerprint(*parts: Any) -> str:
@@ -48,7 +48,7 @@ def model_fingerprint(cfg: CfgNode, model: nn.Module) -> str:
     settings["TEST"] = {
         k: v for k, v in cfg.TEST.items() if k not in ("EXPECTED_RESULTS", "EVAL_PERIOD")
     }
-    calibration = cfg.MODEL.CALIBRATION and locate(cfg.MODEL.CALIBRATION, "MODEL.CALIBRATION")
+    calibration = cfg.MODEL.CALIBRATION and locate_calibration(cfg.MODEL.CALIBRATION)
     return fingerprint(settings, calibration, model.state_dict(), code_fingerprint(model))
 
 

@@ -23,6 +23,7 @@ from token_adapter.modeling.hook import attach
 from token_adapter.modeling.meta_arch import MetaArch, architecture
 from token_adapter.ops.backend import configure_ops
 from token_adapter.ops.int8 import require_support
+from token_adapter.patching import check_calibration
 
 logger = logging.getLogger(__name__)
 
@@ -36,12 +37,13 @@ def load_model(cfg: CfgNode | str | Path) -> MetaArch:
         cfg = load_config(cfg)
     if architecture(cfg).loads_own_weights:
         require_choice(cfg, "MODEL.BACKBONE.WEIGHTS", [""])
-        return build_untrained(cfg)
     model = build_untrained(cfg)
-    path = locate(cfg.MODEL.WEIGHTS)
-    load_weights(
-        model, _pretrained_backbone(model, cfg) | read_checkpoint(path)["model"], str(path)
-    )
+    if not architecture(cfg).loads_own_weights:
+        path = locate(cfg.MODEL.WEIGHTS)
+        weights = _pretrained_backbone(model, cfg) | read_checkpoint(path)["model"]
+        load_weights(model, weights, str(path))
+        del weights  # folding a calibration needs memory of its own
+    check_calibration(model)
     return model
 
 
@@ -78,6 +80,7 @@ def load_starting_weights(model: nn.Module, cfg: CfgNode) -> None:
         weights |= _in_backbone(model, official_backbone_names(stored), source) if stored else {}
         fresh = head
     load_weights(model, weights | {key: own[key] for key in fresh}, source)
+    check_calibration(model)
 
 
 def _pretrained_backbone(model: nn.Module, cfg: CfgNode) -> dict[str, Tensor]:

@@ -16,11 +16,11 @@ from detectron2.data.samplers import TrainingSampler
 from detectron2.utils import comm
 from tqdm import tqdm
 
-from token_adapter.d2.checkpoints.files import locate
 from token_adapter.d2.data.coco_format import Record
 from token_adapter.d2.fingerprints import code_fingerprint, fingerprint
 from token_adapter.d2.training.mapper import TrainingMapper
 from token_adapter.files import replacing
+from token_adapter.hosts.calibration import locate_calibration
 from token_adapter.ops.linear import PRECISIONS, set_precision
 
 BACKBONE_BATCH = 8
@@ -81,7 +81,7 @@ class CachedFeatures:
             [Path(record["file_name"]) for record in self.records],
             [cfg.MODEL[key] for key in keys],
             [cfg.INPUT[key] for key in ("FORMAT", "MIN_SIZE_TEST", "MAX_SIZE_TEST")],
-            cfg.MODEL.CALIBRATION and locate(cfg.MODEL.CALIBRATION, "MODEL.CALIBRATION"),
+            cfg.MODEL.CALIBRATION and locate_calibration(cfg.MODEL.CALIBRATION),
             self.model.size_divisibility,
             self.model.backbone.state_dict(),
             code_fingerprint(self.model.backbone),
