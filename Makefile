@@ -16,8 +16,9 @@ demo: env
 	$(BIN)/token-adapter demo
 
 # The models are tiny, so two processes of one thread beat one process of two.
+# A few tests take most of the time, so a process that is done takes over from the other.
 test: env
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: env
 	$(BIN)/ruff check .
