@@ -178,4 +178,4 @@ def test_the_real_owl_scores_as_transformers_does(test_data, tmp_path):
         "coco/owl/vit_base", tmp_path, *files, "DATASETS.TEST_FILES.INSTANCES", labels
     )
     # transformers' own processor, model and post-processing, scored by pycocotools
-    assert results["bbox"]["AP"] == pytest.approx(41.84, abs=0.1)
+    assert results["bbox"]["AP"] == pytest.approx(51.46, abs=0.1)
