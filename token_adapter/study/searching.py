@@ -20,6 +20,7 @@ ROUNDS = ((4, 20), (12, 10), (32, 6))  # images, and how many candidates go on a
 WORTHWHILE = 1.03  # the smallest ratio of times that counts as a gain
 SURE_IMAGES = 12  # from here on an interval is trusted to rule a candidate out
 REFINEMENTS, FINALISTS = 2, 3
+PROBED = 0.25  # of the grid
 
 
 class Search:
@@ -30,7 +31,7 @@ class Search:
     ) -> None:
         self.lab, self.candidates, self.images, self.effort = lab, candidates, images, effort
         self.rounds = [
-            (images[: max(2, round(count * effort))], max(3, round(kept * effort)))
+            (images[: max(3, round(count * effort))], max(3, round(kept * effort)))
             for count, kept in ROUNDS
         ]
         self.seen: dict[Choice, Sequence[int]] = {}  # every candidate, and its images
@@ -42,6 +43,11 @@ class Search:
         for choice in choices:
             self.seen[choice] = max(self.seen.get(choice, ()), images, key=len)
         return images
+
+    def _scoring_images(self) -> tuple[Sequence[int], Sequence[int]]:
+        """Return those of a first look, and all."""
+        count = max(SURE_IMAGES, round(len(self.images) * self.effort))
+        return self.images[: max(SURE_IMAGES, count // 3)], self.images[:count]
 
     def speed(self, choice: Choice) -> float:
         return 1.0 if choice == UNCHANGED else self.lab.speed(choice, self.seen[choice])
@@ -96,9 +102,9 @@ class WithinBudget(Search):
     def run(self, budget: float, suggested: Sequence[Choice]) -> list[Choice]:
         """Return the winner, and then what to fall back on."""
         self.budget = budget
-        self.best = base = next(filter(self.keeps_budget, self.precisions()), UNCHANGED)
+        self.best = base = next(filter(self._leaves_room, self.precisions()), UNCHANGED)
         accepted = [base]
-        pool = [*on_base(suggested, base), *self.candidates.first(base, self.effort)]
+        pool = [*on_base(suggested, base), *self._grid(base)]
         frontier = self._climb(pool, accepted)
         for choice in self._smaller_inputs(base):
             if self.speed(choice) > self.speed(self.best) * WORTHWHILE:
@@ -114,6 +120,23 @@ class WithinBudget(Search):
             if self.best == earlier:
                 break
         return list(dict.fromkeys([*accepted[::-1], UNCHANGED]))
+
+    def _leaves_room(self, precision: Choice) -> bool:
+        """A third of the images will do if it loses little: what is built on it is scored too."""
+        self.measure([precision], self._scoring_images()[0], "Scoring")
+        drop, _ = self.lab.drop(precision, self.seen[precision])
+        return drop <= self.budget / 2 or self.keeps_budget(precision)
+
+    def _grid(self, base: Choice) -> list[Choice]:
+        """Probe each method at a few points. One that is always far behind gets no more."""
+        probes, grid = (self.candidates.first(base, share) for share in (PROBED, self.effort))
+        if len(self.candidates.methods) < 2 or self.lab.is_late():
+            return grid
+        self.measure(probes, self.rounds[0][0], "Screening")
+        leading = self.frontier(probes)
+        leading += self.frontier([one for one in probes if one not in leading])[1:-1]
+        families = {one.family for one in leading}
+        return [one for one in grid if one.family in families or not one.spans]
 
     def _smaller_inputs(self, base: Choice) -> list[Choice]:
         """They skip the race: a smaller input changes predictions more than it harms them."""
@@ -156,8 +179,7 @@ class WithinBudget(Search):
     def keeps_budget(self, choice: Choice) -> bool:
         """Leave a standard error to spare, since the best of many looks better than it is."""
         self.scored.append(choice)
-        count = max(SURE_IMAGES, round(len(self.images) * self.effort))
-        for images in (self.images[: max(SURE_IMAGES, count // 3)], self.images[:count]):
+        for images in self._scoring_images():
             self.measure([choice], images, "Scoring")
             if self._is_ruled_out(choice):
                 return False
@@ -191,8 +213,7 @@ class AtSpeed(Search):
         finalists = list(dict.fromkeys([*lasting[:FINALISTS], *controls]))
         if finalists:
             self.scored += finalists
-            count = max(SURE_IMAGES, round(len(self.images) * self.effort))
-            images = self.measure(finalists, self.images[:count], "Scoring")
+            images = self.measure(finalists, self._scoring_images()[1], "Scoring")
             finalists.sort(key=lambda one: _or_zero(self.lab.drop(one, images)[0]))
         spare = [one for one in self.seen if self.speed(one) >= target and one not in finalists]
         return finalists + sorted(spare, key=self.damages(spare).__getitem__)

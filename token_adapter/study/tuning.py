@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 KEPT_ASIDE = 0.4  # of the images
 CALIBRATION_IMAGES, TIMED_IMAGES, FEWEST_TIMINGS, ENOUGH_IMAGES = 48, 12, 5, 20
-FULL_SEARCH_PASSES = 900  # about what a search costs, in passes of the unreduced model
+FULL_SEARCH_PASSES = 1000  # about what a search costs, in passes of the unreduced model
 SEARCH_SHARE, MOST_TIMED = 0.7, 6  # of the time limit; settings whose speed is checked
 
 
@@ -83,7 +83,7 @@ def find_setting(lab: Lab, wish: Wish, suggested: Sequence[Choice] = ()) -> Tune
     searched, unseen = images[aside:], images[:aside]
     lab.screened = searched[: ROUNDS[-1][0]]
     seconds = median(lab.seconds(UNCHANGED, lab.measure([], searched[:3], "Running the model")))
-    effort = min(1.0, math.sqrt(limit / seconds / FULL_SEARCH_PASSES))
+    effort = min(1.0, limit / seconds / FULL_SEARCH_PASSES) ** 0.75  # some costs go by its square
     lab.deadline = start + SEARCH_SHARE * limit
     _require_a_score(lab, searched)
 
@@ -92,7 +92,7 @@ def find_setting(lab: Lab, wish: Wish, suggested: Sequence[Choice] = ()) -> Tune
     calibrated = [name for name in candidates.methods if METHODS[name].calibrated]
     if calibrated or "int8" in candidates.precisions:
         # The last images, which the screening reaches least. Their labels play no part.
-        count = 8 * math.ceil(CALIBRATION_IMAGES * effort**2 / 8)
+        count = 8 * math.ceil(CALIBRATION_IMAGES * effort / 8)
         if (failure := _calibrate(lab, searched[-count:])) and calibrated:
             warnings.append(f"{' and '.join(calibrated)} was not tried: {failure}")
             candidates.methods = [name for name in candidates.methods if name not in calibrated]
