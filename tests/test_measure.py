@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import close, small_network
+from hub_models import write_sam
 from torch import nn
 
 from token_adapter import InputError, cli, compiling
@@ -15,6 +16,7 @@ from token_adapter.measure import timing
 from token_adapter.measure.traffic import count_traffic
 from token_adapter.ops import backend
 from token_adapter.ops.rows import take_rows
+from token_adapter.projects.maskdino.variants import VARIANTS
 
 ADAPTER = "MODEL.TOKEN_ADAPTER"
 
@@ -131,3 +133,35 @@ def test_benchmark_counts_for_a_gpu_without_one(tiny_config, tmp_path):
     backend.set_ops("auto")
     assert unreduced["launches"] < min(reduced["launches"], plain["launches"])
     assert unreduced["bytes_moved"] < plain["bytes_moved"]
+
+
+@pytest.mark.parametrize("name", ["maskdino", "owl", "sam"])
+def test_benchmark_takes_any_model_with_focus_in_int8(name, tiny_config, tmp_path, capsys):
+    write_sam(tmp_path)
+    config = tiny_config if name == "maskdino" else tmp_path / f"{name}.yaml"
+    options = [
+        "--size",
+        64,
+        f"{ADAPTER}.METHOD",
+        "focus",
+        f"{ADAPTER}.L_M",
+        3,
+        f"{ADAPTER}.R_H",
+        0.7,
+    ]
+    timed = benchmark(config, tmp_path, "--repeats", 1, *options, "MODEL.PRECISION", "int8")
+    assert timed[1]["gflops_per_image"] < timed[0]["gflops_per_image"]
+    assert "calibrating on a random input" in capsys.readouterr().out
+    unreduced, reduced = benchmark(config, tmp_path, "--count", *options, "MODEL.OPS", "pytorch")
+    backend.set_ops("auto")
+    assert 0 < unreduced["launches"] < reduced["launches"]
+
+
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name.startswith("swin_large")])
+def test_gpu_check_times_the_configs_that_it_names(name):
+    cfg, variant = load_config(f"coco/instance/{name}"), VARIANTS[name]
+    options = cfg.MODEL.PRECISION, cfg.MODEL.CUDA_GRAPHS, cfg.MODEL.COMPILE
+    assert options == (variant.precision, variant.replayed, variant.compiled)
+    own = {key.lower(): value for key, value in cfg.MODEL.TOKEN_ADAPTER.items()}
+    usual = {"method": "paper", "l_b": 0, "l_m": 0, "encoder_r": 0}
+    assert {key: own[key] for key in usual} == usual | variant.reduction

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from token_adapter.errors import InputError
 from token_adapter.ops import backend
 
+REPLAY_DEVICE = "cuda"
 MOST_GRAPHS = 512  # one per input size and setting; torch's own limit of 8 is too few for COCO
 MOST_REPLAYS = 16  # each keeps its inputs and outputs: 0.25 GB for Swin-L MaskDINO at COCO's size
 
@@ -92,7 +93,7 @@ class _ReplayedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, layout = tree_flatten((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        if not (tensors and all(tensor.is_cuda for tensor in tensors) and _may_replay()):
+        if {tensor.device.type for tensor in tensors} != {REPLAY_DEVICE} or not _may_replay():
             return self.forward(*args, **kwargs)
         key = str(layout), *map(_describe, leaves), *_modes()
         with _replaying, torch.cuda.device_of(tensors[0]):
@@ -192,7 +193,7 @@ def replay(module: nn.Module) -> None:
 def use_graphs(model: Any, compiled: bool, replayed: bool) -> None:
     """Do so for the `backbone` of `model`, and for a `sem_seg_head` that `is_one_graph`."""
     device = next(model.parameters()).device
-    if replayed and device.type != "cuda":
+    if replayed and device.type != REPLAY_DEVICE:
         raise InputError(f"MODEL.CUDA_GRAPHS needs a GPU, not {device}: set it to False")
     parts = [model.backbone]
     # On a CPU, a compiled head would lose the tuned sampling, which is several times faster.

@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from token_adapter.compiling import use_graphs
+from token_adapter.measure.stand_in import random_calibration
 from token_adapter.ops.backend import plain_ops
 from token_adapter.ops.linear import PRECISIONS, set_precision
 from token_adapter.patching import apply
@@ -19,6 +21,7 @@ from token_adapter.projects.maskdino.network import Head, Network
 from token_adapter.projects.maskdino.peers import SWIN_LARGE
 from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 from token_adapter.projects.maskdino.swin import Swin
+from token_adapter.reduction.table import METHODS
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,10 @@ class Variant:
         for part in (network.backbone, network.sem_seg_head.pixel_decoder):
             set_precision(part, PRECISIONS[self.precision])
         if self.reduction:
-            apply(network, **self.reduction)
+            calibration = None
+            if METHODS[self.reduction.get("method", "paper")].calibrated:
+                calibration = random_calibration(network, partial(network, images), [3])
+            apply(network, **self.reduction, calibration=calibration)
         use_graphs(network, self.compiled, self.replayed)
 
         def run() -> object:
@@ -44,21 +50,22 @@ class Variant:
         return plain_ops()(run) if self.plain else run
 
 
-_GPU = Variant("fp16", replayed=True)
+_REPLAYED = Variant("fp16", replayed=True)
 _FAST = {"method": "adaptive", "l_b": 9, "l_m": 9, "encoder_r": 0.5}
+_GENTLE = {"method": "adaptive", "l_b": 15, "l_m": 3, "encoder_r": 0.3}
+_FOCUS = {"method": "focus", "l_b": 9, "l_m": 9}
 
 # A name that starts with `swin_large` is a packaged config's.
 VARIANTS = {
     "plain PyTorch ops, fp32": Variant(plain=True),
     "swin_large": Variant(),
     "fp32, CUDA graphs": Variant(replayed=True),
-    "fp16": Variant("fp16"),
-    "swin_large_gpu": _GPU,
-    "the same in bf16": replace(_GPU, precision="bf16"),
-    "the same, compiled": replace(_GPU, compiled=True),
-    "the same, paper in blocks 15 to 17": replace(_GPU, reduction={"l_b": 15, "l_m": 3}),
-    "the same, paper in all of stage 3": replace(_GPU, reduction={"l_m": 18}),
-    "the same, reduced as _fast is": replace(_GPU, reduction=_FAST),
+    "swin_large_gpu": Variant("fp16"),
+    "fp16, CUDA graphs": _REPLAYED,
+    "the same, compiled": replace(_REPLAYED, compiled=True),
+    "the same, paper in all of stage 3": replace(_REPLAYED, reduction={"l_m": 18}),
+    "the same, focus in blocks 9 to 17": replace(_REPLAYED, reduction=_FOCUS),
+    "swin_large_gentle": Variant(reduction=_GENTLE),
     "swin_large_fast": Variant("bf16", reduction=_FAST),
 }
 

@@ -24,12 +24,15 @@ from token_adapter.measure.copies import sharing_copy
 from token_adapter.measure.environment import describe_environment
 from token_adapter.measure.flops import count_gflops
 from token_adapter.measure.profile import profile_pass
+from token_adapter.measure.stand_in import random_calibration
 from token_adapter.measure.timing import time_in_turns
 from token_adapter.measure.traffic import count_traffic
-from token_adapter.modeling.hook import describe_reduction, without_reduction
+from token_adapter.modeling.hook import describe_reduction, spans_from_config, without_reduction
 from token_adapter.modeling.meta_arch import architecture
+from token_adapter.reduction.table import METHODS
 
 NOTICEABLE_SPEED_UP = 1.02
+CALIBRATION_SIDE = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -114,9 +117,21 @@ def _subjects(cfg: CfgNode, report: dict[str, Any]) -> dict[str, _Subject]:
     inputs = [model.prepare.at_test_scale({"image": picture}) for picture in pictures]
     images = model.preprocess(inputs).tensor
     report["padded_size"] = list(images.shape[2:])
-    models = {describe_reduction(unreduced): model}
-    if describe_reduction(cfg) not in models:
-        models[describe_reduction(cfg)] = attach(sharing_copy(model), cfg)
+    calibration, report["calibration"] = None, cfg.MODEL.CALIBRATION
+    is_reduced = describe_reduction(cfg) != describe_reduction(unreduced)
+    spans = spans_from_config(cfg)
+    methods = [cfg.MODEL.TOKEN_ADAPTER.METHOD.lower(), *(span.method for span in spans)]
+    if is_reduced and not cfg.MODEL.CALIBRATION and any(METHODS[m].calibrated for m in methods):
+        print("No MODEL.CALIBRATION: calibrating on a random input, which is good for timing only.")
+        small = model.preprocess([{"image": pictures[0, :, :CALIBRATION_SIDE, :CALIBRATION_SIDE]}])
+        one_pass, stages = partial(model.network(), small.tensor), {span.stage for span in spans}
+        with without_graphs():
+            calibration = random_calibration(model, one_pass, stages)
+        report["calibration"] = "random"
+    # Both get the calibration, which changes the speed of int8 too.
+    models = {describe_reduction(unreduced): attach(model, unreduced, calibration)}
+    if is_reduced:
+        models[describe_reduction(cfg)] = attach(sharing_copy(model), cfg, calibration)
     return {
         name: _Subject(one.network(), images, partial(one, inputs))
         if report["scope"] == "model"

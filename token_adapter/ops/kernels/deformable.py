@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 # Queries per program, points per step and warps. Few queries get small programs, to fill the GPU.
-TILES = {True: (16, 4, 4), False: (4, 4, 1)}
+TILES = {True: (32, 1, 4), False: (8, 1, 1)}
 
 
 @triton.jit(do_not_specialize=["tokens", "queries"])
