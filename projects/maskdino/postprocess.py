@@ -106,7 +106,7 @@ class Postprocessor:
 
     def semantic(self, logits: Tensor, masks: Masks) -> Tensor:
         """Return class scores (K, H, W), channels last."""
-        scores = logits.new_empty(*masks.output, logits.shape[1] - self.no_object_class)
+        scores = logits.new_empty(*masks.output, logits.shape[1] - int(self.no_object_class))
         for rows, band in self.semantic_bands(logits, masks):
             scores[rows] = band
         return scores.permute(2, 0, 1)
