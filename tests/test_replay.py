@@ -27,9 +27,11 @@ class Tape(TorchDispatchMode):
         self.steps = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        assert func.overloadpacket.__name__ not in {"_local_scalar_dense", "nonzero", "lift_fresh"}
+        name = func.overloadpacket.__name__
+        assert name not in {"_local_scalar_dense", "nonzero"}, "a read from the device"
+        assert name != "lift_fresh" or not args[0].dim(), "a copy from the host"
         result = func(*args, **kwargs or {})
-        if not func.is_view:
+        if not (func.is_view or func.namespace == "profiler"):
             self.steps.append((func, args, kwargs or {}, result))
         return result
 
