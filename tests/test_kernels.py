@@ -164,6 +164,19 @@ def test_the_kernels_stay_inside_one_compiled_graph(as_on_a_gpu):
     assert sum("token_adapter.window_attention" in str(n.target) for n in graph.graph.nodes) == 2
 
 
+def test_the_head_keeps_its_sampling_kernel_when_compiled(as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(self_check, "passes", lambda *_: True)
+    network, graphs = small_network().to(DEVICE), []
+    channels = network.backbone.channels.items()
+    features = {name: torch.randn(1, width, 2, 3, device=DEVICE) for name, width in channels}
+    part = network.sem_seg_head.pixel_decoder
+    compiled = torch.compile(part, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    actual = compiled(features).memory
+    assert sum("deformable_offsets" in str(n.target) for n in graphs[0].graph.nodes) == 2
+    token_adapter.set_ops("pytorch")
+    close(actual, part(features).memory, 2e-3)
+
+
 def test_the_kernels_compile_for_ampere_and_hopper(tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     script = Path(__file__).with_name("compile_kernels.py")

@@ -17,6 +17,7 @@ from token_adapter import compiling
 from token_adapter.ops import backend
 from token_adapter.ops.backend import shape_cache
 from token_adapter.ops.linear import set_precision
+from token_adapter.patching import apply_spans, setting_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -90,6 +91,7 @@ def test_our_towers_replay_in_both_precisions(name, method):
     tower = SamTower(model.vision_encoder) if name == "SAM" else OwlTower(model.vision_model)
     first, second = torch.randn(2, 1, 3, 112, 112)
     reduce(tower.eval(), method, lambda: tower(first), l_m=2)
+    apply_spans(tower, *setting_of(tower)[:3], every_block=True)
     expected = tower(second)
     compiling.replay(tower.to(DEVICE))
     tower(first.to(DEVICE))
