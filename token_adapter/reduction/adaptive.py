@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from token_adapter.ops.backend import large_shape_cache, shape_cache
+from token_adapter.ops.backend import is_tuned_cpu, large_shape_cache, shape_cache
 from token_adapter.ops.rows import take_rows
 from token_adapter.reduction.groups import Groups
 from token_adapter.reduction.merged import Merged, merge
@@ -118,6 +118,10 @@ class _Merger:
         """Mark up to `count` (B, 1) cheapest eligible cells. Ties go to the earlier cell."""
         steps = torch.where(eligible, (cost.clamp(0, 2**10) * 2**20).long(), 2**31)
         keys = steps * int(self.cells.shape[0]) + self.cells
+        if is_tuned_cpu(keys):  # where `count` is free to read, and selecting beats sorting
+            pairs = zip(F.pad(keys, (0, 1), value=2**62), count[:, 0].tolist(), strict=True)
+            bounds = [row.kthvalue(min(most + 1, len(row))).values for row, most in pairs]
+            return eligible & (keys < torch.stack(bounds)[:, None])
         limits = F.pad(keys.sort(dim=1).values, (0, 1), value=2**62)
         return eligible & (keys < limits.gather(1, count.clamp(max=int(keys.shape[1]))))
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from token_adapter.ops.backend import large_shape_cache, shape_cache
+from token_adapter.ops.backend import is_tuned_cpu, large_shape_cache, shape_cache
 from token_adapter.ops.linear import in_pieces
 from token_adapter.ops.rows import take_rows
 
@@ -43,7 +43,8 @@ def normalise(tokens: Tensor) -> Tensor:
     Some tokens grow very large, and all share a component that says nothing about them.
     """
     normed = F.layer_norm(tokens.float(), (int(tokens.shape[2]),))
-    return normed - normed.mean(dim=1, keepdim=True)
+    mean = normed.mean(dim=1, keepdim=True)
+    return normed.sub_(mean) if is_tuned_cpu(normed) else normed - mean
 
 
 def local_cosines(tokens: Tensor, size: Size, radius: int) -> Tensor:
