@@ -15,10 +15,13 @@ from torch.nn import functional as F
 
 import token_adapter
 from token_adapter import InputError, cli
+from token_adapter.hosts.discovery import find_backbone
+from token_adapter.hosts.host import idle_view
 from token_adapter.inspection import token_map
 from token_adapter.ops.linear import set_precision
 from token_adapter.reduction.fitting import Regression, compact, expand
 from token_adapter.reduction.paper import UNIQUE
+from token_adapter.reduction.scoring import Scorer, fit_scorer, score
 from token_adapter.settings import Span
 
 IMAGES = torch.randn(3, 3, 112, 112, generator=torch.Generator().manual_seed(0))
@@ -40,6 +43,11 @@ def affine(name, calibration, x):
     return x @ matrix[:-1] + matrix[-1]
 
 
+def scored(name, calibration, x):
+    kinds, offsets, weights = (calibration.maps[f"{name}.{p}"].float() for p in Scorer._fields)
+    return torch.cat([x, (x @ kinds.t() + offsets).relu()], dim=-1) @ weights
+
+
 def naive_focus(blocks, call, norms, x, calibration, prefix, counts):
     """Run the library's blocks on all of one image's tokens, and overwrite the stopped ones."""
     x, going = x.clone(), torch.ones(len(x), dtype=torch.bool)
@@ -48,7 +56,7 @@ def naive_focus(blocks, call, norms, x, calibration, prefix, counts):
         name = f"{prefix}.{index}"
         guess[going] = F.layer_norm(x, x.shape[1:])[going]
         if index in counts:
-            scores = (guess @ calibration.maps[f"{name}.importance"]).masked_fill(~going, -1e9)
+            scores = scored(name, calibration, guess).masked_fill(~going, -1e9)
             scores[: len(x) - 49] = 1e9  # the prefix
             going = scores >= scores.sort().values[-counts[index] - (len(x) - 49)]
 
@@ -124,7 +132,7 @@ def test_the_encoder_equals_a_naive_loop():
     with first.register_forward_pre_hook(lambda _, args: seen.append(copy.deepcopy(args[:4]))):
         calibration = calibration_of(network, lambda: network(IMAGES))
     x, positions, centres, levels = seen[0]
-    finest = F.layer_norm(x[:, : 28 * 28], (32,)) @ calibration.maps["encoder.0.importance"]
+    finest = scored("encoder.0", calibration, F.layer_norm(x[:, : 28 * 28], (32,)))
     stops = F.pad(finest < finest.quantile(0.5, 1, True), (0, x.shape[1] - 28 * 28))[..., None]
     for index, layer in enumerate(encoder.encoder.layers):
         guess = x + affine(f"encoder.{index}.change", calibration, F.layer_norm(x, (32,)))
@@ -147,6 +155,23 @@ def test_the_regression_is_weighted_least_squares_and_survives_8_bits():
     close(fit.solve(0), expected.solution, 1e-3)
     close(expand("a", compact("a", fit.solve(0))), expected.solution, 3e-3)
     assert fit.solve(1)[:-1].norm() < 0.6 * fit.solve(0)[:-1].norm()
+
+
+def test_the_scorer_finds_two_opposite_kinds_which_no_linear_map_can():
+    tokens = torch.randn(2, 3000, 24)
+    important = tokens[..., 0].abs() > 1.7
+    scores = score(fit_scorer(tokens[0], important[0].float()), tokens[1:])[0]
+    assert important[1][scores.topk(200).indices].float().mean() > 0.7
+
+
+def test_attention_paid_follows_the_librarys_weights():
+    model, tokens, shares = small_vit(), torch.randn(2, 50, 16), torch.rand(2, 49)
+    block, seen = model.blocks[0], []
+    block.attn.fused_attn = False
+    with block.attn.attn_drop.register_forward_hook(lambda *call: seen.append(call[2])):
+        block(tokens)
+    expected = torch.einsum("bq,bhqk->bk", shares, seen[0][:, :, 1:, 1:]) / 2
+    close(idle_view(find_backbone(model).host, block).attention_paid(tokens, shares), expected)
 
 
 def test_calibration_finds_what_matters_and_predicts_the_rest():
@@ -176,7 +201,7 @@ def calibrated():
 def test_a_file_gives_the_same_and_a_trimmed_one_refuses_other_spans(calibrated, tmp_path):
     (model, calibration), path = calibrated, tmp_path / "a.safetensors"
     expected = token_adapter.apply(model, "focus", l_b=2, l_m=2, calibration=calibration)(IMAGES)
-    calibration.for_spans([Span(l_b=1, l_m=3)]).save(path)
+    calibration.for_spans([Span(l_b=2, l_m=2)]).save(path)
     close(token_adapter.apply(model, "focus", l_b=2, l_m=2, calibration=path)(IMAGES), expected, 0)
     with pytest.raises(InputError, match="does not cover focus, stage 3, L_b 0"):
         token_adapter.apply(model, "focus", l_m=2, calibration=path)

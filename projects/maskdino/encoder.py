@@ -163,7 +163,7 @@ class DeformableEncoder(MergesQueries):
         area = finest.height * finest.width
         count = max(1, round(area * (1 - self.merged_share)))
         with reduction_work(), without_autocast(tokens):
-            order = ranked(standardise(finest.grid(tokens).flatten(1, 2)), maps.importance)
+            order = ranked(standardise(finest.grid(tokens).flatten(1, 2)), maps.scorer)
             stops = torch.zeros_like(tokens[..., 0], dtype=torch.long)
             stops = stops.scatter(1, order[:, count:] + finest.start, total)
             # Back in raster order, neighbouring queries read neighbouring values.

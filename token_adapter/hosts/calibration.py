@@ -1,7 +1,7 @@
 """What `calibrate` learns of a model, and its file.
 
-`maps` has three for each block, all of its layer-normalised input: `stack2.5.importance`,
-`stack2.5.next` (the next block's normalised input) and `stack2.5.change` (what the block adds).
+`maps` has three for each block, all of its layer-normalised input: the parts of a `Scorer`, such
+as `stack2.5.kinds`; `stack2.5.next`, the next block's normalised input; and `stack2.5.change`.
 A span chains them, so one calibration serves every span of its stack.
 """
 
@@ -18,6 +18,8 @@ from torch import Tensor
 
 from token_adapter.errors import InputError
 from token_adapter.files import refuse_foreign, replacing
+from token_adapter.reduction.focus import selection_steps
+from token_adapter.reduction.scoring import Scorer
 from token_adapter.settings import Span
 
 FORMAT, VERSION = "token-adapter calibration", 1
@@ -41,14 +43,19 @@ class Calibration:
     def prefix(self, stage: int) -> str:
         return f"stack{stage - 1 if self.staged else 0}"
 
+    def scorer(self, block: str, device: torch.device) -> Scorer:
+        return Scorer(
+            *(self.maps[block + part].to(device, torch.float32) for part in Scorer._fields)
+        )
+
     def for_spans(self, spans: Iterable[Span], encoder: bool = True) -> Calibration:
-        """Keep only what `spans` need, and those that lie within them, for a smaller file."""
+        """Keep only what `spans` need, at any ratios, for a smaller file."""
         wanted = [f"{ENCODER}."] * encoder
         for span in spans:
             blocks = [f"{self.prefix(span.stage)}.{span.l_b + i}." for i in range(span.l_m)]
-            wanted += blocks[:-1] + [
-                f"{b}{m}" for b in blocks[-1:] for m in ("importance", "change")
-            ]
+            wanted += [f"{block}change" for block in blocks]
+            wanted += [f"{block}next" for block in blocks[:-1]]
+            wanted += [blocks[i] + part for i in selection_steps(span) for part in Scorer._fields]
         maps = {name: value for name, value in self.maps.items() if name.startswith(tuple(wanted))}
         return replace(self, maps=maps)
 

@@ -80,6 +80,7 @@ class FoldedSpan(Folded):
     def __post_init__(self) -> None:
         needed = [self._name(step, "change") for step in range(self.span.l_m)]
         needed += [self._name(step, "next") for step in range(self.span.l_m - 1)]
+        needed += [self._name(step, "kinds") for step in selection_steps(self.span)]
         if any(name not in self.calibration.maps for name in needed):
             raise InputError(f"the calibration does not cover {self.span}. Make one: {HOW}")
 
@@ -88,8 +89,8 @@ class FoldedSpan(Folded):
 
     def _fold(self, step: int, like: nn.Linear) -> Selection:
         maps = self.calibration.maps
-        importance = maps[self._name(step, "importance")]
-        ahead = torch.eye(len(importance) + 1, len(importance))  # to a block's normalised input
+        width = len(maps[self._name(step, "change")])
+        ahead = torch.eye(width + 1, width)  # to a block's normalised input
         gained, keys_values, changes = torch.zeros_like(ahead), [], []
         for later in range(step, len(self.blocks)):
             if later > step:
@@ -97,7 +98,9 @@ class FoldedSpan(Folded):
             gained = gained + then(ahead, expand(self._name(later, "change"), maps))
             keys_values.append(_layer(then(ahead, self._keys_values(self.blocks[later])), like))
             changes.append(_layer(gained, like))
-        return Selection(importance.to(like.weight.device), keys_values, changes)
+        return Selection(
+            self.calibration.scorer(self._name(step, ""), like.weight.device), keys_values, changes
+        )
 
     def _keys_values(self, block: nn.Module) -> Tensor:
         """Return the block's own map from normalised tokens, (C + 1, 2 C)."""
@@ -126,7 +129,7 @@ class FoldedEncoder(Folded):
     """Each of `changes` is that of one layer, from that layer's own normalised input."""
 
     def __post_init__(self) -> None:
-        if f"{ENCODER}.0.importance" not in self.calibration.maps:
+        if f"{ENCODER}.0.kinds" not in self.calibration.maps:
             raise InputError(f"the calibration does not cover ENCODER_R. Make one: {HOW}")
 
     def _selections(self) -> dict[int, Selection]:
@@ -138,7 +141,7 @@ class FoldedEncoder(Folded):
             _layer(expand(f"{ENCODER}.{index}.change", maps), like)
             for index in range(len(self.blocks))
         ]
-        return Selection(maps[f"{ENCODER}.0.importance"].to(like.weight.device), [], changes)
+        return Selection(self.calibration.scorer(f"{ENCODER}.0.", like.weight.device), [], changes)
 
 
 def _first_layer(block: nn.Module) -> nn.Linear:

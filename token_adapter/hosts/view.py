@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from token_adapter.hosts.block import BlockView
@@ -43,6 +44,13 @@ class View(BlockView, ABC):
     def divisible(self) -> bool:
         """Whether tokens may go through in pieces. A hook or a random draw needs them all."""
         return not (self.drop_path or self.whole)
+
+    def attention_paid(self, tokens: Tensor, shares: Tensor) -> Tensor:
+        """Return how much of the grid's queries' `shares` (B, N) reaches each token as attention.
+
+        A windowed block reports none: it looks only nearby, where importance is alike anyway.
+        """
+        return torch.zeros_like(shares)
 
     def finish(self, tokens: Tensor, attended: Tensor) -> Tensor:
         if self.divisible:

@@ -18,6 +18,8 @@ from token_adapter.ops.rows import take_rows
 from token_adapter.ops.windows import Size
 from token_adapter.reduction.groups import Groups
 
+MOST_ASKING = 256  # the queries whose attention calibration follows
+
 
 @dataclass(frozen=True, kw_only=True)
 class VitView(View):
@@ -46,6 +48,15 @@ class VitView(View):
         (q,), (k, v) = by_head(qkv[..., :width], 1, self.heads), by_head(table, 2, self.heads)
         q, k = _turned(q, self._turns(cells[:, :chosen])), _turned(k, self._turns(cells))
         return self.finish(tokens, attend(q, k, v, None, self.scale))
+
+    def attention_paid(self, tokens: Tensor, shares: Tensor) -> Tensor:
+        count = shares.shape[1]
+        q, k, _ = by_head(self.before_attention(tokens).float(), 3, self.heads)
+        q, k = _turned(q, self.rotary)[:, :, -count:], _turned(k, self.rotary)
+        shares, asking = shares.topk(min(count, MOST_ASKING), dim=1)
+        q = q.gather(2, asking[:, None, :, None].expand(-1, self.heads, -1, q.shape[3]))
+        weights = (q @ k.transpose(2, 3) * (self.scale or q.shape[3] ** -0.5)).softmax(dim=3)
+        return (shares[:, None] @ weights.mean(dim=1))[:, 0, -count:]
 
     def among(
         self, tokens: Tensor, turns: Tensor | None, log_sizes: Tensor | None = None

@@ -24,10 +24,10 @@ class Regression:
         columns = torch.cat([inputs, targets], dim=1).t().contiguous()
         self._sums = self._sums + linear(weighted.t().contiguous(), Dense(columns)).cpu()
 
-    def solve(self, penalty: float, outputs: slice = slice(None)) -> Tensor:
+    def solve(self, penalty: float) -> Tensor:
         """`penalty` is a share of the inputs' mean variance. The constant has none."""
         size = len(self._sums)
-        gram, products = self._sums[:, :size].double(), self._sums[:, size:][:, outputs].double()
+        gram, products = self._sums[:, :size].double(), self._sums[:, size:].double()
         spread = (gram.diagonal() - gram[-1].square() / gram[-1, -1])[:-1].mean()
         gram.diagonal()[:-1] += penalty * spread + 1e-6 * gram[-1, -1]
         return torch.linalg.solve(gram, products).float()

@@ -14,6 +14,7 @@ from token_adapter.ops.backend import reduction_work, without_autocast
 from token_adapter.ops.linear import linear
 from token_adapter.ops.rows import take_rows
 from token_adapter.reduction.paper import NORMAL, UNIQUE
+from token_adapter.reduction.scoring import Scorer, score
 from token_adapter.reduction.shrunk import Block, Options, Shrunk, Site, TokenMap
 
 
@@ -34,9 +35,9 @@ def standardise(tokens: Tensor) -> Tensor:
     return F.layer_norm(tokens.float(), (int(tokens.shape[-1]),))
 
 
-def ranked(normalised: Tensor, importance: Tensor) -> Tensor:
+def ranked(normalised: Tensor, scorer: Scorer) -> Tensor:
     """Order tokens (B, n, C) by their predicted importance, highest first. Returns (B, n)."""
-    scores = normalised.detach() @ importance
+    scores = score(scorer, normalised.detach())
     return scores.topk(int(scores.shape[1]), dim=1).indices
 
 
@@ -57,7 +58,7 @@ class Focused(Shrunk):
         count = round(total * (self.site.kept / total) ** ((steps.index(step) + 1) / len(steps)))
         with reduction_work(), without_autocast(self.tokens):
             normalised = standardise(self.tokens)
-            order = ranked(normalised, fitted[step].importance)
+            order = ranked(normalised, fitted[step].scorer)
             tokens, stopped = take_rows(self.tokens, order), self.stopped
             cells = torch.cat([self.cells.gather(1, order), self.cells[:, going:]], dim=1)
             if count < going:

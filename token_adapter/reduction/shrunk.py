@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from token_adapter.reduction.groups import Groups
 from token_adapter.reduction.neighbours import Size
+from token_adapter.reduction.scoring import Scorer
 
 
 class Options(Protocol):
@@ -40,7 +41,7 @@ class Options(Protocol):
 class Selection:
     """Maps of the layer-normalised tokens at one block, with an entry for it and each later one."""
 
-    importance: Tensor  # (C,)
+    scorer: Scorer
     keys_values: Sequence[nn.Linear]  # to what that block would make of them, (2 C,)
     changes: Sequence[nn.Linear]  # to all that they would have gained after that block, (C,)
 
