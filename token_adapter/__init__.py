@@ -9,6 +9,7 @@ from token_adapter.reduction.groups import Groups
 from token_adapter.reduction.merged import merge
 from token_adapter.reduction.shrunk import Shrunk, Site
 from token_adapter.reduction.table import register_method
+from token_adapter.saving import load_setting, save_setting
 
 __all__ = [
     "Groups",
@@ -19,8 +20,10 @@ __all__ = [
     "apply",
     "calibrate",
     "load_calibration",
+    "load_setting",
     "merge",
     "register_method",
     "remove",
+    "save_setting",
     "set_ops",
 ]

@@ -21,12 +21,12 @@ from token_adapter.hosts.modules import MergesQueries
 from token_adapter.ops import int8
 from token_adapter.ops.linear import set_precision
 from token_adapter.reduction.table import METHODS
+from token_adapter.setting_file import OWN_INT8, forget_on_save, keep_on_save
 from token_adapter.settings import Span, check_ratio
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _SETTING = "_token_adapter_setting"
-OWN_INT8 = "_token_adapter_int8_by_us"  # marks a module whose precision `remove` takes back
 
 
 class _Unsaid(str):
@@ -117,6 +117,7 @@ def apply_spans(
     for encoder in encoders:
         encoder.merged_share, encoder.fitted = encoder_r, stopping.get(encoder)
     vars(model)[_SETTING] = setting
+    keep_on_save(model, setting)
     with suppress(InputError):
         _fold(model)
     return model
@@ -163,6 +164,7 @@ def _unpatch(model: nn.Module, forget_ranges: bool) -> None:
     for module in model.modules():
         if vars(module).pop(_SETTING, Setting()).calibration and forget_ranges:
             int8.use_ranges(module, None)
+        forget_on_save(module)
         if isinstance(vars(module).get("forward"), FORWARDS):
             del module.forward
         if isinstance(module, MergesQueries):
