@@ -10,7 +10,9 @@ from torch import nn
 import token_adapter
 from token_adapter import InputError, UnsupportedModelError
 from token_adapter.hosts import forwards
-from token_adapter.settings import METHODS
+from token_adapter.inspection import token_map
+
+METHODS = "paper", "lines", "adaptive"  # tests/test_focus.py has the one that is calibrated
 
 EVERY_STAGE = {
     "stage": 3,
@@ -127,3 +129,13 @@ def test_a_method_or_a_ratio_without_blocks_warns(given, recwarn):
     assert not recwarn.list
     with pytest.warns(UserWarning, match="nothing is reduced"):
         token_adapter.apply(small_swin(), **given)
+
+
+def test_restoring_plainly_adds_each_groups_change():
+    block, grid = small_swin().layers[2].blocks[:1], torch.randn(1, 6, 8, 32)
+    token_adapter.apply(block, "adaptive", stage=1, l_m=1, restore="plain")
+    groups, change = token_map(block, lambda: block[0](grid)).groups, (block[0](grid) - grid)[0]
+    for number in groups.unique():
+        own = change[groups == number]
+        close(own, own[:1].expand_as(own))
+    assert len(groups.unique()) == 24 and change.abs().mean() > 0.1

@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 import transformers
-from helpers import METHODS, close, reduce, shake
+from helpers import METHODS, close, reduce, shake, small_swin
 from timm.models import swin_transformer_v2
 from torch import nn
 from torchvision.models import swin_transformer as torchvision_swin
@@ -15,8 +15,11 @@ from torchvision.models import swin_transformer as torchvision_swin
 import token_adapter
 from token_adapter import UnsupportedModelError
 from token_adapter.hosts import forwards
+from token_adapter.hosts.discovery import find_backbone
+from token_adapter.hosts.host import idle_view
 from token_adapter.hosts.modules import Mlp, WindowAttentionWeights
 from token_adapter.patching import apply_spans
+from token_adapter.reduction.groups import Groups
 
 DEPTHS, HEADS = [2, 2, 2, 2], [1, 2, 2, 4]
 SWIN = transformers.SwinConfig(embed_dim=8, depths=DEPTHS, num_heads=HEADS, window_size=4)
@@ -255,3 +258,47 @@ def test_dropout_in_training_is_refused_and_not_skipped():
     model = token_adapter.apply(timm_swin(proj_drop_rate=0.1), l_m=2)
     with pytest.raises(UnsupportedModelError, match="dropout"):
         model(torch.randn(1, 3, 160, 224))
+
+
+@pytest.mark.parametrize("name", ["timm ViT", "ViTDet, absolute positions"])
+def test_a_group_is_attended_to_like_its_equal_tokens(name):
+    model = shake(VITS[name][0]())
+    backbone = find_backbone(model)
+    view = idle_view(backbone.host, backbone.stack(1)[0])
+    groups = Groups.from_leaders(torch.tensor([[0, 0, 0, 0, 0, 5, 6, 6]]), 3)
+    means = torch.randn(1, 3, 16)
+    expected = view.on_grid(groups.spread(means), (2, 4))
+    close(groups.spread(view.on_groups(means, (2, 4), groups)), expected)
+
+
+def test_groups_in_a_global_block_keep_their_relative_positions():
+    backbone = find_backbone(shake(VITS["ViTDet"][0]()))
+    view, tokens = idle_view(backbone.host, backbone.stack(1)[1]), torch.randn(1, 12, 16)
+    alone = Groups.from_leaders(torch.arange(12)[None], 12)
+    close(view.on_groups(tokens, (3, 4), alone), view.on_grid(tokens, (3, 4)))
+    assert Groups.from_leaders(torch.tensor([[1, 1, 2, 4, 4]]), 3).cells().tolist() == [[1, 2, 4]]
+
+
+def test_a_swins_own_scale_is_used():
+    model, images = shake(timm_swin()), torch.randn(1, 3, 160, 224)
+    for block in model.layers[2].blocks:
+        block.attn.scale, block.attn.fused_attn = 1.5, False
+    check_host(model, lambda m, x: m.forward_features(x), images, 1, "lines", l_m=2)
+    ours, scaled = small_swin(), small_swin(qk_scale=1.5)
+    scaled.load_state_dict(ours.state_dict())
+    for block in find_backbone(ours).stages[0]:
+        block.attn.qkv.weight[:8] *= 1.5 * 8**0.5
+        block.attn.qkv.bias[:8] *= 1.5 * 8**0.5
+    close(scaled(images)["res2"], ours(images)["res2"], 1e-3)
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: timm_swin(drop_path_rate=0.7), lambda: small_swin(drop_path_rate=0.7)]
+)
+def test_drop_path_skips_each_branch_at_its_rate(build):
+    backbone = find_backbone(
+        token_adapter.apply(shake(build()).train(), "lines", stage=4, l_b=1, l_m=1, r=0)
+    )
+    grid = torch.randn(1, 5, 7, 64).expand(600, -1, -1, -1)
+    untouched = (backbone.stack(4)[1].train()(grid) - grid).flatten(1).abs().amax(dim=1) < 1e-4
+    assert untouched.float().mean() == pytest.approx(0.7**2, abs=0.07)

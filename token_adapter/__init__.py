@@ -1,6 +1,7 @@
 """Faster dense prediction from existing weights, by running blocks on fewer tokens."""
 
 from token_adapter import released as released  # first: it watches the imports that follow
+from token_adapter.accelerating.choosing import accelerate
 from token_adapter.calibrating import calibrate, load_calibration
 from token_adapter.errors import InputError, UnsupportedModelError
 from token_adapter.ops.backend import set_ops
@@ -17,6 +18,7 @@ __all__ = [
     "Shrunk",
     "Site",
     "UnsupportedModelError",
+    "accelerate",
     "apply",
     "calibrate",
     "load_calibration",

@@ -77,15 +77,25 @@ def _unreduced(model: nn.Module) -> Iterator[Backbone | None]:
         if not any(isinstance(module, MergesQueries) for module in model.modules()):
             raise
         backbone = None
-    setting, modes = setting_of(model), {module: module.training for module in model.modules()}
-    apply_spans(model, [], every_block=backbone is not None).eval()
+    setting = setting_of(model)
+    try:
+        with evaluating(apply_spans(model, [], every_block=backbone is not None)):
+            yield backbone
+    finally:
+        apply_spans(model, *setting)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Run in eval mode and without gradients, and then give each module its mode back."""
+    modes = {module: module.training for module in model.modules()}
     try:
         with torch.no_grad():
-            yield backbone
+            model.eval()
+            yield
     finally:
         for module, training in modes.items():
             module.training = training
-        apply_spans(model, *setting)
 
 
 def _watch(

@@ -20,6 +20,7 @@ from token_adapter.errors import InputError
 from token_adapter.files import refuse_foreign, replacing
 from token_adapter.reduction.focus import selection_steps
 from token_adapter.reduction.scoring import Scorer
+from token_adapter.reduction.table import METHODS
 from token_adapter.settings import Span
 
 FORMAT, VERSION = "token-adapter calibration", 1
@@ -48,14 +49,18 @@ class Calibration:
             *(self.maps[block + part].to(device, torch.float32) for part in Scorer._fields)
         )
 
+    def serves(self, span: Span) -> bool:
+        return not METHODS[span.method].calibrated or self.maps.keys() >= {*self._needed(span)}
+
+    def _needed(self, span: Span) -> list[str]:
+        blocks = [f"{self.prefix(span.stage)}.{span.l_b + i}." for i in range(span.l_m)]
+        scorers = [blocks[i] + part for i in selection_steps(span) for part in Scorer._fields]
+        return [b + "change" for b in blocks] + [b + "next" for b in blocks[:-1]] + scorers
+
     def for_spans(self, spans: Iterable[Span], encoder: bool = True) -> Calibration:
         """Keep only what `spans` need, at any ratios, for a smaller file."""
         wanted = [f"{ENCODER}."] * encoder
-        for span in spans:
-            blocks = [f"{self.prefix(span.stage)}.{span.l_b + i}." for i in range(span.l_m)]
-            wanted += [f"{block}change" for block in blocks]
-            wanted += [f"{block}next" for block in blocks[:-1]]
-            wanted += [blocks[i] + part for i in selection_steps(span) for part in Scorer._fields]
+        wanted += [name for span in spans for name in self._needed(span)]
         maps = {name: value for name, value in self.maps.items() if name.startswith(tuple(wanted))}
         return replace(self, maps=maps)
 

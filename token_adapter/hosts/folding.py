@@ -78,10 +78,7 @@ class FoldedSpan(Folded):
     span: Span
 
     def __post_init__(self) -> None:
-        needed = [self._name(step, "change") for step in range(self.span.l_m)]
-        needed += [self._name(step, "next") for step in range(self.span.l_m - 1)]
-        needed += [self._name(step, "kinds") for step in selection_steps(self.span)]
-        if any(name not in self.calibration.maps for name in needed):
+        if not self.calibration.serves(self.span):
             raise InputError(f"the calibration does not cover {self.span}. Make one: {HOW}")
 
     def _selections(self) -> dict[int, Selection]:
@@ -154,9 +151,10 @@ def _values(tensor: Tensor) -> Tensor:
 
 def _layer(affine: Tensor, like: nn.Linear) -> nn.Linear:
     """Make a layer of the same device and precision as `like`."""
+    dtype = torch.float32 if int8.is_enabled(like) else like.weight.dtype
     layer = nn.Linear(len(affine) - 1, affine.shape[1], device="meta")
     layer.weight, layer.bias = (
-        nn.Parameter(part.contiguous().to(like.weight), requires_grad=False)
+        nn.Parameter(part.contiguous().to(like.weight.device, dtype), requires_grad=False)
         for part in (affine[:-1].t(), affine[-1].clone())
     )
     int8.enable(layer, int8.is_enabled(like))
