@@ -30,7 +30,7 @@ def clock() -> float:
     """Wait for each GPU in use, and read a clock that stands still while graphs are built."""
     if torch.cuda.is_initialized():
         for device in range(torch.cuda.device_count()):
-            if torch._C._cuda_hasPrimaryContext(device):  # waiting would start one
+            if torch.cuda.memory_reserved(device):  # waiting for an unused one would start it
                 torch.cuda.synchronize(device)
     elif torch.backends.mps.is_available():
         torch.mps.synchronize()

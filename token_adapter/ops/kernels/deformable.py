@@ -106,7 +106,7 @@ def launch(
     values: Tensor, levels: Tensor, x: Tensor, y: Tensor, weights: Tensor, many: bool
 ) -> Tensor:
     """Sample `values` (B, S, H, D) at points (B, Q, H, L * P). Returns (B, Q, H * D)."""
-    sizes, options = constants(many, *values.shape[2:], x.shape[3])
+    sizes, options = constants(many, values.shape[2], values.shape[3], x.shape[3])
     points = [part.float().contiguous() for part in (x, y, weights)]
     return _run(values, levels, points, sizes | options)
 
@@ -115,7 +115,7 @@ def launch_offsets(
     values: Tensor, levels: Tensor, offsets: Tensor, references: Tensor, per_level: int, many: bool
 ) -> Tensor:
     """The same, from offsets and logits (B, Q, 3 H L P) and references (B, Q, 2 or 4)."""
-    sizes, options = constants(many, *values.shape[2:], levels.shape[2], per_level)
+    sizes, options = constants(many, values.shape[2], values.shape[3], levels.shape[2], per_level)
     sizes |= {"REFERENCE": references.shape[2], "SPAN": 2 * per_level}
     offsets = offsets.contiguous()
     references = references.float().expand(len(offsets), -1, -1).contiguous()
