@@ -6,16 +6,19 @@ import sys
 
 import pytest
 import torch
-from helpers import close, small_swin
+from helpers import close, shake, small_swin
+from test_hosts import SWINS, VITS
 from torch import nn
 from torch.nn import functional as F
 
 from token_adapter import apply
 from token_adapter.errors import InputError
+from token_adapter.hosts.discovery import find_backbone
 from token_adapter.measure.flops import count_gflops
 from token_adapter.ops import backend, int8
 from token_adapter.ops.linear import Joined, linear, set_precision, two_layers
 from token_adapter.ops.quantised import largest_weight
+from token_adapter.patching import apply_spans
 from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 
 pytestmark = pytest.mark.skipif(not backend._x86_support(), reason="int8 needs an x86 processor")
@@ -192,3 +195,20 @@ def test_compact_weights_give_the_same_results_and_float32_gradients():
         int8.compact(layer)
         assert torch.equal(linear(x, layer), expected) and layer.weight.nbytes == 2 * 16 * 24
     close(linear(x, layer), F.linear(x, layer.weight.float(), layer.bias), 1e-6)
+
+
+@pytest.mark.parametrize("name", [*SWINS, *VITS])
+@torch.no_grad()
+def test_every_linear_layer_of_a_hosts_blocks_runs_in_int8(name, monkeypatch):
+    build, run, size = SWINS[name] if name in SWINS else (*VITS[name], (112, 224))
+    run = run or (lambda model, images: model.forward_features(images))
+    model, images, read = shake(build()), torch.randn(1, 3, *size), set()
+    expected, fingerprint = run(model, images), int8.fingerprint
+    monkeypatch.setattr(int8, "fingerprint", lambda w: read.add(id(w)) or fingerprint(w))
+    apply_spans(in_int8(model), [], every_block=True)
+    assert 1e-4 < error(run(model, images), expected) < 0.15
+    blocks = find_backbone(model).stack(1)
+    if name == "Dinov2Model":  # its gated MLP is run as it is, in float32
+        blocks = [block.attention for block in blocks]
+    layers = [part for block in blocks for part in block.modules()]
+    assert {id(layer.weight) for layer in layers if isinstance(layer, nn.Linear)} <= read
