@@ -254,6 +254,13 @@ def test_the_command_writes_what_evaluation_reads(trained_config, scenes, tmp_pa
     results = evaluate(trained_config, tmp_path, *focus, "MODEL.CALIBRATION", path)
     assert results["settings"]["reduction"].endswith("encoder r 0.3 by focus")
     assert results["sem_seg"]["pACC"] > 50
+    photo = tmp_path / "photo.png"
+    photo.write_bytes((scenes / "images/000000.png").read_bytes())
+    draw = ["visualize", photo, "--config", trained_config, *focus, "MODEL.CALIBRATION", path]
+    with pytest.raises(SystemExit, match="is not replaced"):
+        cli.main([*map(str, draw), "--output", str(photo)])
+    cli.main([*map(str, draw), "--ratio", "0.5", "--output", str(tmp_path / "tokens.png")])
+    assert Image.open(tmp_path / "tokens.png").width > 2000
 
 
 def test_photos_with_nothing_in_them_give_no_file(tiny_config, tmp_path):

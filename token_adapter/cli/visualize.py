@@ -6,11 +6,13 @@ import argparse
 from functools import partial
 from pathlib import Path
 
+from detectron2.config import CfgNode
 from PIL import Image
 
 from token_adapter.cli.arguments import add_config_arguments, load_command_config, share
 from token_adapter.d2 import attach
 from token_adapter.d2.models import load_model_or_backbone
+from token_adapter.d2.outputs import Outputs
 from token_adapter.d2.predictions import annotate, categories_of
 from token_adapter.d2.study.settings import changed, last_blocks, stack_depth
 from token_adapter.errors import InputError
@@ -18,16 +20,17 @@ from token_adapter.inspection import token_map
 from token_adapter.modeling.hook import without_reduction
 from token_adapter.photos import read_photo
 from token_adapter.pictures.overlay import Overlay
-from token_adapter.pictures.sheet import check_picture_name, contact_sheet, save_picture
+from token_adapter.pictures.sheet import check_picture_name, contact_sheet
 from token_adapter.pictures.tokens import token_panels
 
 PAPER_RATIOS = [(0.3, 0.3), (0.5, 0.5), (0, 0.6), (0.6, 0)]
 PANEL_SIDE = 560
+USUAL_OUTPUT = Path("output/tokens.png")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser, default="backbones/swin_base", photos=True)
-    parser.add_argument("--output", type=Path, default=Path("output/tokens.png"), metavar="PICTURE")
+    parser.add_argument("--output", type=Path, default=USUAL_OUTPUT, metavar="PICTURE")
     parser.add_argument(
         "--ratio", type=_ratios, action="append", help="R or R_H,R_W; repeat it for more rows"
     )
@@ -39,7 +42,22 @@ def run(args: argparse.Namespace) -> None:
     if len(sources) != 1:
         raise InputError(f"name one photo, not {len(sources)}")
     check_picture_name(args.output)
-    photo = read_photo(sources[0])
+    cfg.MODEL.COMPILE = cfg.MODEL.CUDA_GRAPHS = False  # a graph cannot be watched
+    with Outputs(args.output.parent, _is_a_sheet) as outputs:
+        outputs.check(args.output.name)
+        sheet = _draw(cfg, sources[0], args)
+        with outputs.replacing(args.output.name) as scratch:
+            sheet.save(scratch, quality=90)
+    print(f"Saved {args.output}")
+
+
+def _is_a_sheet(path: Path) -> bool:
+    """The first release kept no ledger, so its picture is known by its usual place."""
+    return path == USUAL_OUTPUT
+
+
+def _draw(cfg: CfgNode, path: Path, args: argparse.Namespace) -> Image.Image:
+    photo = read_photo(path)
     model = load_model_or_backbone(cfg)
     if not cfg.MODEL.TOKEN_ADAPTER.L_M:
         depth = stack_depth(cfg, model)
@@ -64,8 +82,7 @@ def run(args: argparse.Namespace) -> None:
         title = f"{own.METHOD.lower()}, r = {own.R_H:g} x {own.R_W:g}"
         panels = token_panels(shown, tokens, covered)
         rows.append({title: shown} | panels | prediction("reduced") | unreduced)
-    save_picture(contact_sheet(rows), args.output)
-    print(f"Saved {args.output}")
+    return contact_sheet(rows)
 
 
 def _ratios(text: str) -> tuple[float, float]:
