@@ -6,6 +6,7 @@ import torch
 from helpers import close, shake, small_network
 from hypothesis import given
 from hypothesis import strategies as st
+from token_adapter.reduction.methods import group_tokens
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,7 +20,6 @@ from token_adapter.reduction import sharing
 from token_adapter.reduction.adaptive import group_adaptive
 from token_adapter.reduction.groups import Groups
 from token_adapter.reduction.lines import group_lines
-from token_adapter.reduction.methods import group_tokens
 from token_adapter.reduction.neighbours import normalise
 from token_adapter.reduction.paper import kept_lines
 from token_adapter.settings import Span

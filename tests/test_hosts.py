@@ -122,10 +122,9 @@ def with_text(family, name):
 
 def sam():
     vision = {"image_size": 112, "window_size": 4, "global_attn_indexes": [1], "mlp_dim": 32}
-    decoder = {"num_hidden_layers": 1, "mlp_dim": 8}
-    return transformers.SamModel(
-        transformers.SamConfig(vision_config=VIT | vision, mask_decoder_config=decoder)
-    )
+    decoder, prompts = {"num_hidden_layers": 1, "mlp_dim": 8}, {"image_size": 112, "patch_size": 8}
+    parts = {"mask_decoder_config": decoder, "prompt_encoder_config": prompts}
+    return transformers.SamModel(transformers.SamConfig(vision_config=VIT | vision, **parts))
 
 
 VITDET = {

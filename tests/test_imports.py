@@ -13,9 +13,9 @@ PACKAGE = Path(token_adapter.__file__).parent
 
 # A module may import from its own part and from earlier ones. Parts joined by + share a place.
 PARTS = """
-    errors files ops reduction+settings hosts setting_file patching inspection compiling precision
-    calibration calibrating accelerating saving __init__
-    measure photos label_images sample pictures exporting study
+    errors files ops reduction+settings hosts setting_file patching inspection compiling
+    calibrating measure accelerating saving __init__
+    photos label_images sample pictures exporting study
     modeling projects d2 configs cli __main__ released
 """.split()  # noqa: SIM905
 PLACES = {name: place for place, part in enumerate(PARTS) for name in part.split("+")}
@@ -48,6 +48,8 @@ def test_imports_run_one_way():
             assert PLACES[part] <= place, (importer, inner)
         elif top == "detectron2":
             assert place >= PLACES["modeling"], importer
+        elif top == "fvcore" and place <= TORCH_ONLY:
+            assert importer == ("measure", "flops")  # which `import token_adapter` does not load
         elif place <= TORCH_ONLY and top != "token_adapter":
             assert top in {*sys.stdlib_module_names, "torch", "triton", "safetensors"}, (
                 importer,

@@ -70,4 +70,7 @@ def _join(
     comm._LOCAL_PROCESS_GROUP, _ = distributed.new_subgroups(cluster.processes)
     work()
     comm.synchronize()
+    # A group that outlives this keeps its threads, and one that wakes as Python exits aborts it.
+    comm._LOCAL_PROCESS_GROUP = None
+    comm._get_global_gloo_group.cache_clear()
     distributed.destroy_process_group()

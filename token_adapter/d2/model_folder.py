@@ -26,8 +26,14 @@ from token_adapter.modeling.meta_arch import architecture
 
 WEIGHTS, CALIBRATION = "weights.pth", "calibration.safetensors"
 # Keys that belong to one machine or one run.
-_LEFT_OUT = ("DATASETS.", "OUTPUT_DIR", "MODEL.DEVICE", "MODEL.BACKBONE.WEIGHTS", "TEST.MAX_IMAGES")
-_LEFT_OUT += ("TEST.EXPECTED_RESULTS",)
+_LEFT_OUT = (
+    "DATASETS.",
+    "OUTPUT_DIR",
+    "MODEL.DEVICE",
+    "MODEL.BACKBONE.WEIGHTS",
+    "TEST.MAX_IMAGES",
+    "TEST.EXPECTED_RESULTS",
+)
 
 
 def save_model_folder(model: nn.Module, cfg: CfgNode, folder: str | Path) -> None:

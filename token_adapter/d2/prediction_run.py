@@ -147,8 +147,10 @@ class PredictionRun:
                     for one in entry[name]:
                         ids = {"id": len(annotations[name]) + 1, "image_id": image_id}
                         annotations[name].append(one | ids)
-                ids = {"image_id": image_id, "file_name": source.id_image(frame)}
-                annotations["panoptic.json"].append(ids | {"segments_info": entry["panoptic.json"]})
+                picture = {"image_id": image_id, "file_name": source.id_image(frame)}
+                annotations["panoptic.json"].append(
+                    picture | {"segments_info": entry["panoptic.json"]}
+                )
             number += len(source.done) or 1
         for name in self.files if images else []:
             contents = {"images": images, "annotations": annotations[name]}

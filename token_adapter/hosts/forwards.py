@@ -135,7 +135,7 @@ class SpanForward:
         return self.host.unflatten(progress.restore(), shape)
 
     def _size(self, call: Call) -> Size:
-        size = call.size or grid_of(call.tokens) or getattr(_capturing, "size", (0, 0))
+        size = call.size or grid_of(call.tokens) or getattr(_capturing, "size", None) or (0, 0)
         if call.size is None:
             fits = size[0] and 0 <= call.tokens.shape[1] - size[0] * size[1] <= MOST_PREFIX_TOKENS
             require(bool(fits), self.block, "its tokens are not the grid of the patch embedding")

@@ -41,7 +41,8 @@ class MixedView(View):
     ) -> Tensor:
         qkv = self.before_attention(tokens)
         if self.window is None:
-            return self.finish(tokens, self._globally(*by_head(qkv, 3, self.heads), size=size))
+            q, k, v = by_head(qkv, 3, self.heads)
+            return self.finish(tokens, self._globally(q, k, v, size))
         return self.finish(tokens, self._in_windows(qkv, size, window or self.window))
 
     def on_groups(self, tokens: Tensor, size: Size, groups: Groups) -> Tensor:

@@ -110,7 +110,7 @@ class PatchInputs(InputMaker):
 
 
 def _channels_first(photo: NDArray[np.uint8]) -> Tensor:
-    return torch.from_numpy(np.require(photo, requirements="CW")).permute(2, 0, 1)
+    return torch.from_numpy(np.require(photo, requirements=("C", "W"))).permute(2, 0, 1)
 
 
 def _detectron2_size(width: int, height: int, short: int, long: int) -> tuple[int, int]:

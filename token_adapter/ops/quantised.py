@@ -51,7 +51,8 @@ class QuantisedWeight:
 
         With `overwrite`, `x` serves as scratch space. Unless `signed`, none of it is negative.
         """
-        if self.gain is not None and self.shift is not None:
+        if self.shift is not None:
+            assert self.gain is not None and self.centre_output is not None
             x = torch.addcmul(self.shift, x, self.gain, out=x if overwrite else None)
             bias = self.centre_output if bias is None else bias + self.centre_output
             overwrite = signed = True

@@ -112,7 +112,7 @@ def _read(path: Path) -> Any:
         with path.open("rb") as file:
             unpickler = pickle.Unpickler if files_are_trusted() else _DataUnpickler
             return unpickler(file, encoding="latin1").load()
-    plain = [Namespace, *_DTYPES, *((value, name) for name, value in _NUMPY.items())]
+    plain: list[Any] = [Namespace, *_DTYPES, *((value, name) for name, value in _NUMPY.items())]
     with torch.serialization.safe_globals(plain):  # timm and DETR save their arguments
         return torch.load(
             path, map_location="cpu", weights_only=not files_are_trusted(), mmap=is_zipfile(path)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -70,7 +70,7 @@ class Swin(Host):
 
 class Vit(Host):
     layout, library, is_told_grid = GLOBAL, "transformers", False
-    classes = ("ViTLayer", "DeiTLayer")
+    classes: ClassVar[tuple[str, ...]] = ("ViTLayer", "DeiTLayer")
 
     def unpack(self, block: Any, *args: Any, **kwargs: Any) -> Call:
         refuse_attentions(block)
