@@ -101,6 +101,7 @@ def _choose(
     rung = 0 if gain(0) >= speedup else bisect_left(range(len(rungs)), speedup, lo=1, key=gain)
     if rung == len(rungs):
         advice = 'precision="int8" on a CPU, ' * (precision != "int8")
+        advice += "photos and an importance to calibrate on, " * (not photos)
         raise InputError(
             f"{speedup:g}x is out of reach here: the fastest setting gives {gain(rung - 1):.2f}x. "
             f"Try {advice}a smaller input, or `tune`, which searches more"

@@ -20,7 +20,10 @@ class Loss(NamedTuple):
 # From docs/performance.md.
 LOSSES: dict[Layout, dict[str, Loss]] = {
     STAGED: {},
-    GLOBAL: {},
+    GLOBAL: {
+        "adaptive": Loss("OWL-ViT", "box AP", ((1.28, -16.6),)),
+        "focus": Loss("OWL-ViT", "box AP", ((1.33, -2.0), (1.57, -6.7))),
+    },
     MIXED: {},
 }
 
@@ -36,7 +39,7 @@ def ladder(backbone: Backbone, calibrated: bool) -> list[Span]:
     if layout is MIXED:  # SAM's prompts may fall anywhere, and it minds harsh ratios most
         return [last(depth, "adaptive", r) for r in (0.1, 0.15, 0.2, 0.25, 0.3, *HARSHER)]
     if calibrated and layout is GLOBAL:
-        return [last(count, "focus", 0.7, -(-count // 2)) for count in counts]
+        return [last(count, "focus", 0.72, max(1, count // 2)) for count in counts]
     method = "focus" if calibrated else "adaptive"
     return [last(n, method, 0.3) for n in counts] + [last(depth, method, r) for r in HARSHER]
 

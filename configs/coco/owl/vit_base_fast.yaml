@@ -1,0 +1,11 @@
+# Fewer tokens, in fp32. docs/performance.md has its score, and how the calibration was made.
+_BASE_: vit_base.yaml
+MODEL:
+  CALIBRATION: token-adapter://coco/owl/vit_base.calibration.safetensors
+  TOKEN_ADAPTER:
+    METHOD: focus
+    L_B: 7
+    L_M: 5
+    R_H: 0.72
+    R_W: 0.72
+    SELECTIONS: 2

@@ -1,0 +1,9 @@
+# Fewer tokens, in fp32. docs/performance.md has its score.
+_BASE_: vit_base.yaml
+MODEL:
+  TOKEN_ADAPTER:
+    METHOD: adaptive
+    L_B: 0
+    L_M: 12
+    R_H: 0.4
+    R_W: 0.4
