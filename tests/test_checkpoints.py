@@ -151,7 +151,7 @@ def serving(replies):
 
 
 def test_a_download_is_cached_by_its_whole_url_once_it_loads(
-    tiny_config, weights, tmp_path, monkeypatch
+    tiny_config, weights, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setenv("FVCORE_CACHE", str(tmp_path))
     whole = tiny_config.with_suffix(".pth").read_bytes()
@@ -166,3 +166,4 @@ def test_a_download_is_cached_by_its_whole_url_once_it_loads(
             close(load(tiny_config, url), weights, 0)
         with pytest.raises(InputError, match="cannot download"):
             load(tiny_config, other)
+    assert "Traceback" not in caplog.text

@@ -278,6 +278,13 @@ def test_other_names_are_refused_unless_the_order_vouches_for_them(folder, expec
         score(configure(folder, TRAIN_INSTANCES=clean(), TEST_INSTANCES=contents))
 
 
+def test_two_classes_that_match_one_of_the_models_are_named(folder, caplog):
+    contents = clean()
+    contents["categories"][2]["name"] = "Cat"
+    score(configure(folder, TRAIN_INSTANCES=clean(), TEST_INSTANCES=contents))
+    assert "several classes named 'cat', which count as one" in caplog.text
+
+
 def test_a_test_set_may_have_fewer_classes_and_results_carry_its_ids(folder, tmp_path):
     contents = clean()
     contents["categories"] = [{"id": 8, "name": "emu"}]

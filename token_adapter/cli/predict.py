@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
     photos = sum(len(source.done) for source in sources if not source.is_video)
     frames = sum(len(source.done) for source in sources if source.is_video)
     if work.reused:
-        print(f"{work.reused} pictures were done already")
+        print(f"{work.reused} picture{'s were' if work.reused > 1 else ' was'} done already")
     if photos or frames:
         done = " and ".join(
             f"{n} {kind}{'s' * (n > 1)}" for n, kind in ((photos, "photo"), (frames, "frame")) if n

@@ -11,6 +11,7 @@ if find_spec("detectron2") is None:
     )
 
 from detectron2.utils.file_io import PathManager
+from iopath.common.file_io import g_pathmgr
 
 from token_adapter.d2.config.loading import PACKAGE, add_token_adapter_config, load_config
 from token_adapter.d2.data.sample_data import register_sample
@@ -27,7 +28,8 @@ for _file in sorted(PACKAGE.glob("projects/*/meta_arch.py")):
 register_semantic_datasets()
 register_sample()
 PathManager.register_handler(PackagedFiles())
-PathManager.set_logging(False)  # iopath's telemetry fails with a traceback
+for _manager in (PathManager, g_pathmgr):
+    _manager.set_logging(False)  # iopath's telemetry fails with a traceback
 
 __all__ = [
     "Predictor",

@@ -65,7 +65,7 @@ class Calibration:
         return replace(self, maps=maps)
 
     def save(self, path: str | Path) -> None:
-        from safetensors.torch import save_file
+        from safetensors.torch import save
 
         refuse_foreign(Path(path), is_calibration)
         tensors = {f"maps/{name}": value for name, value in self.maps.items()}
@@ -73,8 +73,8 @@ class Calibration:
         tensors["signatures"] = torch.stack(list(self.signatures.values()))
         facts = {"model": self.model, "photos": self.photos, "staged": self.staged}
         facts |= {"version": VERSION, "weights": list(self.signatures)}
-        with replacing(Path(path)) as scratch:
-            save_file(tensors, scratch, {FORMAT: json.dumps(facts)})
+        with replacing(Path(path)) as scratch:  # `save_file` would let only its owner read it
+            scratch.write_bytes(save(tensors, {FORMAT: json.dumps(facts)}))
 
 
 def load_calibration(path: str | Path) -> Calibration:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from token_adapter.d2.data.coco_json import Record
@@ -36,6 +36,10 @@ def match_classes(
             matched[index] = found[0]
     lost = [given[index]["name"] for index in sorted(used) if index not in matched]
     if not lost:
+        for place, count in Counter(matched[index] for index in used).items():
+            if count > 1:
+                name = known[place]["name"]
+                logger.warning("%s has several classes named %r, which count as one", source, name)
         return matched
     things = sum(category["isthing"] for category in known)
     if len(given) in (len(known), things) and all(a == b for a, b in matched.items()):
