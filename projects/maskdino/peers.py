@@ -13,7 +13,7 @@ from torch import Tensor
 
 from token_adapter.compiling import replay
 from token_adapter.errors import InputError
-from token_adapter.measure.copies import sharing_copy
+from token_adapter.measure.copies import twin
 from token_adapter.ops import deformable
 from token_adapter.ops.levels import point_levels, stack_levels
 from token_adapter.ops.linear import set_precision
@@ -60,12 +60,12 @@ def swin_passes(size: int, dtype: torch.dtype, device: torch.device, compiled: b
     variants = {"unreduced": ours}
     for method in ("paper", "lines", "adaptive"):
         variants[f"{method}, all of stage 3"] = apply(
-            sharing_copy(ours), method, l_m=SWIN_LARGE["depths"][2]
+            twin(ours), method, l_m=SWIN_LARGE["depths"][2]
         )
     for name, model in variants.items():
         passes[f"ours, {name}"] = partial(model, images)
         if device.type == "cuda":
-            replayed = sharing_copy(model)
+            replayed = twin(model)
             replay(replayed)
             passes[f"ours, {name}, CUDA graph"] = partial(replayed, images)
     if compiled:

@@ -20,7 +20,7 @@ from token_adapter.d2 import attach, load_config
 from token_adapter.d2.models import build_untrained
 from token_adapter.errors import InputError
 from token_adapter.files import write_json
-from token_adapter.measure.copies import sharing_copy
+from token_adapter.measure.copies import twin
 from token_adapter.measure.environment import describe_environment
 from token_adapter.measure.flops import count_gflops
 from token_adapter.measure.profile import profile_pass
@@ -131,7 +131,7 @@ def _subjects(cfg: CfgNode, report: dict[str, Any]) -> dict[str, _Subject]:
     # Both get the calibration, which changes the speed of int8 too.
     models = {describe_reduction(unreduced): attach(model, unreduced, calibration)}
     if is_reduced:
-        models[describe_reduction(cfg)] = attach(sharing_copy(model), cfg, calibration)
+        models[describe_reduction(cfg)] = attach(twin(model), cfg, calibration)
     return {
         name: _Subject(one.network(), images, partial(one, inputs))
         if report["scope"] == "model"

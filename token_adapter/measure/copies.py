@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from torch import nn
@@ -10,10 +11,20 @@ from torch import nn
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def sharing_copy(model: Model) -> Model:
-    """Copy the modules, and share their parameters and buffers."""
-    tensors = *model.parameters(), *model.buffers()
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
+def twin(model: Model, shared: Iterable[object] = ()) -> Model:
+    """Copy the modules, but share the tensors, and with them their packed copies.
+
+    Nothing then has to be switched between passes, so nothing is prepared or compiled twice.
+    """
+    kept = (*model.parameters(), *model.buffers(), *shared)
+    return copy.deepcopy(model, {id(one): one for one in kept})
+
+
+def castable_twin(model: Model) -> Model:
+    """Like `twin`, but its precision can be set without changing the original's."""
+    memo: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    memo |= {id(one): nn.Parameter(one.data, one.requires_grad) for one in model.parameters()}
+    return copy.deepcopy(model, memo)
 
 
 def meta_copy(model: Model) -> Model:

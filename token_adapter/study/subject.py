@@ -15,12 +15,12 @@ from token_adapter.calibrating import calibrate
 from token_adapter.errors import InputError
 from token_adapter.hosts.discovery import find_backbone
 from token_adapter.hosts.modules import MergesQueries
+from token_adapter.measure.copies import castable_twin, twin
 from token_adapter.ops import backend, int8
 from token_adapter.ops.linear import PRECISIONS, set_precision
 from token_adapter.patching import Model, apply_spans
 from token_adapter.study.choices import Choice
 from token_adapter.study.trial import Entrant
-from token_adapter.study.twins import castable_twin, twin
 
 
 class Subject(ABC):

@@ -14,12 +14,12 @@ from token_adapter.d2.study.content import Content, content_of
 from token_adapter.d2.study.settings import Setting
 from token_adapter.d2.study.sources import Source
 from token_adapter.errors import InputError
+from token_adapter.measure.copies import twin
 from token_adapter.measure.flops import count_gflops
 from token_adapter.modeling.hook import attach, without_reduction
 from token_adapter.modeling.meta_arch import MetaArch
 from token_adapter.study.feature_error import Features
 from token_adapter.study.trial import Entrant
-from token_adapter.study.twins import twin
 
 
 class Workshop:
