@@ -19,7 +19,10 @@ class Loss(NamedTuple):
 
 # From docs/performance.md.
 LOSSES: dict[Layout, dict[str, Loss]] = {
-    STAGED: {},
+    STAGED: {
+        "adaptive": Loss("the sample MaskDINO", "mask AP", ((1.16, 0.4), (1.31, -3.3))),
+        "focus": Loss("the sample MaskDINO", "mask AP", ((1.22, 0.1), (1.37, -3.2))),
+    },
     GLOBAL: {
         "adaptive": Loss("OWL-ViT", "box AP", ((1.28, -16.6),)),
         "focus": Loss("OWL-ViT", "box AP", ((1.33, -2.0), (1.57, -6.7))),

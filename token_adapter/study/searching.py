@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 ROUNDS = ((4, 20), (12, 10), (32, 6))  # images, and how many candidates go on at least
 WORTHWHILE = 1.03  # the smallest ratio of times that counts as a gain
+WORTH_SCORING = 1.06  # over the best so far: scoring in full is most of a search's time
 SURE_IMAGES = 12  # from here on an interval is trusted to rule a candidate out
 REFINEMENTS, FINALISTS = 2, 3
 PROBED = 0.25  # of the grid
@@ -107,7 +108,7 @@ class WithinBudget(Search):
         pool = [*on_base(suggested, base), *self._grid(base)]
         frontier = self._climb(pool, accepted)
         for choice in self._smaller_inputs(base):
-            if self.speed(choice) > self.speed(self.best) * WORTHWHILE:
+            if self.speed(choice) > self.speed(self.best) * WORTH_SCORING:
                 if not self.keeps_budget(choice):
                     break
                 accepted.append(choice)
@@ -154,14 +155,14 @@ class WithinBudget(Search):
             if self.keeps_budget(left[middle]):
                 self.best = left[middle]
                 accepted.append(self.best)
-                least = self.speed(self.best) * WORTHWHILE
+                least = self.speed(self.best) * WORTH_SCORING
                 left = [one for one in left[middle + 1 :] if self.speed(one) > least]
             else:
                 left = left[:middle]
         return frontier
 
     def promising(self, choices: Sequence[Choice], kept: int) -> list[Choice]:
-        least = self.speed(self.best) * WORTHWHILE
+        least = self.speed(self.best) * WORTH_SCORING
         left = [one for one in choices if self.speed(one) > least]
         found: list[Choice] = []
         while left and len(found) < kept:
@@ -179,10 +180,11 @@ class WithinBudget(Search):
     def keeps_budget(self, choice: Choice) -> bool:
         """Leave a standard error to spare, since the best of many looks better than it is."""
         self.scored.append(choice)
-        for images in self._scoring_images():
-            self.measure([choice], images, "Scoring")
-            if self._is_ruled_out(choice):
-                return False
+        first, images = self._scoring_images()
+        drop, margin = self.lab.drop(choice, self.measure([choice], first, "Scoring"))
+        if drop - margin / 4 > self.budget:  # the other images would seldom make up for that
+            return False
+        self.measure([choice], images, "Scoring")
         drop, margin = self.lab.drop(choice, self.seen[choice])
         return drop + min(margin / 2, self.budget / 2) <= self.budget
 
