@@ -180,6 +180,7 @@ def test_the_head_keeps_its_sampling_kernel_when_compiled(as_on_a_gpu, monkeypat
 def test_the_kernels_compile_for_ampere_and_hopper(tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     script = Path(__file__).with_name("compile_kernels.py")
+    environment["PYTHONPATH"] = str(script.parents[1])  # the checkout may not be installed
     printed = subprocess.check_output([sys.executable, script], env=environment, text=True)
     builds = [json.loads(line) for line in printed.splitlines()]
     assert len(builds) == 2 * 3 * 8

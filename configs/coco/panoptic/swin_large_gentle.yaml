@@ -1,4 +1,4 @@
-# For little loss on a CPU. On a GPU its grouping probably loses time.
+# For little loss on a CPU. On a GPU its grouping loses time.
 # Its accuracy has not been measured on the official weights.
 _BASE_: swin_large.yaml
 MODEL:
