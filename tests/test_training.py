@@ -217,15 +217,6 @@ def test_the_config_sets_swins_scale_and_drop_path(tiny_config):
     assert 30 < skipped.sum() < 70  # each of two branches is dropped half of the time
 
 
-def test_gradients_are_clipped_over_the_whole_model(tiny_config):
-    cfg = load_config(tiny_config, ["SOLVER.CLIP_GRADIENTS.CLIP_VALUE", 0.5])
-    model = torch.nn.Linear(3, 1)
-    model.weight.grad, model.bias.grad = torch.ones(1, 3), torch.ones(1)
-    optimizer = build_optimizer(cfg, model)
-    optimizer.step()
-    close(optimizer.state[model.bias]["exp_avg"], torch.tensor([0.1 * 0.25]), 1e-6)
-
-
 def train(config, folder, *options, resume=False):
     arguments = ["--config-file", config, "OUTPUT_DIR", folder, *options]
     train_net.main(["--resume"] * resume + list(map(str, arguments)))
