@@ -27,7 +27,7 @@ LOSSES: dict[Layout, dict[str, Loss]] = {
         "adaptive": Loss("OWL-ViT", "box AP", ((1.28, -16.6),)),
         "focus": Loss("OWL-ViT", "box AP", ((1.33, -2.0), (1.57, -6.7))),
     },
-    MIXED: {"adaptive": Loss("SAM", "mean IoU", ((2.47, -1.8), (2.8, -2.7)))},
+    MIXED: {"adaptive": Loss("SAM", "mean IoU", ((2.3, -1.4), (2.47, -1.8), (2.8, -2.7)))},
 }
 
 

@@ -5,5 +5,5 @@ MODEL:
     METHOD: adaptive
     L_B: 0
     L_M: 12
-    R_H: 0.4
-    R_W: 0.4
+    R_H: 0.35
+    R_W: 0.35
