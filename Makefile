@@ -2,6 +2,8 @@ PYTHON ?= python3
 # `make env CUDA=1`, and likewise the other targets, use a second environment with CUDA builds.
 PREFIX := .conda$(if $(CUDA),-cuda)
 BIN := $(PREFIX)/bin
+# Containers often set this, and then every start compiles the libraries again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: env demo test lint
 

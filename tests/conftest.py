@@ -77,13 +77,19 @@ def tiny_segmenter(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained_config(tiny_config, tmp_path_factory):
     """The tiny MaskDINO, fitted to the five scenes until its scores are well above zero."""
+    from filelock import FileLock
     from helpers import QUICK_TRAINING
 
     from token_adapter.cli import train_net
 
-    folder = tmp_path_factory.mktemp("trained")
-    arguments = ["--config-file", tiny_config, "OUTPUT_DIR", folder, *QUICK_TRAINING]
-    train_net.main(list(map(str, arguments)))
-    path = folder / "trained.yaml"
-    path.write_text(f"_BASE_: {tiny_config}\nMODEL: {{WEIGHTS: {folder / 'model_final.pth'}}}")
+    # The workers of one run share the folder above their own, so only the first trains.
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "trained-once"
+    weights = folder / "model_final.pth"
+    with FileLock(folder.with_suffix(".lock")):
+        if not weights.exists():
+            arguments = ["--config-file", tiny_config, "OUTPUT_DIR", folder, *QUICK_TRAINING]
+            train_net.main(list(map(str, arguments)))
+    path = tmp_path_factory.mktemp("trained") / "trained.yaml"
+    path.write_text(f"_BASE_: {tiny_config}\nMODEL: {{WEIGHTS: {weights}}}")
     return path
