@@ -250,7 +250,6 @@ def test_blank_images_of_odd_sizes_give_finite_outputs(tiny_config, size, method
     options = [x for key, value in adapter.items() for x in (f"MODEL.TOKEN_ADAPTER.{key}", value)]
     options += ["MODEL.PRECISION", precision, "MODEL.MaskDINO.NUM_OBJECT_QUERIES", 300]
     options += ["INPUT.MIN_SIZE_TEST", 0 if size[1] < 100 else 800, "INPUT.MAX_SIZE_TEST", 1333]
-    options += ["TEST.DETECTIONS_PER_IMAGE", 10]  # each is a mask of the photo's size
     model = load_model(load_config(tiny_config, options))
     (output,) = model([model.prepare(np.zeros((*size, 3), dtype=np.uint8))])
     assert output["sem_seg"].shape[1:] == size and output["sem_seg"].isfinite().all()
