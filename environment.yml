@@ -25,7 +25,6 @@ dependencies:
   - ruff 0.16.*
   - mypy 1.20.*
   - pip:
-      - hotcoco==1.3.0
       - triton==3.6.0; sys_platform == "linux"
       - onnx==1.24.0
       - onnxruntime==1.32.0

@@ -31,7 +31,7 @@ def scenes(tmp_path_factory):
     """Five sample scenes, registered as `tiny_scenes`."""
     # Imported here, so that the tests of the library run without Detectron2.
     from token_adapter.d2.data.coco_format import register_coco_format
-    from token_adapter.d2.data.sample_data import scene_files
+    from token_adapter.d2.data.own_data import scene_files
     from token_adapter.sample.dataset import CATEGORIES, write_scenes
 
     folder = tmp_path_factory.mktemp("data") / "scenes"
@@ -43,8 +43,7 @@ def scenes(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_config(scenes, tmp_path_factory):
     """The YAML file of a tiny panoptic MaskDINO, with random weights beside it."""
-    from helpers import TINY_YAML, shake
-
+    from tests.support.helpers import TINY_YAML, shake
     from token_adapter.d2.config.loading import find_config, load_config
     from token_adapter.d2.models import build_untrained
 
@@ -61,8 +60,7 @@ def tiny_config(scenes, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_segmenter(tmp_path_factory):
     """The `variant.yml` of a tiny Segmenter, with random weights beside it."""
-    from helpers import TINY_VARIANT, shake
-
+    from tests.support.helpers import TINY_VARIANT, shake
     from token_adapter.d2.config.loading import load_config
     from token_adapter.d2.models import build_untrained
 
@@ -78,8 +76,8 @@ def tiny_segmenter(tmp_path_factory):
 def trained_config(tiny_config, tmp_path_factory):
     """The tiny MaskDINO, fitted to the five scenes until its scores are well above zero."""
     from filelock import FileLock
-    from helpers import QUICK_TRAINING
 
+    from tests.support.helpers import QUICK_TRAINING
     from token_adapter.cli import train_net
 
     # The workers of one run share the folder above their own, so only the first trains.

@@ -3,23 +3,22 @@
 import ast
 import graphlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import token_adapter
+from tests.support.helpers import ROOT
 
 PACKAGE = Path(token_adapter.__file__).parent
 
 # A module may import from its own part and from earlier ones. Parts joined by + share a place.
 PARTS = """
-    errors files ops reduction+settings hosts setting_file patching inspection compiling
-    calibrating measure accelerating saving __init__
-    photos label_images sample pictures exporting study
-    modeling projects d2 configs cli __main__ released
+    errors ops reduction setting io blocks hosts calibration patch metrics measure study __init__
+    sample d2+projects configs cli __main__
 """.split()  # noqa: SIM905
 PLACES = {name: place for place, part in enumerate(PARTS) for name in part.split("+")}
-TORCH_ONLY = PLACES["__init__"]
 
 
 def modules():
@@ -43,18 +42,24 @@ def test_imports_run_one_way():
     assert any(importer[0] == "projects" for importer, _ in seen)
     for importer, (top, *inner) in seen:
         place = PLACES[importer[0]]
-        if top == "token_adapter" and (importer, inner) != (("__init__",), ["released"]):
+        if top == "token_adapter":
             part = inner[0] if inner and inner[0] in PLACES else "__init__"
             assert PLACES[part] <= place, (importer, inner)
         elif top == "detectron2":
-            assert place >= PLACES["modeling"], importer
-        elif top == "fvcore" and place <= TORCH_ONLY:
-            assert importer == ("measure", "flops")  # which `import token_adapter` does not load
-        elif place <= TORCH_ONLY and top != "token_adapter":
-            assert top in {*sys.stdlib_module_names, "torch", "triton", "safetensors"}, (
-                importer,
-                top,
-            )
+            assert place >= PLACES["d2"], importer
+
+
+def test_no_test_imports_another():
+    for path in ROOT.glob("tests/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not re.search(r"\btest_\w+", ast.unparse(node)), path
+
+
+def test_only_a_project_names_a_project():
+    for importer, (top, *inner) in imports():
+        if top == "token_adapter" and inner[:1] == ["projects"] and importer[0] != "projects":
+            assert importer == ("cli", "gpu_check")  # which times MaskDINO
 
 
 def test_no_modules_import_each_other():
@@ -70,7 +75,7 @@ def test_no_modules_import_each_other():
 def test_with_torch_alone_apply_works_and_commands_say_what_to_install():
     script = """
 import sys
-absent = "detectron2 fvcore timm transformers scipy cv2 PIL yaml tabulate hotcoco matplotlib"
+absent = "detectron2 fvcore timm transformers scipy cv2 PIL yaml tabulate matplotlib tqdm"
 sys.modules.update(dict.fromkeys(absent.split()))  # importing these now fails
 import torch, token_adapter, token_adapter.cli
 from token_adapter.projects.maskdino.swin import Swin

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from token_adapter.hosts.modules import MergesQueries
+from token_adapter.blocks.modules import MergesQueries
 from token_adapter.ops.backend import is_tuned_cpu, note, reduction_work, without_autocast
 from token_adapter.ops.canvas import Canvas
 from token_adapter.ops.levels import Level, Levels
 from token_adapter.ops.linear import PIECE_ROWS, in_pieces, linear, two_layers
-from token_adapter.ops.members import Members, list_members
 from token_adapter.ops.norms import layer_norm
-from token_adapter.ops.rows import flat_index, take_rows
+from token_adapter.ops.rows import Members, flat_index, list_members, take_rows
 from token_adapter.projects.maskdino.layers import (
     BoundAttention,
     DeformableAttention,
@@ -135,7 +134,7 @@ class DeformableEncoder(MergesQueries):
                 tokens = layer(tokens, positions, centres, levels, canvas)
             return tokens
         if self.fitted is not None and layers:
-            return self._focused(tokens, positions, centres, levels, self.fitted()[0])
+            return self._focused(tokens, positions, centres, levels, self.fitted(self.stack())[0])
         canvas = self._shared_canvas(tokens[:1], levels)
         if canvas is not None:
             for image in tokens.split(1):

@@ -10,8 +10,7 @@ from torch.nn import functional as F
 
 from token_adapter.ops.bands import resize_matrix, row_bands
 from token_adapter.ops.linear import Dense, linear
-
-Size = tuple[int, int]
+from token_adapter.ops.windows import Size
 
 
 @dataclass(frozen=True)

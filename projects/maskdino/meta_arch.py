@@ -13,33 +13,37 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import default_collate
 
-from token_adapter.modeling.hook import attach
-from token_adapter.modeling.meta_arch import Found, MetaArch
-from token_adapter.ops.linear import PRECISIONS, set_precision
+from token_adapter.d2.config.overrides import require_choice
+from token_adapter.d2.export.cores import Core
+from token_adapter.d2.meta_arch import Found, MetaArch
+from token_adapter.errors import InputError
 from token_adapter.projects.maskdino.boxes import from_corners
+from token_adapter.projects.maskdino.export import InstanceCore
 from token_adapter.projects.maskdino.from_config import (
     build_head,
     build_postprocessor,
     build_recipe,
     thing_classes,
 )
-from token_adapter.projects.maskdino.importance import instance_importance
 from token_adapter.projects.maskdino.masks import Masks
 from token_adapter.projects.maskdino.network import Network
-from token_adapter.projects.maskdino.postprocess import Choice
-from token_adapter.projects.maskdino.swin import Swin
+from token_adapter.projects.maskdino.postprocess import TopPairs, instance_importance
 from token_adapter.projects.maskdino.training.criterion import Criterion
 from token_adapter.projects.maskdino.training.losses import Target
 
 MASK_PIXELS_AT_ONCE = 2**28
+# Registries refuse duplicates, so ours have names that can live beside the original package's.
+_BACKBONES = {
+    "D2SwinTransformer": "TokenAdapterSwin",
+    "build_resnet_backbone": "TokenAdapterResNet",
+}
 
 
 @META_ARCH_REGISTRY.register()
 class TokenAdapterMaskDINO(MetaArch):
     """Takes and returns Detectron2's usual formats. Instance masks are boolean."""
 
-    def __init__(self, cfg: CfgNode) -> None:
-        super().__init__(cfg)
+    def build(self, cfg: CfgNode) -> None:
         dino = cfg.MODEL.MaskDINO
         self.backbone = build_backbone(cfg)
         self.postprocessor = build_postprocessor(cfg)
@@ -59,12 +63,40 @@ class TokenAdapterMaskDINO(MetaArch):
         self.panoptic_on = dino.TEST.PANOPTIC_ON
         self.semantic_on = dino.TEST.SEMANTIC_ON
         self.size_divisibility = dino.SIZE_DIVISIBILITY
-        # The decoder is cheap and ranks near-equal scores, so it stays in float32.
-        for part in (self.backbone, self.sem_seg_head.pixel_decoder):
-            set_precision(part, PRECISIONS[cfg.MODEL.PRECISION])
-        if isinstance(self.backbone, Swin):
-            self.backbone.compact()
-        attach(self, cfg)
+        self.has_unused_weights = dino.DN == "no"
+
+    @classmethod
+    def tasks(cls, cfg: CfgNode) -> list[str]:
+        switches = cfg.MODEL.MaskDINO.TEST
+        return [
+            one for one in ("instance", "panoptic", "semantic") if switches[f"{one.upper()}_ON"]
+        ]
+
+    @classmethod
+    def benchmarked(cls, cfg: CfgNode) -> tuple[str, int]:
+        return "backbone", 1152
+
+    @classmethod
+    def adopt_config(cls, cfg: CfgNode) -> None:
+        if cfg.MODEL.META_ARCHITECTURE in ("MaskDINO", cls.__name__):
+            backbone = cfg.MODEL.BACKBONE
+            cfg.MODEL.META_ARCHITECTURE = cls.__name__
+            backbone.NAME = _BACKBONES.get(backbone.NAME, backbone.NAME)
+
+    @classmethod
+    def check_training(cls, cfg: CfgNode) -> None:
+        require_choice(cfg, "MODEL.MaskDINO.SEMANTIC_CE_LOSS", [False])
+        require_choice(cfg, "MODEL.MaskDINO.BOX_LOSS", [True])
+        require_choice(cfg, "MODEL.SWIN.DROP_RATE", [0])
+        require_choice(cfg, "MODEL.SWIN.ATTN_DROP_RATE", [0])
+
+    def low_precision_parts(self, precision: str) -> list[nn.Module]:
+        return self.network().low_precision_parts(precision)
+
+    def export_core(self) -> Core:
+        if not self.instance_on:
+            raise InputError("--scope ready needs this model's instances: set INSTANCE_ON")
+        return InstanceCore(self.network(), self.postprocessor)
 
     def train(self, mode: bool = True) -> TokenAdapterMaskDINO:
         super().train(mode)
@@ -160,15 +192,15 @@ class TokenAdapterMaskDINO(MetaArch):
     def _instances_above(
         self, threshold: float, logits: Tensor, boxes: Tensor, masks: Masks
     ) -> Iterator[Instances]:
-        choice = self.postprocessor.choose(logits)
-        choice = choice.only(choice.scores >= threshold)  # a mask can only lower the score
+        top = self.postprocessor.choose(logits)
+        top = top.only(top.scores >= threshold)  # a mask can only lower the score
         step = max(1, MASK_PIXELS_AT_ONCE // (masks.output[0] * masks.output[1]))
-        for start in range(0, len(choice.scores), step):
-            instances = self._instances(choice.only(slice(start, start + step)), boxes, masks)
+        for start in range(0, len(top.scores), step):
+            instances = self._instances(top.only(slice(start, start + step)), boxes, masks)
             yield instances[instances.scores >= threshold]
 
-    def _instances(self, choice: Choice, boxes: Tensor, masks: Masks) -> Instances:
-        found = self.postprocessor.instances(choice, boxes, masks)
+    def _instances(self, top: TopPairs, boxes: Tensor, masks: Masks) -> Instances:
+        found = self.postprocessor.instances(top, boxes, masks)
         return Instances(
             masks.output,
             pred_masks=found.masks,

@@ -32,6 +32,10 @@ class Network(nn.Module):
         self.backbone = backbone
         self.sem_seg_head = head
 
+    def low_precision_parts(self, precision: str) -> list[nn.Module]:
+        """The decoder is cheap and ranks near-equal scores, so it stays in float32."""
+        return [self.backbone, self.sem_seg_head.pixel_decoder]
+
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """Map normalised (B, 3, H, W) to class logits, boxes and mask logits at stride 4."""
         prediction, features = self.sem_seg_head(self.backbone(images))

@@ -17,16 +17,18 @@ from token_adapter.ops.linear import Dense, linear
 from token_adapter.projects.maskdino.boxes import to_corners
 from token_adapter.projects.maskdino.masks import Masks
 
+LOWEST_SCORE = 0.1
 
-class Choice(NamedTuple):
+
+class TopPairs(NamedTuple):
     """The n (query, class) pairs that become instances."""
 
     scores: Tensor
     queries: Tensor
     classes: Tensor
 
-    def only(self, kept: Tensor | slice) -> Choice:
-        return Choice(*(values[kept] for values in self))
+    def only(self, kept: Tensor | slice) -> TopPairs:
+        return TopPairs(*(values[kept] for values in self))
 
 
 class Detections(NamedTuple):
@@ -47,16 +49,16 @@ class Postprocessor:
     no_object_class: bool = False
     resize_scores: bool = False  # combine the classes first and resize them, not the masks
 
-    def choose(self, logits: Tensor) -> Choice:
+    def choose(self, logits: Tensor) -> TopPairs:
         """Keep the best (query, class) pairs of `logits` (Q, K)."""
         scores, pairs = logits.sigmoid().flatten().topk(min(self.detections, logits.numel()))
-        choice = Choice(scores, pairs // logits.shape[1], pairs % logits.shape[1])
+        top = TopPairs(scores, pairs // logits.shape[1], pairs % logits.shape[1])
         if self.things is None:
-            return choice
-        return choice.only(torch.isin(choice.classes, pairs.new_tensor(sorted(self.things))))
+            return top
+        return top.only(torch.isin(top.classes, pairs.new_tensor(sorted(self.things))))
 
-    def instances(self, choice: Choice, boxes: Tensor, masks: Masks) -> Detections:
-        scores, queries, classes = choice
+    def instances(self, top: TopPairs, boxes: Tensor, masks: Masks) -> Detections:
+        scores, queries, classes = top
         distinct, repeat = queries.unique(return_inverse=True)
         binary = boxes.new_empty(len(queries), *masks.output, dtype=torch.bool)
         area, confidence = boxes.new_zeros(2, len(distinct))
@@ -129,3 +131,12 @@ class Postprocessor:
         if self.temperature is None:
             return logits.sigmoid()
         return (logits.sigmoid() / self.temperature).softmax(dim=1)
+
+
+def instance_importance(logits: Tensor, masks: Masks) -> Tensor:
+    """Give each place (h, w) the largest score / sqrt(area) among the masks that cover it."""
+    scores = logits.sigmoid().amax(dim=1)
+    scores = scores * (scores >= LOWEST_SCORE)
+    covered = masks.logits(slice(None)) > 0  # (Q, h, w)
+    areas = covered.sum(dim=(1, 2)).clamp(min=1)
+    return (covered * (scores / areas.sqrt())[:, None, None]).amax(dim=0)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from token_adapter.hosts.modules import PatchEmbedding, SwinBlock
-from token_adapter.ops import int8
+from token_adapter.blocks.modules import PatchEmbedding, SwinBlock
+from token_adapter.blocks.span import SpanState
 from token_adapter.ops.linear import Dense, in_pieces, linear
+from token_adapter.patch.forwards import spans_in
 
 
 class PatchMerging(nn.Module):
@@ -37,6 +40,28 @@ class Stage(nn.Module):
         super().__init__()
         self.blocks = nn.ModuleList(blocks)
         self.downsample = downsample
+
+    def forward(self, grid: Tensor, run: Callable[..., Any]) -> Tensor:
+        """Map (B, H, W, C) to the same shape. `run(function, *arguments)` calls each block."""
+        blocks: list[Any] = list(self.blocks)
+        size, done = (int(grid.shape[1]), int(grid.shape[2])), 0
+        for bound in spans_in(blocks):
+            if bound.has_hooks():  # they must see each block's tokens, as in another library
+                continue
+            for block in blocks[done : bound.span.l_b]:  # L_b blocks on all the tokens
+                grid = run(block, grid)
+            views = [block.view() for block in blocks[bound.span.l_b : bound.span.end]]
+            state = bound.inject(grid.flatten(1, 2), size, views)
+            for view in views:  # L_m blocks on fewer
+                state = run(SpanState.through, state, view)
+            grid, done = bound.eject(state).unflatten(1, size), bound.span.end
+        for block in blocks[done:]:  # L_a blocks on all again
+            grid = run(block, grid)
+        return grid
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
 
 
 class Swin(nn.Module):
@@ -90,16 +115,13 @@ class Swin(nn.Module):
         for index, width in enumerate(self.channels.values()):
             self.add_module(f"norm{index}", nn.LayerNorm(width))
 
+    def low_precision_parts(self, precision: str) -> list[nn.Module]:
+        return [self]
+
     def parts(self) -> list[list[nn.Module]]:
         """Return the stem and each stage, for freezing."""
         stages = [[stage, getattr(self, f"norm{i}")] for i, stage in enumerate(self.layers)]
         return [[self.patch_embed], *stages]
-
-    def compact(self) -> None:
-        """In int8, halve the blocks' float weights, which are most of the model's memory."""
-        for stage in self.layers:
-            assert isinstance(stage, Stage)
-            int8.compact(stage.blocks)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """Map normalised (B, 3, H, W) to `res2` ... `res5`, each (B, C, h, w), channels last."""
@@ -111,8 +133,7 @@ class Swin(nn.Module):
         features = {}
         for index, (name, stage) in enumerate(zip(self.channels, self.layers, strict=True)):
             assert isinstance(stage, Stage)
-            for block in stage.blocks:
-                grid = checkpoint(block, grid, use_reentrant=False) if recompute else block(grid)
+            grid = stage(grid, partial(checkpoint, use_reentrant=False) if recompute else _call)
             features[name] = getattr(self, f"norm{index}")(grid).permute(0, 3, 1, 2)
             if stage.downsample is not None:
                 grid = stage.downsample(grid)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from detectron2.config import CfgNode
 
+from token_adapter.d2.classes import configured_classes
+from token_adapter.d2.inputs import PatchInputs
 from token_adapter.errors import InputError
-from token_adapter.modeling.classes import configured_classes
-from token_adapter.modeling.inputs import PatchInputs
 
 
 class OwlInputs(PatchInputs):

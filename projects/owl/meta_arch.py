@@ -10,12 +10,11 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Boxes, Instances
-from torch import Tensor
+from torch import Tensor, nn
 
-from token_adapter.modeling.choices import require_choice
-from token_adapter.modeling.hook import attach
-from token_adapter.modeling.meta_arch import Found, MetaArch
-from token_adapter.ops.linear import PRECISIONS, set_precision
+from token_adapter.d2.config.overrides import require_choice
+from token_adapter.d2.export.cores import Core
+from token_adapter.d2.meta_arch import Found, MetaArch
 from token_adapter.projects.owl.inputs import OwlInputs, class_prompts
 from token_adapter.projects.owl.network import Network, load_network
 from token_adapter.projects.owl.postprocess import (
@@ -36,8 +35,7 @@ class TokenAdapterOwl(MetaArch):
     pretrained_keys = ("MODEL.WEIGHTS",)
     usual_threshold = USUAL_THRESHOLD
 
-    def __init__(self, cfg: CfgNode) -> None:
-        super().__init__(cfg)
+    def build(self, cfg: CfgNode) -> None:
         require_choice(cfg, "TEST.AUG.ENABLED", [False])
         require_choice(cfg, "TEST.PAD_MULTIPLE", [0])  # all inputs have one size
         network = load_network(cfg.MODEL.WEIGHTS, class_prompts(cfg))
@@ -45,20 +43,17 @@ class TokenAdapterOwl(MetaArch):
         require_choice(cfg, "MODEL.OWL.PATCH_SIZE", [self.backbone.patch])
         self.size_divisibility = self.backbone.patch
         self.detections = cfg.TEST.DETECTIONS_PER_IMAGE
-        set_precision(self.backbone.vision.encoder.layers, PRECISIONS[cfg.MODEL.PRECISION])
-        attach(self, cfg)
 
     @classmethod
     def tasks(cls, cfg: CfgNode) -> list[str]:
         return ["detection"]
 
     @classmethod
-    def benchmarked(cls, cfg: CfgNode) -> tuple[str, int]:
-        return "model", cls.usual_side(cfg)
-
-    @classmethod
     def usual_side(cls, cfg: CfgNode) -> int:
         return cfg.INPUT.MAX_SIZE_TEST
+
+    def export_core(self) -> Core:
+        return DetectionCore(self.network(), self.detections)
 
     def network(self) -> Network:
         return Network(self.backbone, self.sem_seg_head)
@@ -104,3 +99,21 @@ class TokenAdapterOwl(MetaArch):
         )
         boxes = Boxes(found.boxes * found.boxes.new_tensor([width, height, width, height]))
         return Instances(size, pred_boxes=boxes, scores=found.scores, pred_classes=found.classes)
+
+
+class DetectionCore(Core):
+    def __init__(self, network: nn.Module, detections: int) -> None:
+        super().__init__(network)
+        self.detections = detections
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        raw = self.network(images)
+        scores, classes, corners = distinct_objects(
+            raw["pred_logits"][0], raw["pred_boxes"][0], self.detections
+        )
+        scores, order = torch.where(scores > 0, scores, -1.0).topk(len(scores))
+        return raw | {
+            "top_classes": classes[order],
+            "top_boxes": corners[order],
+            "top_scores": scores,
+        }

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from token_adapter.d2.checkpoints.hub import load_pretrained, load_tokenizer, tune_linear_layers
 from token_adapter.errors import InputError
-from token_adapter.modeling.hub import load_pretrained, load_tokenizer, tune_linear_layers
 
 
 class Tower(nn.Module):

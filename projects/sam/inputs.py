@@ -11,7 +11,7 @@ from detectron2.config import CfgNode
 from detectron2.structures import Boxes, BoxMode, Instances
 from numpy.typing import NDArray
 
-from token_adapter.modeling.inputs import PatchInputs
+from token_adapter.d2.inputs import PatchInputs
 from token_adapter.projects.owl.finder import Finder
 from token_adapter.projects.owl.postprocess import USUAL_THRESHOLD
 

@@ -11,13 +11,11 @@ from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor
 from torch.nn import functional as F
 
-from token_adapter.modeling.boundaries import region_importance
-from token_adapter.modeling.choices import require_choice
-from token_adapter.modeling.hook import attach
-from token_adapter.modeling.hub import load_pretrained
-from token_adapter.modeling.meta_arch import Found, MetaArch
+from token_adapter.d2.checkpoints.hub import load_pretrained
+from token_adapter.d2.config.overrides import require_choice
+from token_adapter.d2.meta_arch import Found, MetaArch
 from token_adapter.ops.bands import resize_matrix, row_bands
-from token_adapter.ops.linear import PRECISIONS, set_precision
+from token_adapter.projects.boundaries import region_importance
 from token_adapter.projects.owl.postprocess import USUAL_THRESHOLD
 from token_adapter.projects.sam.inputs import SamInputs
 from token_adapter.projects.sam.network import Head, Network, Tower
@@ -38,16 +36,13 @@ class TokenAdapterSam(MetaArch):
     pretrained_keys = ("MODEL.WEIGHTS", "MODEL.SAM.FINDER")
     usual_threshold = USUAL_THRESHOLD
 
-    def __init__(self, cfg: CfgNode) -> None:
-        super().__init__(cfg)
+    def build(self, cfg: CfgNode) -> None:
         require_choice(cfg, "TEST.AUG.ENABLED", [False])
         require_choice(cfg, "TEST.PAD_MULTIPLE", [0])  # all inputs have one size
         sam = load_pretrained("SamModel", cfg.MODEL.WEIGHTS)
         self.backbone, self.sem_seg_head = Tower(sam.vision_encoder), Head(sam)
         require_choice(cfg, "MODEL.SAM.PATCH_SIZE", [self.backbone.patch])
         self.size_divisibility = self.backbone.patch
-        set_precision(sam.vision_encoder.layers, PRECISIONS[cfg.MODEL.PRECISION])
-        attach(self, cfg)
 
     @classmethod
     def tasks(cls, cfg: CfgNode) -> list[str]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from functools import reduce
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from token_adapter.hosts.modules import PatchEmbedding, VitBlock
-from token_adapter.hosts.spans import Reduced
+from token_adapter.blocks.modules import PatchEmbedding, VitBlock
+from token_adapter.blocks.span import Reduced, SpanState
 from token_adapter.ops.windows import Size
-from token_adapter.patching import span_starting_at
+from token_adapter.patch.forwards import spans_in
 
 
 class Vit(nn.Module):
@@ -45,13 +48,15 @@ class Vit(nn.Module):
         prefix = [token for token in (self.cls_token, self.dist_token) if token is not None]
         parts = [*(token.expand(grid.shape[0], -1, -1) for token in prefix), grid.flatten(1, 2)]
         tokens = torch.cat(parts, dim=1) + self._positions(size)
-        for block in self.blocks:
-            span = span_starting_at(block) if keep_reduced else None
-            if span is not None and span.blocks[-1] is self.blocks[-1]:
-                reduced = span.whole_span(tokens, size).unrestored()
-                return reduced._replace(tokens=self.norm(reduced.tokens))
+        blocks: list[Any] = list(self.blocks)
+        last = [one for one in spans_in(blocks) if keep_reduced and one.span.end == len(blocks)]
+        for block in blocks[: last[0].span.l_b if last else None]:
             tokens = block(tokens, size)
-        return self.norm(tokens)
+        if not last:
+            return self.norm(tokens)
+        views = [block.view() for block in blocks[last[0].span.l_b :]]
+        reduced = reduce(SpanState.through, views, last[0].inject(tokens, size, views)).unrestored()
+        return reduced._replace(tokens=self.norm(reduced.tokens))
 
     def grid_size(self, images: Tensor) -> Size:
         return -(-int(images.shape[2]) // self.patch), -(-int(images.shape[3]) // self.patch)

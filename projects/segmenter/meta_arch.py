@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,18 +12,18 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from token_adapter.d2.config.overrides import require_choice
+from token_adapter.d2.export.cores import Core
+from token_adapter.d2.meta_arch import Found, MetaArch
 from token_adapter.errors import InputError
-from token_adapter.modeling.boundaries import region_importance
-from token_adapter.modeling.choices import require_choice
-from token_adapter.modeling.hook import attach, spans_from_config
-from token_adapter.modeling.meta_arch import Found, MetaArch
 from token_adapter.ops.bands import resized_bands
-from token_adapter.ops.linear import PRECISIONS, set_precision
-from token_adapter.projects.segmenter.decoders import LinearDecoder, MaskDecoder
+from token_adapter.projects.boundaries import region_importance
 from token_adapter.projects.segmenter.encoder import Vit
 from token_adapter.projects.segmenter.inputs import SegmenterInputs
-from token_adapter.projects.segmenter.network import Network
+from token_adapter.projects.segmenter.network import LinearDecoder, MaskDecoder, Network
 from token_adapter.projects.segmenter.sliding import sliding_logits
+from token_adapter.projects.segmenter.variant import translate_variant
+from token_adapter.setting import Setting
 
 GPU_WINDOW_BATCH = 4  # a CPU gains nothing from more than one
 
@@ -34,8 +35,7 @@ class TokenAdapterSegmenter(MetaArch):
     unused_weights = ("encoder.head.", "encoder.head_dist.")  # ImageNet classifiers
     input_maker = SegmenterInputs
 
-    def __init__(self, cfg: CfgNode) -> None:
-        super().__init__(cfg)
+    def build(self, cfg: CfgNode) -> None:
         _check(cfg)
         own, self.classes = cfg.MODEL.SEGMENTER, cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES
         self.encoder = Vit(
@@ -51,17 +51,20 @@ class TokenAdapterSegmenter(MetaArch):
         self.window_batch = own.WINDOW_BATCH
         self.scales = list(own.SCALES) if cfg.TEST.AUG.ENABLED else []
         self.flip = cfg.TEST.AUG.ENABLED and cfg.TEST.AUG.FLIP
-        narrowed = self.encoder if cfg.MODEL.PRECISION == "int8" else self
-        set_precision(narrowed, PRECISIONS[cfg.MODEL.PRECISION])
-        attach(self, cfg)
+
+    def low_precision_parts(self, precision: str) -> list[nn.Module]:
+        return [self.encoder if precision == "int8" else self]
+
+    def export_core(self) -> Core:
+        return SemanticCore(self.network())
+
+    @classmethod
+    def translate_config(cls, values: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
+        return translate_variant(values, path) if "net_kwargs" in values else values
 
     @classmethod
     def tasks(cls, cfg: CfgNode) -> list[str]:
         return ["semantic"]
-
-    @classmethod
-    def benchmarked(cls, cfg: CfgNode) -> tuple[str, int]:
-        return "model", cls.usual_side(cfg)
 
     @classmethod
     def usual_side(cls, cfg: CfgNode) -> int:
@@ -146,6 +149,12 @@ def _check(cfg: CfgNode) -> None:
         raise InputError(f"WINDOW_STRIDE must be from 1 to WINDOW_SIZE, got {own.WINDOW_STRIDE}")
     if cfg.TEST.PAD_MULTIPLE:
         raise InputError("TEST.PAD_MULTIPLE is not for Segmenter: its windows have one size")
-    ends = [span.l_b + span.l_m for span in spans_from_config(cfg)]
+    ends = [span.end for span in Setting.from_config(cfg).spans]
     if own.KEEP_REDUCED and ends and max(ends) < own.DEPTH:
         raise InputError(f"KEEP_REDUCED needs L_B + L_M to be {own.DEPTH}, the last block")
+
+
+class SemanticCore(Core):
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        raw = self.network(images)
+        return raw | {"top_labels": raw["logits"].argmax(dim=1, keepdim=True).int()}

@@ -19,10 +19,6 @@ _DATASETS = {  # our name, and the short and long side if they do not follow the
 }
 
 
-def is_variant(values: Mapping[str, Any]) -> bool:
-    return "net_kwargs" in values
-
-
 def translate_variant(variant: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Return dotted config keys. The weights are the `checkpoint.pth` beside the file."""
     try:

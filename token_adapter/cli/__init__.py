@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from token_adapter.cli.arguments import add_import_argument, import_user_modules
 from token_adapter.cli.console import short_errors
-from token_adapter.cli.user_modules import add_import_argument, import_user_modules
 
 COMMANDS = {
     "demo": "evaluate the sample model, unreduced and reduced",

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import argparse
 import re
+import sys
+from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from token_adapter.errors import InputError
 
@@ -42,11 +45,16 @@ def add_override_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
 
 
-def load_command_config(
-    args: argparse.Namespace, needs_photos: bool = True
-) -> tuple[CfgNode, list[Path]]:
-    """Return the config, and the photos or folders that stand among its overrides."""
-    from token_adapter.d2 import load_config  # needs Detectron2
+class Command(NamedTuple):
+    cfg: CfgNode
+    photos: list[Path]  # and folders of them
+    overrides: list[str]
+    inputs: list[Path]  # all the files that it reads, which it must not replace
+
+
+def load_command(args: argparse.Namespace, needs_photos: bool = True) -> Command:
+    """Read the config, and the photos or folders that stand among its overrides."""
+    from token_adapter.d2.config.loading import input_files, load_config  # needs Detectron2
 
     overrides, photos = [], []
     words = list(args.opts)
@@ -59,7 +67,31 @@ def load_command_config(
             del words[:1]
     if args.takes_photos and needs_photos and not photos:
         raise InputError("name at least one photo or folder")
-    return load_config(args.config_file, overrides), photos
+    cfg = load_config(args.config_file, overrides)
+    return Command(cfg, photos, overrides, [*input_files(args.config_file, cfg), *photos])
+
+
+def add_photo_arguments(parser: argparse.ArgumentParser, usual_limit: str) -> None:
+    """Add what `compare` and `tune` have in common."""
+    add_config_arguments(parser, photos=True, photos_help="without any, DATASETS.TEST is scored")
+    parser.add_argument(
+        "--limit", type=positive_int, help=f"most images to use (default: {usual_limit})"
+    )
+    parser.add_argument(
+        "--size", type=image_size, help="HxW to stretch photos to; portraits get WxH"
+    )
+    parser.add_argument(
+        "--scope", choices=["model", "backbone"], default="model", help="what is timed"
+    )
+    parser.add_argument(
+        "--threshold",
+        type=share,
+        help="without labels, the unreduced model's objects from this score on stand for them "
+        "(default: the model's usual one)",
+    )
+    parser.add_argument(
+        "--metric", help="the score that counts, such as 'box AP' (default: the model's main one)"
+    )
 
 
 def share(text: str) -> float:
@@ -78,3 +110,28 @@ def image_size(text: str) -> tuple[int, int]:
     """Read `1152` or `800x1216` as a height and a width."""
     height, _, width = text.lower().partition("x")
     return positive_int(height), positive_int(width or height)
+
+
+def add_import_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module or a .py file to import first; may be repeated",
+    )
+
+
+def import_user_modules(names: Iterable[str]) -> None:
+    """A module is looked for in the working directory too, as `python -m` would."""
+    for name in names:
+        file = Path(name).expanduser().absolute() if name.endswith(".py") else None
+        if file and not file.is_file():
+            raise InputError(f"--import: no such file: {name}")
+        folder = str(file.parent if file else Path.cwd())
+        if folder not in sys.path:
+            sys.path.insert(0, folder)
+        module = import_module(file.stem if file else name)
+        if file and not (module.__file__ and file.samefile(module.__file__)):
+            raise InputError(f"--import: {file.stem} is another module; rename {name}")

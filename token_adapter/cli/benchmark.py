@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,23 +14,23 @@ from detectron2.config import CfgNode
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from token_adapter.cli.arguments import add_config_arguments, image_size, positive_int
+from token_adapter.cli.arguments import add_config_arguments, image_size, load_command, positive_int
 from token_adapter.cli.console import print_table
-from token_adapter.compiling import without_graphs
-from token_adapter.d2 import attach, load_config
+from token_adapter.d2.hook import config_calibration, without_reduction
+from token_adapter.d2.meta_arch import architecture
 from token_adapter.d2.models import build_untrained
 from token_adapter.errors import InputError
-from token_adapter.files import write_json
-from token_adapter.measure.copies import twin
+from token_adapter.io.writing import output_file
 from token_adapter.measure.environment import describe_environment
 from token_adapter.measure.flops import count_gflops
 from token_adapter.measure.profile import profile_pass
-from token_adapter.measure.stand_in import random_calibration
-from token_adapter.measure.timing import time_in_turns
+from token_adapter.measure.timer import time_in_turns
 from token_adapter.measure.traffic import count_traffic
-from token_adapter.modeling.hook import describe_reduction, spans_from_config, without_reduction
-from token_adapter.modeling.meta_arch import architecture
-from token_adapter.reduction.table import METHODS
+from token_adapter.ops.graphs import without_graphs
+from token_adapter.patch.apply import apply_setting, setting_of
+from token_adapter.patch.calibrate import random_calibration
+from token_adapter.patch.copies import twin
+from token_adapter.setting import UNREDUCED, Setting
 
 NOTICEABLE_SPEED_UP = 1.02
 CALIBRATION_SIDE = 256
@@ -53,8 +54,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    cfg, counts = load_config(args.config_file, args.opts), getattr(args, "count", False)
-    if counts:
+    cfg, _, _, inputs = load_command(args)
+    path = args.json or Path(cfg.OUTPUT_DIR, "benchmark.json")
+    outputs = output_file(path, inputs)
+    if args.count:
         cfg = _for_counting(cfg)
     scope, side = architecture(cfg).benchmarked(cfg)
     args.scope, args.size = args.scope or scope, args.size or (side, side)
@@ -66,22 +69,21 @@ def run(args: argparse.Namespace) -> None:
         "precision": cfg.MODEL.PRECISION,
         "weights": cfg.MODEL.WEIGHTS if architecture(cfg).loads_own_weights else "random",
     }
-    subjects = _subjects(cfg, report)
-    if counts:
-        results = [_count(name, subject) for name, subject in subjects.items()]
+    passes = _passes(cfg, report)
+    if args.count:
+        results = [_count(name, one) for name, one in passes.items()]
     else:
         on_cpu = cfg.MODEL.DEVICE == "cpu"
         report["warm_up"] = args.warm_up or (1 if on_cpu else 10)
         report["repeats"] = args.repeats or (5 if on_cpu else 50)
-        results = _time(subjects, report)
+        results = _time(passes, report)
     report["results"] = results
     report["environment"] = environment = describe_environment(cfg.MODEL.DEVICE)
-    path = args.json or Path(cfg.OUTPUT_DIR, "benchmark.json")
-    write_json(path, report)
+    outputs.write_json(path.name, report)
 
     shape = " x ".join(map(str, (args.batch, *report["padded_size"])))
     title = f"{args.scope}, {shape}, {cfg.MODEL.PRECISION}, {report['weights']} weights"
-    if counts:
+    if args.count:
         print(f"{title}, counted for a GPU that neither compiles nor replays graphs")
         print_table([_counted_row(result) for result in results])
     else:
@@ -92,7 +94,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"Saved {path}")
 
 
-class _Subject(NamedTuple):
+class _Pass(NamedTuple):
     """The model in one setting."""
 
     network: nn.Module  # what is counted
@@ -108,48 +110,49 @@ def _for_counting(cfg: CfgNode) -> CfgNode:
     return cfg
 
 
-def _subjects(cfg: CfgNode, report: dict[str, Any]) -> dict[str, _Subject]:
+def _passes(cfg: CfgNode, report: dict[str, Any]) -> dict[str, _Pass]:
     """Give each setting its own modules, so that no timed pass has to switch or compile again."""
     torch.manual_seed(0)
-    unreduced = without_reduction(cfg)
-    model: Any = build_untrained(unreduced)
+    model: Any = build_untrained(without_reduction(cfg))
     pictures = torch.randint(256, (report["batch"], 3, *report["size"]), dtype=torch.uint8)
     inputs = [model.prepare.at_test_scale({"image": picture}) for picture in pictures]
     images = model.preprocess(inputs).tensor
     report["padded_size"] = list(images.shape[2:])
-    calibration, report["calibration"] = None, cfg.MODEL.CALIBRATION
-    is_reduced = describe_reduction(cfg) != describe_reduction(unreduced)
-    spans = spans_from_config(cfg)
-    methods = [cfg.MODEL.TOKEN_ADAPTER.METHOD.lower(), *(span.method for span in spans)]
-    if is_reduced and not cfg.MODEL.CALIBRATION and any(METHODS[m].calibrated for m in methods):
+    unreduced, report["calibration"] = setting_of(model), cfg.MODEL.CALIBRATION
+    setting = replace(Setting.from_config(cfg), every_block=unreduced.every_block)
+    calibration = config_calibration(cfg)
+    if setting.needs_calibration and calibration is None:
         print("No MODEL.CALIBRATION: calibrating on a random input, which is good for timing only.")
         small = model.preprocess([{"image": pictures[0, :, :CALIBRATION_SIDE, :CALIBRATION_SIDE]}])
-        one_pass, stages = partial(model.network(), small.tensor), {span.stage for span in spans}
+        one_pass, stages = (
+            partial(model.network(), small.tensor),
+            {one.stage for one in setting.spans},
+        )
         with without_graphs():
             calibration = random_calibration(model, one_pass, stages)
         report["calibration"] = "random"
     # Both get the calibration, which changes the speed of int8 too.
-    models = {describe_reduction(unreduced): attach(model, unreduced, calibration)}
-    if is_reduced:
-        models[describe_reduction(cfg)] = attach(twin(model), cfg, calibration)
+    models = {UNREDUCED: apply_setting(model, unreduced, calibration)}
+    if setting.reduces:
+        models[setting.reduction] = apply_setting(twin(model), setting, calibration)
     return {
-        name: _Subject(one.network(), images, partial(one, inputs))
+        name: _Pass(one.network(), images, partial(one, inputs))
         if report["scope"] == "model"
-        else _Subject(one.backbone, images, partial(one.backbone, images))
+        else _Pass(one.backbone, images, partial(one.backbone, images))
         for name, one in models.items()
     }
 
 
-def _count(name: str, subject: _Subject) -> dict[str, Any]:
-    return {"setting": name, **count_traffic(subject.network, subject.images)._asdict()}
+def _count(name: str, one: _Pass) -> dict[str, Any]:
+    return {"setting": name, **count_traffic(one.network, one.images)._asdict()}
 
 
-def _time(subjects: dict[str, _Subject], plan: dict[str, Any]) -> list[dict[str, Any]]:
-    passes = {name: subject.one_pass for name, subject in subjects.items()}
+def _time(passes: dict[str, _Pass], plan: dict[str, Any]) -> list[dict[str, Any]]:
+    runs = {name: one.one_pass for name, one in passes.items()}
     progress = partial(tqdm, desc="timing", unit="pass", leave=False)
-    latencies = time_in_turns(passes, plan["repeats"], plan["warm_up"], progress)
+    latencies = time_in_turns(runs, plan["repeats"], plan["warm_up"], progress)
     results = []
-    for name, (network, images, one_pass) in subjects.items():
+    for name, (network, images, one_pass) in passes.items():
         latency = latencies[name]
         with without_graphs():  # a graph hides the reduction's share, and its own memory
             profile = profile_pass(network, one_pass)
@@ -158,7 +161,7 @@ def _time(subjects: dict[str, _Subject], plan: dict[str, Any]) -> list[dict[str,
                 "setting": name,
                 "seconds": latency._asdict(),
                 "images_per_second": plan["batch"] / latency.median,
-                "speed_up": latencies["unreduced"].median / latency.median,
+                "speed_up": latencies[UNREDUCED].median / latency.median,
                 "gflops_per_image": count_gflops(network, images[:1]),
                 **profile._asdict(),
             }

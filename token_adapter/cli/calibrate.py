@@ -5,15 +5,17 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from token_adapter.calibrating import calibrate
-from token_adapter.cli.arguments import add_config_arguments, load_command_config, positive_int
-from token_adapter.cli.photo_inputs import PhotoInputs
+from tqdm import tqdm
+
+from token_adapter.cli.arguments import add_config_arguments, load_command, positive_int
 from token_adapter.d2 import load_model
-from token_adapter.d2.config.loading import with_overrides
+from token_adapter.d2.config.overrides import with_overrides
+from token_adapter.d2.hook import without_reduction
 from token_adapter.errors import InputError
-from token_adapter.files import refuse_foreign
-from token_adapter.hosts.calibration import is_calibration
-from token_adapter.modeling.hook import spans_from_config, without_reduction
+from token_adapter.io.photos import read_photo, readable_photos
+from token_adapter.io.writing import output_file
+from token_adapter.patch.calibrate import calibrate
+from token_adapter.setting import Setting
 
 _PLAIN = {"PRECISION": "fp32", "CALIBRATION": "", "COMPILE": False, "CUDA_GRAPHS": False}
 
@@ -32,20 +34,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    cfg, sources = load_command_config(args)
-    spans, own = spans_from_config(cfg), cfg.MODEL.TOKEN_ADAPTER
+    cfg, sources, _, inputs = load_command(args)
+    setting = Setting.from_config(cfg)
     if args.output.suffix != ".safetensors":
         raise InputError(f"name a .safetensors file for the calibration, not {args.output}")
-    refuse_foreign(args.output, is_calibration)
-    photos = PhotoInputs(sources, args.limit, None)
-    photos.readable()  # before the model loads
+    # The config may name the calibration that is about to be made, which is not read.
+    inputs = [path for path in inputs if path != Path(cfg.MODEL.CALIBRATION).expanduser()]
+    outputs, paths = output_file(args.output, inputs), readable_photos(sources, args.limit)
     overrides = {f"MODEL.{key}": value for key, value in _PLAIN.items()}
     model = load_model(with_overrides(without_reduction(cfg), overrides))
-    stages = {own.STAGE, *(span.stage for span in spans)}
-    calibration = calibrate(model, photos.items(model), stage=sorted(stages))
+    items = (model.prepare(read_photo(path)) for path in tqdm(paths, unit="photo", leave=False))
+    stages = {cfg.MODEL.TOKEN_ADAPTER.STAGE, *(span.stage for span in setting.spans)}
+    calibration = calibrate(model, items, stage=sorted(stages))
     if args.trim:
-        calibration = calibration.for_spans(spans, encoder=bool(own.ENCODER_R))
-    calibration.save(args.output)
+        calibration = calibration.trimmed(setting.spans, bool(setting.encoder_r))
+    outputs.write_bytes(args.output.name, calibration.to_bytes())
     print(
         f"Saved {args.output} ({args.output.stat().st_size / 1e6:.1f} MB, {calibration.photos} "
         "photos). Name it in MODEL.CALIBRATION."

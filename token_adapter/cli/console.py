@@ -12,14 +12,6 @@ from typing import Any
 
 from token_adapter.errors import InputError
 
-_METRICS = {
-    "box AP": ("bbox", "AP"),
-    "mask AP": ("segm", "AP"),
-    "PQ": ("panoptic_seg", "PQ"),
-    "mIoU": ("sem_seg", "mIoU"),
-    "prompted mIoU": ("prompted", "mIoU"),
-}
-
 
 @contextmanager
 def short_errors() -> Iterator[None]:
@@ -67,10 +59,6 @@ def logging_to(path: Path) -> Iterator[None]:
             logging.getLogger(name).removeHandler(handler)
         with suppress(OSError):  # each record was flushed, so this error has been raised already
             file.close()
-
-
-def headline_metrics(results: Mapping[str, Any]) -> dict[str, float]:
-    return {name: results[task][key] for name, (task, key) in _METRICS.items() if task in results}
 
 
 def format_table(rows: Sequence[Mapping[str, Any]]) -> str:

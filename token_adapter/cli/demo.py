@@ -6,24 +6,25 @@ import argparse
 import shlex
 import sys
 from pathlib import Path
-from typing import Any
 
-from token_adapter.cli.arguments import add_config_arguments, load_command_config
+from PIL import Image
+
+from token_adapter.cli.arguments import add_config_arguments, load_command
 from token_adapter.cli.console import logging_to, print_table
+from token_adapter.d2.data.classes import model_classes
 from token_adapter.d2.evaluation.running import Evaluation
-from token_adapter.d2.predictions import annotate, categories_of
-from token_adapter.d2.study.comparison import Row, check_scores
-from token_adapter.d2.study.settings import Setting, last_blocks, stack_depth
-from token_adapter.d2.study.sources import labelled_metrics, record_source
-from token_adapter.d2.study.tallying import TALLIES, packed, paired_changes, with_tallies
-from token_adapter.d2.study.workshop import Workshop
-from token_adapter.files import write_json
-from token_adapter.pictures.overlay import Overlay
-from token_adapter.pictures.sheet import contact_sheet, save_picture
+from token_adapter.d2.predict.annotate import annotate
+from token_adapter.d2.study.comparison import Comparison
+from token_adapter.d2.study.examples import Example, Examples
+from token_adapter.d2.study.grids import Contender, last_blocks, stack_depth
+from token_adapter.io.overlay import Overlay
+from token_adapter.io.sheets import contact_sheet
+from token_adapter.io.writing import Outputs
+from token_adapter.measure.environment import describe_environment
 from token_adapter.study.reports import LEGEND, table_rows
-from token_adapter.study.trial import Contest
 
-PICTURED_SCENES, TIMED_SCENES, PANEL_SIDE = 3, 20, 400
+PICTURED_SCENES, PANEL_SIDE = 3, 400
+RESULTS, PICTURE = "results.json", "side_by_side.png"
 SHOWN_SCORE = 0.3
 FOR_REAL = f"""\
 The scenes are synthetic and small, so these figures say nothing about COCO. For the official
@@ -41,51 +42,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    cfg, _ = load_command_config(args)
+    cfg, _, _, inputs = load_command(args)
     print(
         "Evaluating the sample model on synthetic scenes. The first run downloads Swin-B (350 MB)."
     )
-    with logging_to(args.output / "log.txt"):
-        shop = Workshop(cfg)
-        plain, depth = shop.cfg, stack_depth(cfg, shop.unreduced)
-        settings = [Setting(plain)] + [
-            Setting(last_blocks(plain, depth, depth, METHOD=name)) for name in ("paper", "adaptive")
-        ]
-        evaluations = [with_tallies(Evaluation(one.cfg, cfg.DATASETS.TEST[0])) for one in settings]
-        sources = [record_source(shop.unreduced, r) for r in evaluations[0].records[:TIMED_SCENES]]
-        results: list[dict[str, Any]] = []
-        pictures = [
-            {"scene": Overlay(s.photo, PANEL_SIDE).draw()} for s in sources[:PICTURED_SCENES]
-        ]
-        for setting, evaluation in zip(settings, evaluations, strict=True):
-            model = shop.model(setting)
-            result = evaluation.run(model)
-            results.append(result | {"gflops": shop.gflops(setting, model, sources[0])})
-            for row, (photo, item, _) in zip(pictures, sources, strict=False):
-                drawn = annotate(
-                    model.find(item, SHOWN_SCORE), Overlay(photo, PANEL_SIDE), categories_of(cfg)
-                )
-                row[setting.name] = drawn.overlay.draw()
-        speeds = Contest([shop.entrant(setting) for setting in settings]).run(sources).results()
-        changes = paired_changes(
-            labelled_metrics(evaluations[0]), [packed(r.pop(TALLIES)) for r in results]
-        )
-        rows = [
-            Row(speed._replace(scores=scores), setting, result, result["gflops"])
-            for speed, scores, setting, result in zip(
-                speeds, changes, settings, results, strict=True
-            )
-        ]
-        for one in rows:
-            check_scores(one.result.scores, one.details)
+    with Outputs(args.output, inputs) as outputs, logging_to(args.output / "log.txt"):
+        outputs.check(RESULTS, PICTURE)
+        evaluation, comparison = Evaluation(cfg, cfg.DATASETS.TEST[0]), Comparison(cfg)
+        depth = stack_depth(cfg, comparison.unreduced)
+        for method in ("paper", "adaptive"):
+            comparison.add(Contender(last_blocks(comparison.cfg, depth, depth, METHOD=method)))
+        scenes = Examples(comparison.unreduced, evaluation.records[:PICTURED_SCENES])
+        rows = comparison.with_gflops(comparison.with_labels(evaluation), scenes[0])
+        outputs.write_json(RESULTS, [row.as_json() for row in rows])
+        with outputs.writing(PICTURE) as scratch:
+            contact_sheet([_panels(comparison, scene) for scene in scenes]).save(scratch)
 
-    write_json(args.output / "results.json", [row.as_json() for row in rows])
-    save_picture(contact_sheet(pictures), args.output / "side_by_side.png")
     table = table_rows([row.result for row in rows])
     print_table([shown | {"GFLOPs": row.gflops} for shown, row in zip(table, rows, strict=True)])
-    print(LEGEND)
+    hardware = describe_environment(cfg.MODEL.DEVICE)["hardware"]
     print(
-        f"{results[0]['images']} scenes; GFLOPs on the first; times on {len(sources)}, in turns, "
-        f"on {results[0]['environment']['hardware']}.\n"
-        f"Picture: {args.output / 'side_by_side.png'}\n\n{FOR_REAL}"
+        f"{LEGEND}\n{len(evaluation.records)} scenes, in turns, on {hardware}; GFLOPs on the first."
+        f"\nPicture: {args.output / PICTURE}\n\n{FOR_REAL}"
     )
+
+
+def _panels(comparison: Comparison, scene: Example) -> dict[str, Image.Image]:
+    panels = {"scene": Overlay(scene.photo, PANEL_SIDE).draw()}
+    for entrant, _, model in comparison.members:
+        found = model.find(entrant.prepare(scene).item, SHOWN_SCORE)
+        overlay = Overlay(scene.photo, PANEL_SIDE)
+        panels[entrant.name] = annotate(
+            found, overlay, model_classes(comparison.cfg)
+        ).overlay.draw()
+    return panels

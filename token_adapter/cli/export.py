@@ -12,14 +12,14 @@ from detectron2.config import CfgNode
 from PIL import Image
 from torch import Tensor
 
-from token_adapter.cli.arguments import add_config_arguments, image_size, load_command_config, share
+from token_adapter.cli.arguments import add_config_arguments, image_size, load_command, share
 from token_adapter.cli.console import logging_to
-from token_adapter.d2.deploying.ready import export_ready, exported_task, usual_canvas
+from token_adapter.d2.export.onnx_file import export_onnx
+from token_adapter.d2.export.ready import export_ready, exported_task, usual_canvas
+from token_adapter.d2.meta_arch import MetaArch
 from token_adapter.d2.models import load_model, load_model_or_backbone
 from token_adapter.errors import InputError
-from token_adapter.exporting import export_onnx, is_exported
-from token_adapter.files import refuse_foreign
-from token_adapter.modeling.meta_arch import MetaArch
+from token_adapter.io.writing import output_file
 from token_adapter.sample.scenes import draw_scene
 
 
@@ -40,18 +40,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    cfg, _ = load_command_config(args)
+    cfg, _, _, inputs = load_command(args)
     if cfg.MODEL.PRECISION != "fp32":
         raise InputError(f"MODEL.PRECISION {cfg.MODEL.PRECISION} cannot be exported: use fp32")
     if cfg.TEST.AUG.ENABLED:
         raise InputError("TEST.AUG cannot be exported: it runs the network at several sizes")
     cfg.MODEL.DEVICE, cfg.MODEL.COMPILE = "cpu", False
-    is_ready, threshold = args.scope == "ready", getattr(args, "threshold", None)
+    is_ready, threshold = args.scope == "ready", args.threshold
     if is_ready:
         exported_task(cfg)
     elif threshold is not None:
         raise InputError("--threshold is for --scope ready")
-    refuse_foreign(args.output, is_exported)
+    output_file(args.output, inputs)
     with logging_to(args.output.with_suffix(".log")):
         model = load_model_or_backbone(cfg) if args.scope == "backbone" else load_model(cfg)
         size = args.size or (usual_canvas(cfg, model) if is_ready else _usual_size(cfg, model))

@@ -16,12 +16,12 @@ import torch
 
 from token_adapter.cli.arguments import image_size, positive_int
 from token_adapter.errors import InputError
-from token_adapter.files import write_json
+from token_adapter.io.writing import output_file
 from token_adapter.measure.environment import describe_environment
-from token_adapter.measure.timing import time_in_turns
+from token_adapter.measure.timer import time_in_turns
 from token_adapter.ops import deformable, norms, self_check, window_attention
-from token_adapter.ops.linear import PRECISIONS
-from token_adapter.projects.maskdino import peers, variants
+from token_adapter.ops.precision import PRECISIONS
+from token_adapter.projects.maskdino import timed
 
 DECODER_QUERIES = 300
 COCO_SIZE = 800, 1216
@@ -46,21 +46,21 @@ def run(args: argparse.Namespace) -> None:
 
 
 def check_and_time(args: argparse.Namespace, device: torch.device) -> None:
-    peers.check_size(args.size)
+    timed.check_size(args.size)
     report = _Report(args.json, device)
     print(f"{report.values['environment']['hardware']}\n")
     _check_kernels(report, device)
 
     dtype, compiles = PRECISIONS[args.precision], not args.no_compile
-    height, width = size = getattr(args, "network_size", COCO_SIZE)
+    height, width = size = args.network_size
     races = {
         f"MaskDINO at {height} x {width}": partial(_network_passes, report, size, device, compiles),
         f"Swin-L at {args.size} x {args.size}": partial(
-            peers.swin_passes, args.size, dtype, device, compiles
+            timed.swin_passes, args.size, args.precision, device, compiles
         ),
-        "Deformable attention, encoder": partial(peers.deformable_passes, None, dtype, device),
+        "Deformable attention, encoder": partial(timed.deformable_passes, None, dtype, device),
         "Deformable attention, decoder": partial(
-            peers.deformable_passes, DECODER_QUERIES, dtype, device
+            timed.deformable_passes, DECODER_QUERIES, dtype, device
         ),
     }
     for index, (title, build) in enumerate(races.items()):
@@ -77,12 +77,13 @@ def check_and_time(args: argparse.Namespace, device: torch.device) -> None:
 
 class _Report:
     def __init__(self, path: Path, device: torch.device) -> None:
-        self.path, self.failures = path, dict[str, str]()
+        self.path, self.outputs = path, output_file(path)
+        self.failures = dict[str, str]()
         self.values: dict[str, Any] = {"environment": describe_environment(device), "kernels": []}
         self.save()
 
     def save(self) -> None:
-        write_json(self.path, {**self.values, "failures": self.failures})
+        self.outputs.write_json(self.path.name, {**self.values, "failures": self.failures})
 
     @contextmanager
     def step(self, name: str) -> Iterator[None]:
@@ -123,17 +124,17 @@ def _kernel_checks(device: torch.device) -> Iterator[tuple[str, torch.dtype, Cal
 
 def _network_passes(
     report: _Report, size: tuple[int, int], device: torch.device, compiles: bool
-) -> peers.Passes:
-    network, images = variants.random_network(device), torch.randn(1, 3, *size, device=device)
+) -> timed.Passes:
+    network, images = timed.random_network(device), torch.randn(1, 3, *size, device=device)
     passes = {}
-    for name, variant in variants.VARIANTS.items():
-        if compiles or not variant.compiled:
+    for name, build in timed.BUILDS.items():
+        if compiles or not build.compiled:
             with report.step(name):
-                passes[name] = variant.build(network, images)
+                passes[name] = build.one_pass(network, images)
     return passes
 
 
-def _race(report: _Report, title: str, passes: peers.Passes, repeats: int) -> None:
+def _race(report: _Report, title: str, passes: timed.Passes, repeats: int) -> None:
     working = {}
     for name, one_pass in passes.items():
         with report.step(f"{title}, {name}"):

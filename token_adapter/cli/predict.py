@@ -8,13 +8,14 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from token_adapter.cli.arguments import add_config_arguments, load_command_config, share
-from token_adapter.d2.outputs import Outputs
-from token_adapter.d2.prediction_run import FOLDERS, PredictionRun, name_sources
-from token_adapter.d2.predictor import Predictor
+from token_adapter.cli.arguments import add_config_arguments, load_command, share
+from token_adapter.d2.meta_arch import architecture
+from token_adapter.d2.models import free_memory
+from token_adapter.d2.predict.predictor import Predictor
+from token_adapter.d2.predict.run import FOLDERS, PredictionRun, name_files
 from token_adapter.errors import InputError
-from token_adapter.modeling.meta_arch import architecture
-from token_adapter.photos import find_photos
+from token_adapter.io.photos import find_photos
+from token_adapter.io.writing import Outputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,17 +32,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    cfg, named = load_command_config(args)
-    if (words := getattr(args, "find", None)) is not None:
+    cfg, named, _, inputs = load_command(args)
+    if args.find is not None:
         if not architecture(cfg).open_vocabulary:
             raise InputError("this model's classes are fixed: --find is for OWL-ViT and SAM")
-        cfg.MODEL.CLASSES = [word.strip() for word in words.split(",") if word.strip()]
+        cfg.MODEL.CLASSES = [word.strip() for word in args.find.split(",") if word.strip()]
         if not cfg.MODEL.CLASSES:
             raise InputError("--find needs names, as in --find 'cat, red ball'")
-    sources = name_sources(find_photos(named, skip=[args.output / name for name in FOLDERS]))
+    sources = name_files(find_photos(named, skip=[args.output / name for name in FOLDERS]))
     predictor, faults = Predictor(cfg), 0
-    predictor.model.prepare.load_helpers()  # a fault in that is no photo's
-    with Outputs(args.output) as out:
+    free_memory(predictor.model).prepare.load_helpers()  # a fault in that is no photo's
+    with Outputs(args.output, [*inputs, *(source.path for source in sources)]) as out:
         work = PredictionRun(predictor, args.threshold, out, sources)
         for source in tqdm(sources, unit="file", leave=False):
             try:

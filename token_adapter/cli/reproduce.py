@@ -3,35 +3,36 @@
 from __future__ import annotations
 
 import argparse
-import json
-from hashlib import sha256
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from detectron2.config import CfgNode
 
 from token_adapter.cli.arguments import add_override_arguments, positive_int
-from token_adapter.cli.console import format_table, headline_metrics, logging_to
+from token_adapter.cli.console import format_table, logging_to
 from token_adapter.d2 import load_config
-from token_adapter.d2.checkpoints.files import locate
-from token_adapter.d2.config.loading import PACKAGE
+from token_adapter.d2.checkpoints.locating import locate
 from token_adapter.d2.config.yaml_files import read_yaml
+from token_adapter.d2.data.coco_json import Record
+from token_adapter.d2.evaluation.annotations import Annotations, annotations_of
 from token_adapter.d2.evaluation.running import Evaluation
-from token_adapter.d2.study.comparison import check_scores
-from token_adapter.d2.study.settings import Setting, changed
-from token_adapter.d2.study.sources import labelled_metrics, record_source
-from token_adapter.d2.study.tallying import TALLIES, packed, paired_changes, with_tallies
-from token_adapter.d2.study.workshop import Workshop
+from token_adapter.d2.evaluation.scores import headline_scores
+from token_adapter.d2.study.comparison import Comparison, Row
+from token_adapter.d2.study.examples import Example
+from token_adapter.d2.study.grids import Contender, changed
 from token_adapter.errors import InputError
-from token_adapter.files import write_json, write_text
+from token_adapter.io.digest import PACKAGE, digest
+from token_adapter.io.resume import ResumeLog
+from token_adapter.io.writing import Outputs
 from token_adapter.measure.environment import describe_environment
-from token_adapter.study.intervals import speed_up
-from token_adapter.study.reports import LEGEND, as_json, show_change, show_spread
-from token_adapter.study.trial import Contest, Result
+from token_adapter.measure.timer import PartTimer
+from token_adapter.metrics.metric import mean_of
+from token_adapter.study.reports import LEGEND, show_change, show_spread
 
 SUITES = read_yaml(PACKAGE / "study/published.yaml")
-TIMED_IMAGES = 5
+FILES, BACKBONE = ("reproduce.json", "reproduce.md"), "backbone seconds"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,21 +50,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     configs = dict(_configure(text, args) for text in args.suite or ["instance", "panoptic"])
-    results: list[dict[str, Any]] = []
-    tables = []
-    with logging_to(args.output / "log.txt"):
-        for cfg in configs.values():  # a run of days must not fail on its last dataset
-            Evaluation(cfg, cfg.DATASETS.TEST[0])
+    results, tables = list[dict[str, Any]](), []
+    with Outputs(args.output) as outputs, logging_to(args.output / "log.txt"):
+        outputs.check(*FILES)
+        # A run of days must not fail on its last dataset.
+        evaluations = {name: Evaluation(cfg, cfg.DATASETS.TEST[0]) for name, cfg in configs.items()}
+        for cfg in configs.values():
             locate(cfg.MODEL.WEIGHTS)
-        for name, cfg in configs.items():
-            own = _run_suite(name, cfg, args.output / name)
-            results += [result | as_json(compared) for compared, result in own]
-            heading = f"{name}, {results[-1]['images']} images: measured (published); change"
+        for name, evaluation in evaluations.items():
+            own = _run_suite(SUITES[name], evaluation, args.output / f"{name}.jsonl")
+            facts = {"suite": name, "images": len(evaluation.records)}
+            results += [facts | row.as_json() | {"published": figures} for row, figures in own]
+            heading = f"{name}, {facts['images']} images: measured (published); change"
             rows = [_row(*pair, is_first=not index) for index, pair in enumerate(own)]
             tables.append(f"{heading}\n\n{format_table(rows)}\n")
-    tables.append(f"{LEGEND}\n")
-    write_json(args.output / "reproduce.json", results)
-    write_text(args.output / "reproduce.md", "\n".join(tables))
+        tables.append(f"{LEGEND}\n")
+        outputs.write_json(FILES[0], results)
+        outputs.write_text(FILES[1], "\n".join(tables))
     print("", *tables, sep="\n")
     print(f"Published figures cover each whole validation set. Saved in {args.output}")
 
@@ -77,48 +80,36 @@ def _configure(text: str, args: argparse.Namespace) -> tuple[str, CfgNode]:
     return name, load_config(SUITES[name]["config"], [*args.opts, *options])
 
 
-def _run_suite(name: str, cfg: CfgNode, folder: Path) -> list[tuple[Result, dict[str, Any]]]:
-    """Evaluate each setting that has no saved result for the same weights, data and config."""
-    suite, shop, results, settings, marks = SUITES[name], Workshop(cfg), [], [], []
-    for row in suite["settings"]:
-        values = dict(zip(suite["columns"], row, strict=False))
+def _run_suite(suite: Record, evaluation: Evaluation, log: Path) -> list[tuple[Row, Record]]:
+    """Return each setting's row and its published figures. What `log` has is not run again."""
+    cfg, comparison, published = evaluation.cfg, Comparison(evaluation.cfg), []
+    for row in suite["settings"]:  # the first is the unreduced model
+        published.append(values := dict(zip(suite["columns"], row, strict=False)))
         span = {key: values.pop(key) for key in ("STAGE", "L_B", "L_M") if key in values}
-        setting = Setting(changed(cfg, METHOD="paper", **suite["ratios"], **span))
-        place = folder / "_".join(f"{key.lower()}{value}" for key, value in span.items())
-        evaluation = with_tallies(Evaluation(setting.cfg, cfg.DATASETS.TEST[0], place))
-        model = shop.model(setting)
-        marks.append(evaluation.fingerprint(model))
-        saved = place / f"results-{marks[-1]}.json"
-        if not saved.exists():
-            write_json(saved, evaluation.run(model), indent=None)
-        results.append({"suite": name, **json.loads(saved.read_bytes()), "published": values})
-        results[-1][TALLIES] = packed(results[-1][TALLIES])
-        settings.append(setting)
-
-    # The settings ran hours apart, so their speed-ups come from a few images in turns.
-    where = describe_environment(cfg.MODEL.DEVICE)["hardware"]
-    saved = folder / f"speeds-{sha256(repr((marks, where)).encode()).hexdigest()[:16]}.json"
-    if not saved.exists():
-        sources = (record_source(shop.unreduced, r) for r in evaluation.records[:TIMED_IMAGES])
-        write_json(saved, Contest([shop.entrant(one) for one in settings]).run(sources).seconds)
-    seconds = json.loads(saved.read_bytes())
-    changes = paired_changes(labelled_metrics(evaluation), [one.pop(TALLIES) for one in results])
-    compared = []
-    for setting, own, scores, result in zip(settings, seconds, changes, results, strict=True):
-        check_scores(scores, result)
-        speed = median(own), speed_up(seconds[0], own)
-        compared.append((Result(setting.name, setting.family, *speed, scores), result))
-    return compared
+        comparison.add(
+            Contender(changed(comparison.cfg, METHOD="paper", **suite["ratios"], **span))
+        )
+    hardware = describe_environment(cfg.MODEL.DEVICE)["hardware"]
+    key = digest(evaluation.digest(comparison.unreduced), suite, hardware)
+    with ExitStack() as stack:
+        for entrant, _, model in comparison.members:  # the paper times the backbone alone
+            entrant.finish = partial(_with_seconds, stack.enter_context(PartTimer(model)))
+        backbone = mean_of(BACKBONE, lambda found, _: found.backbone_seconds)
+        rows = comparison.with_labels(evaluation, ResumeLog(log, key), [backbone])
+    return list(zip(rows, published, strict=True))
 
 
-def _row(compared: Result, result: dict[str, Any], is_first: bool) -> dict[str, Any]:
+def _with_seconds(parts: PartTimer, example: Example, output: Record) -> Annotations:
+    return annotations_of(output)._replace(backbone_seconds=parts.passes.pop()["backbone"])
+
+
+def _row(row: Row, published: Record, is_first: bool) -> dict[str, Any]:
     def shown(value: float | None) -> str:
         return "-" if value is None else f"{value:.2f}"
 
-    row = {"setting": compared.name}
-    for name, value in headline_metrics(result).items():
-        row[name] = f"{shown(value)} ({shown(result['published'].get(name))})"
-        row[name] += "" if is_first else f"; {show_change(compared.scores[name])}"
-    seconds = result["seconds_per_image"]
-    row["speed-up"] = show_spread(compared.speed_up)
-    return row | {f"{part} s": seconds[part] for part in ("backbone", "total")}
+    result, cells = row.result, {"setting": row.result.name}
+    for name, value in headline_scores(row.details).items():
+        cells[name] = f"{shown(value)} ({shown(published.get(name))})"
+        cells[name] += "" if is_first else f"; {show_change(result.scores[name])}"
+    seconds = {"backbone s": result.scores[BACKBONE].score, "total s": result.seconds}
+    return {**cells, "speed-up": show_spread(result.speed_up), **seconds}

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import safetensors.torch
 
-from token_adapter.d2.checkpoints.files import locate, read_checkpoint
-from token_adapter.files import replacing
+from token_adapter.d2.checkpoints.files import read_checkpoint
+from token_adapter.d2.checkpoints.locating import locate
+from token_adapter.io.writing import output_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    weights = read_checkpoint(locate(args.checkpoint, "checkpoint"))["model"]
+    path = locate(args.checkpoint, "checkpoint")
+    outputs, weights = output_file(args.output, [path]), read_checkpoint(path)["model"]
     # The format holds a tensor once, and loading needs only one of its names.
     distinct = {tensor.data_ptr(): key for key, tensor in weights.items()}
     head = {
         key: weights[key].clone() for key in distinct.values() if not key.startswith("backbone.")
     }
-    with replacing(args.output) as scratch:
-        safetensors.torch.save_file(head, scratch)
+    outputs.write_bytes(args.output.name, safetensors.torch.save(head))
     print(f"Saved {args.output} ({args.output.stat().st_size / 1e6:.1f} MB)")

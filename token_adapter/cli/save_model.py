@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from token_adapter.cli.arguments import add_config_arguments, load_command_config
+from token_adapter.cli.arguments import add_config_arguments, load_command
 from token_adapter.d2.model_folder import check_model_folder, save_model_folder
 from token_adapter.d2.models import load_model
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    cfg, _ = load_command_config(args)
-    check_model_folder(args.output)
+    cfg, _, _, inputs = load_command(args)
+    check_model_folder(args.output, inputs)
     save_model_folder(load_model(cfg), cfg, args.output)
     print(f"Saved {args.output}. Every command takes it as --config.")

@@ -15,18 +15,21 @@ from detectron2.config import CfgNode
 from detectron2.engine import default_argument_parser
 from detectron2.utils import comm
 
-from token_adapter.cli.console import headline_metrics, logging_to, print_table, short_errors
-from token_adapter.cli.user_modules import add_import_argument, import_user_modules
+from token_adapter.cli.arguments import add_import_argument, import_user_modules
+from token_adapter.cli.console import logging_to, print_table, short_errors
 from token_adapter.d2 import load_config, load_model
-from token_adapter.d2.evaluation.expected import expected_results, require_expected
-from token_adapter.d2.evaluation.running import Evaluation
+from token_adapter.d2.config.loading import input_files
+from token_adapter.d2.evaluation.result_files import INSTANCE_RESULTS, PANOPTIC_RESULTS
+from token_adapter.d2.evaluation.running import Evaluation, expected_results, require_expected
+from token_adapter.d2.evaluation.scores import headline_scores
 from token_adapter.d2.launch import Cluster, launch
+from token_adapter.d2.meta_arch import MetaArch
 from token_adapter.d2.model_folder import check_model_folder, save_model_folder
-from token_adapter.d2.outputs import Outputs
+from token_adapter.d2.models import free_memory
 from token_adapter.d2.training.checkpointer import last_checkpoint
 from token_adapter.d2.training.trainer import Trainer
 from token_adapter.errors import InputError
-from token_adapter.modeling.meta_arch import MetaArch
+from token_adapter.io.writing import Outputs
 
 logger = logging.getLogger(__name__)
 
@@ -50,47 +53,64 @@ def main(argv: Sequence[str] | None = None) -> None:
 @short_errors()
 def run(args: argparse.Namespace) -> None:
     """Train or evaluate, in one of the processes."""
-    import_user_modules(getattr(args, "imports", ()))  # a spawned process starts bare
+    import_user_modules(args.imports)  # a spawned process starts bare
     cfg = load_config(args.config_file, args.opts)
     output, rank = Path(cfg.OUTPUT_DIR), comm.get_rank()
     if args.eval_only and not cfg.DATASETS.TEST:
         raise InputError("DATASETS.TEST is empty: name a dataset, or set DATASETS.TEST_FILES")
     expected_results(cfg)
+    is_resumed = args.resume and last_checkpoint(output)
+    inputs = input_files(args.config_file, cfg)
+    outputs = Outputs(output, [one for one in inputs if not (is_resumed and one.suffix == ".pth")])
     with ExitStack() as stack:
-        outputs = Outputs(output, _is_ours)
         if rank == 0:
-            stack.enter_context(outputs).check("results.json", _config_name(output, args.eval_only))
+            stack.enter_context(outputs).adopt(_files_of_an_earlier_release(output))
+            outputs.check("results.json", _config_name(outputs, args.eval_only))
         comm.synchronize()
         stack.enter_context(logging_to(output / (f"log.rank{rank}.txt" if rank else "log.txt")))
         logger.info("Config:\n%s", cfg.dump())
         if args.eval_only:
             if args.resume:
                 _use_last_checkpoint(cfg)
-            evaluations = _evaluations(cfg)
+            evaluations = _evaluations(cfg, outputs)
         else:
             evaluations = _train(cfg, outputs, args.resume)
         if not evaluations:
             return
-        model = load_model(cfg)
-        results = [evaluation.run(model, keep_journal=True) for evaluation in evaluations]
+        model = free_memory(load_model(cfg))
+        results = [evaluation.run(model) for evaluation in evaluations]
         if rank == 0:
             if args.eval_only:
-                outputs.write_text(_config_name(output, True), cfg.dump())
+                outputs.write_text(_config_name(outputs, True), cfg.dump())
             _report(outputs, results)
             for evaluation in evaluations:
-                evaluation.discard_journal()
+                evaluation.discard()
             require_expected(cfg, results[0])
 
 
-def _is_ours(path: Path) -> bool:
-    """Recognise a whole dumped config, and results, that no ledger lists."""
-    marks = {".yaml": (b"TOKEN_ADAPTER:", b"\nGLOBAL:"), ".json": (b'"seconds_per_image"',)}
-    return all(mark in path.read_bytes() for mark in marks[path.suffix])
+def _files_of_an_earlier_release(folder: Path) -> list[str]:
+    """Before 0.2.0 a run did not list all that it wrote. Its whole dumped config tells it."""
+    config, results = folder / "config.yaml", folder / "results.json"
+    marks = b"\n  TOKEN_ADAPTER:\n", b"\nGLOBAL:\n"
+    if not (config.is_file() and all(mark in config.read_bytes() for mark in marks)):
+        return []
+    paths = [config, *folder.glob("last_checkpoint")]
+    paths += _checkpoints(folder) if last_checkpoint(folder) else []
+    if results.is_file() and b'"seconds_per_image"' in results.read_bytes():
+        names = INSTANCE_RESULTS, PANOPTIC_RESULTS
+        paths += [results, *(one for name in names for one in folder.glob(f"inference/*/{name}"))]
+    return [path.relative_to(folder).as_posix() for path in paths]
 
 
-def _config_name(output: Path, eval_only: bool) -> str:
-    """An evaluation in a training run's folder leaves the record of the training alone."""
-    return "inference/config.yaml" if eval_only and last_checkpoint(output) else "config.yaml"
+def _checkpoints(folder: Path) -> list[Path]:
+    return [one for one in folder.glob("*.pth") if re.fullmatch(r"model_(final|\d{7,})", one.stem)]
+
+
+def _config_name(outputs: Outputs, eval_only: bool) -> str:
+    """A run leaves the config that it read alone, and an evaluation that of a training too."""
+    is_trained = eval_only and last_checkpoint(outputs.folder)
+    name = "inference/config.yaml" if is_trained else "config.yaml"
+    return name.replace(".yaml", ".latest.yaml") if outputs.is_input(name) else name
 
 
 def _use_last_checkpoint(cfg: CfgNode) -> None:
@@ -98,35 +118,35 @@ def _use_last_checkpoint(cfg: CfgNode) -> None:
         cfg.MODEL.WEIGHTS = str(last)
 
 
-def _evaluations(cfg: CfgNode) -> list[Evaluation]:
-    folder = Path(cfg.OUTPUT_DIR, "inference")
-    return [Evaluation(cfg, name, folder / name.replace("/", "%2F")) for name in cfg.DATASETS.TEST]
+def _evaluations(cfg: CfgNode, outputs: Outputs) -> list[Evaluation]:
+    return [Evaluation(cfg, name, outputs) for name in cfg.DATASETS.TEST]
 
 
 def _train(cfg: CfgNode, outputs: Outputs, resume: bool) -> list[Evaluation]:
     """Train, and return the evaluations of the classes that were trained."""
 
     def evaluate(model: MetaArch) -> dict[str, float]:
-        return {
-            f"{evaluation.dataset}/{name}": value
-            for evaluation in evaluations
-            for name, value in headline_metrics(evaluation.run(model)).items()
-        }
+        scores: dict[str, float] = {}
+        for evaluation in evaluations:
+            own = headline_scores(evaluation.run(model))
+            scores |= {f"{evaluation.dataset}/{name}": value for name, value in own.items()}
+            if is_main:
+                evaluation.discard()
+        return scores
 
-    output = outputs.folder
+    output, is_main, name = outputs.folder, comm.is_main_process(), _config_name(outputs, False)
     if last_checkpoint(output) and not resume:
         raise InputError(f"{output} holds an earlier run: pass --resume, or set another OUTPUT_DIR")
-    for path in () if last_checkpoint(output) else output.glob("model_*.pth"):
-        if re.fullmatch(r"model_(final|\d{7,})", path.stem):
-            raise InputError(f"training could replace {path}: move it, or set another OUTPUT_DIR")
-    check_model_folder(output / MODEL_FOLDER)
-    trainer = Trainer(cfg, evaluate)
-    evaluations = _evaluations(trainer.cfg)
+    if is_main:
+        outputs.check(*(path.name for path in _checkpoints(output)))
+        check_model_folder(output / MODEL_FOLDER, outputs.inputs)
+    trainer = Trainer(cfg, outputs, evaluate)
+    evaluations = _evaluations(trainer.cfg, outputs)
     trainer.resume_or_load(resume)
-    trains, is_main = trainer.start_iter < trainer.max_iter, comm.is_main_process()
+    trains = trainer.start_iter < trainer.max_iter
     if trains:
         if is_main:
-            outputs.write_text("config.yaml", cfg.dump())
+            outputs.write_text(name, cfg.dump())
         trainer.train()
     comm.synchronize()
     for own in (cfg, trainer.cfg):
@@ -134,7 +154,7 @@ def _train(cfg: CfgNode, outputs: Outputs, resume: bool) -> list[Evaluation]:
     if is_main and (trains or not (output / MODEL_FOLDER).exists()):
         save_model_folder(trainer.network, trainer.cfg, output / MODEL_FOLDER)
     if is_main and trains:
-        outputs.write_text("config.yaml", cfg.dump())
+        outputs.write_text(name, cfg.dump())
     return evaluations
 
 
@@ -154,7 +174,7 @@ def _row(result: dict[str, Any]) -> dict[str, Any]:
     return {
         "dataset": result["dataset"],
         "images": result["images"],
-        **headline_metrics(result),
+        **headline_scores(result),
         **{f"{label} ms": 1000 * seconds[part] for label, part in parts.items()},
         "im/s": 1 / seconds["total"],
     }

@@ -4,55 +4,41 @@ from __future__ import annotations
 
 import argparse
 import inspect
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from operator import attrgetter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
 from tqdm import tqdm
 
-from token_adapter.cli.arguments import add_config_arguments, load_command_config
+from token_adapter.cli.arguments import add_photo_arguments, load_command
 from token_adapter.cli.console import logging_to, print_table
-from token_adapter.cli.photo_inputs import PhotoInputs, add_photo_arguments
-from token_adapter.d2.config.loading import predicted_tasks, with_overrides
-from token_adapter.d2.evaluation.running import Evaluation
-from token_adapter.d2.fingerprints import fingerprint, model_fingerprint
-from token_adapter.d2.study.content import headline, task_metrics
-from token_adapter.d2.study.sources import (
-    Sources,
-    labelled_metrics,
-    photo_source,
-    read_labels,
-    record_source,
-)
-from token_adapter.d2.study.subject import ConfigSubject
+from token_adapter.d2.evaluation.scores import headline
+from token_adapter.d2.hook import without_reduction
+from token_adapter.d2.models import config_digest
+from token_adapter.d2.study.examples import StudyData, config_variants
 from token_adapter.d2.study.tuned_files import TunedFiles
 from token_adapter.errors import InputError
+from token_adapter.io.digest import digest
+from token_adapter.io.resume import ResumeLog
 from token_adapter.measure.environment import describe_environment
-from token_adapter.modeling.hook import spans_from_config
-from token_adapter.reduction.table import METHODS
+from token_adapter.reduction.methods import METHODS
+from token_adapter.setting import Setting
 from token_adapter.study.candidates import AXES
-from token_adapter.study.choices import Choice
-from token_adapter.study.feature_error import feature_error
-from token_adapter.study.lab import Lab
-from token_adapter.study.notebook import Notebook
 from token_adapter.study.reports import LEGEND, show_change, show_spread
-from token_adapter.study.tuning import Tuned, Wish, find_setting
+from token_adapter.study.screening import Screening
+from token_adapter.study.tune import Goal, Tuned, find_setting
 
 MOST_IMAGES, MOST_FOR_FEATURES = 250, 50  # the unreduced model's features are kept for each
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser, photos=True, photos_help="without any, DATASETS.TEST is scored")
-    add_photo_arguments(
-        parser, limit=None, usual=f"{MOST_IMAGES}; for a backbone, {MOST_FOR_FEATURES}"
-    )
-    wish = parser.add_mutually_exclusive_group(required=True)
-    wish.add_argument("--max-drop", type=float, metavar="POINTS", help="of the task's score")
-    wish.add_argument("--speedup", type=float, help="over the unreduced model")
-    wish.add_argument("--latency-ms", type=float, metavar="MS", help="per image, on this device")
+    add_photo_arguments(parser, f"{MOST_IMAGES}; for a backbone, {MOST_FOR_FEATURES}")
+    goal = parser.add_mutually_exclusive_group(required=True)
+    goal.add_argument("--max-drop", type=float, metavar="POINTS", help="of the task's score")
+    goal.add_argument("--speedup", type=float, help="over the unreduced model")
+    goal.add_argument("--latency-ms", type=float, metavar="MS", help="per image, on this device")
     parser.add_argument("--time-limit", type=float, metavar="MINUTES", help="run again to go on")
     parser.add_argument(
         "--search", type=_words, default=AXES, help=f"what may change (default: {','.join(AXES)})"
@@ -73,32 +59,28 @@ def _words(text: str) -> list[str]:
 
 def run(args: argparse.Namespace) -> None:
     seconds = None if args.time_limit is None else 60 * args.time_limit
-    wish = Wish(args.max_drop, args.speedup, args.latency_ms, seconds, args.search, args.methods)
-    cfg, paths = load_command_config(args, needs_photos=False)
+    goal = Goal(args.max_drop, args.speedup, args.latency_ms, seconds, args.search, args.methods)
+    cfg, named, _, inputs = load_command(args, needs_photos=False)
     whole_model = bool(cfg.MODEL.WEIGHTS) and args.scope == "model"
-    if not paths and not (whole_model and cfg.DATASETS.TEST):
-        raise InputError("name photos: scoring a dataset needs a whole model and DATASETS.TEST")
-    if not paths and args.size:
+    if not named and args.size:
         raise InputError("--size is for photos, not for a dataset")
-    with TunedFiles(args.output, cfg) as files, logging_to(files.log):
-        lab, subject, inputs = _lab(args, cfg, paths, whole_model)
+    left_out = ["encoder"] * (not whole_model) + ["int8"] * cfg.MODEL.COMPILE
+    goal = replace(goal, left_out=left_out)
+    files = TunedFiles(args.output, cfg, inputs)
+    with files.outputs, logging_to(files.log):
+        usual = MOST_IMAGES if whole_model else MOST_FOR_FEATURES
+        limit = args.limit or (not named and cfg.TEST.MAX_IMAGES) or usual
+        data = StudyData(cfg, named, limit, whole_model)
+        headline(data.metrics(), args.metric)  # before the model loads
+        trial = _screening(args, cfg, data, files.passes)
+        own = replace(Setting.from_config(cfg), every_block=trial.base.every_block)
+        tuned = find_setting(trial, goal, cfg.MODEL.TOKEN_ADAPTER.STAGE, [own])
         hardware = describe_environment(cfg.MODEL.DEVICE)["hardware"]
-        sources = (
-            inspect.getsourcefile(inspect.getmodule(m.shrink) or inspect) for m in METHODS.values()
-        )
-        code = [Path(file) for file in sources if file and Path(file).is_file()]
-        flags = lab.metric.name, args.size, args.threshold, whole_model, hardware
-        key = fingerprint(model_fingerprint(subject.shop.cfg, subject.model), inputs, code, flags)
-        lab.notebook = Notebook(files.notebook, key)
-        if lab.notebook.resumed:
-            print(f"Resuming with {lab.notebook.resumed} passes from {files.notebook}")
-        own = Choice(tuple(spans_from_config(cfg)), cfg.MODEL.TOKEN_ADAPTER.ENCODER_R)
-        tuned = find_setting(lab, wish, [own])
-
-        against = "the labels" if lab.label else "the unreduced model"
         scope = f"the {'model' if whole_model else 'backbone'} on {hardware}"
-        lines = _verdict(tuned, lab.metric.name, against, scope)
-        written = files.save(subject, tuned, [*lines, *tuned.warnings], against)
+        lines = _verdict(tuned, trial.base, data.scored_against, scope)
+        notes = [*lines, *tuned.warnings]
+        written = files.save(cfg, trial.variants.model, tuned, notes, data.scored_against)
+
     if tuned.frontier:
         print_table(
             [
@@ -106,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
                     "setting": result.name,
                     "images": images,
                     "speed-up": show_spread(result.speed_up),
-                    f"change of {lab.metric.name}": show_change(result.scores[lab.metric.name]),
+                    f"change of {trial.metric.name}": show_change(result.scores[trial.metric.name]),
                 }
                 for result, images in tuned.frontier
             ]
@@ -115,44 +97,24 @@ def run(args: argparse.Namespace) -> None:
     print(*lines, f"Saved {', '.join(map(str, written))}", sep="\n")
 
 
-def _lab(
-    args: argparse.Namespace, cfg: CfgNode, paths: Sequence[Path], whole_model: bool
-) -> tuple[Lab, ConfigSubject, object]:
-    """Check the inputs before the model loads. The last result identifies them."""
-    limit = args.limit or (MOST_IMAGES if whole_model else MOST_FOR_FEATURES)
-    label: Callable[[Any], Any] | None = None
-    if paths:
-        photos = PhotoInputs(paths, limit, args.size).readable()
-        headline(
-            task_metrics(predicted_tasks(cfg)) if whole_model else [feature_error()], args.metric
-        )
-    else:
-        most = args.limit or cfg.TEST.MAX_IMAGES or limit
-        evaluation = Evaluation(
-            with_overrides(cfg, {"TEST.MAX_IMAGES": most}), cfg.DATASETS.TEST[0]
-        )
-        headline(labelled_metrics(evaluation), args.metric)
-
-    subject = ConfigSubject(cfg, whole_model)
-    model = subject.shop.unreduced
+def _screening(args: argparse.Namespace, cfg: CfgNode, data: StudyData, log: Path) -> Screening:
+    variants, evaluation = config_variants(cfg, bool(data.tasks)), data.evaluation
+    model: Any = variants.model
     threshold = model.usual_threshold if args.threshold is None else args.threshold
-    if paths:
-        sources = Sources(partial(photo_source, model, size=args.size), photos)
-        metrics = task_metrics(predicted_tasks(cfg), threshold)
-        metrics = metrics if whole_model else [feature_error(attrgetter("features"))]
-        identity: object = photos
-    else:
-        sources = Sources(partial(record_source, model), evaluation.records)
-        metrics, identity = labelled_metrics(evaluation, threshold), evaluation.fingerprint(model)
-
-        def label(source: Any) -> Any:
-            return read_labels(evaluation, source.record)
-
-    return (
-        Lab(subject, sources, headline(metrics, args.metric), label, progress=_shown),
-        subject,
-        identity,
+    metric, examples = (
+        headline(data.metrics(threshold), args.metric),
+        data.examples(model, args.size),
     )
+    methods = [
+        inspect.getsourcefile(inspect.getmodule(m.shrink) or inspect) for m in METHODS.values()
+    ]
+    hardware = describe_environment(cfg.MODEL.DEVICE)["hardware"]
+    flags = metric.name, args.size, threshold, data.tasks, hardware
+    key = digest(config_digest(without_reduction(cfg), model), examples.records, methods, flags)
+    if passes := ResumeLog(log, key):
+        print(f"Resuming with {len(passes)} passes from {log}")
+    label = (lambda example: evaluation.labels(example.record)) if evaluation else None
+    return Screening(variants, examples, metric, label, passes, _shown)
 
 
 def _shown(images: Sequence[int], text: str) -> Iterable[int]:
@@ -160,11 +122,11 @@ def _shown(images: Sequence[int], text: str) -> Iterable[int]:
     return tqdm(images, unit="image", leave=False, disable=None)
 
 
-def _verdict(tuned: Tuned, metric: str, against: str, scope: str) -> list[str]:
+def _verdict(tuned: Tuned, base: Setting, against: str, scope: str) -> list[str]:
     choice, result = tuned.choice, tuned.confirmed
-    if choice == Choice():
+    if choice == base:
         return ["The best answer is to change nothing: the config is the unreduced model's."]
-    change = result.scores[metric]
+    ((metric, change),) = result.scores.items()
     lines = [
         f"{choice.name}: {show_spread(result.speed_up)} times as fast, "
         f"{1000 * result.seconds:.0f} ms, for {scope}.",
@@ -172,6 +134,7 @@ def _verdict(tuned: Tuned, metric: str, against: str, scope: str) -> list[str]:
         f"{change.score - change.change:.2f} becomes {change.score:.2f} ({show_change(change)}).",
     ]
     if not choice.reduces:
-        means = ["a smaller picture"] * (choice.scale != 1) + [choice.precision]
-        lines.append(f"The best answer is {' in '.join(filter(None, means))}, with all its tokens.")
+        means = ["a smaller picture"] * (choice.scale != base.scale)
+        means += [choice.precision] * (choice.precision != base.precision)
+        lines.append(f"The best answer is {' in '.join(means)}, with all its tokens.")
     return lines

@@ -9,28 +9,27 @@ from pathlib import Path
 from detectron2.config import CfgNode
 from PIL import Image
 
-from token_adapter.cli.arguments import add_config_arguments, load_command_config, share
+from token_adapter.cli.arguments import add_config_arguments, load_command, share
 from token_adapter.d2 import attach
+from token_adapter.d2.data.classes import model_classes
+from token_adapter.d2.hook import without_reduction
 from token_adapter.d2.models import load_model_or_backbone
-from token_adapter.d2.outputs import Outputs
-from token_adapter.d2.predictions import annotate, categories_of
-from token_adapter.d2.study.settings import changed, last_blocks, stack_depth
+from token_adapter.d2.predict.annotate import annotate
+from token_adapter.d2.study.grids import changed, last_blocks, stack_depth
 from token_adapter.errors import InputError
-from token_adapter.inspection import token_map
-from token_adapter.modeling.hook import without_reduction
-from token_adapter.photos import read_photo
-from token_adapter.pictures.overlay import Overlay
-from token_adapter.pictures.sheet import check_picture_name, contact_sheet
-from token_adapter.pictures.tokens import token_panels
+from token_adapter.io.overlay import Overlay
+from token_adapter.io.photos import read_photo
+from token_adapter.io.sheets import check_picture_name, contact_sheet, token_panels
+from token_adapter.io.writing import output_file
+from token_adapter.patch.forwards import token_map
 
 PAPER_RATIOS = [(0.3, 0.3), (0.5, 0.5), (0, 0.6), (0.6, 0)]
 PANEL_SIDE = 560
-USUAL_OUTPUT = Path("output/tokens.png")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser, default="backbones/swin_base", photos=True)
-    parser.add_argument("--output", type=Path, default=USUAL_OUTPUT, metavar="PICTURE")
+    parser.add_argument("--output", type=Path, default=Path("output/tokens.png"), metavar="PICTURE")
     parser.add_argument(
         "--ratio", type=_ratios, action="append", help="R or R_H,R_W; repeat it for more rows"
     )
@@ -38,22 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    cfg, sources = load_command_config(args)
+    cfg, sources, _, inputs = load_command(args)
     if len(sources) != 1:
         raise InputError(f"name one photo, not {len(sources)}")
     check_picture_name(args.output)
     cfg.MODEL.COMPILE = cfg.MODEL.CUDA_GRAPHS = False  # a graph cannot be watched
-    with Outputs(args.output.parent, _is_a_sheet) as outputs:
-        outputs.check(args.output.name)
-        sheet = _draw(cfg, sources[0], args)
-        with outputs.replacing(args.output.name) as scratch:
-            sheet.save(scratch, quality=90)
+    with output_file(args.output, inputs).writing(args.output.name) as scratch:
+        _draw(cfg, sources[0], args).save(scratch, quality=90)
     print(f"Saved {args.output}")
-
-
-def _is_a_sheet(path: Path) -> bool:
-    """The first release kept no ledger, so its picture is known by its usual place."""
-    return path == USUAL_OUTPUT
 
 
 def _draw(cfg: CfgNode, path: Path, args: argparse.Namespace) -> Image.Image:
@@ -72,7 +63,7 @@ def _draw(cfg: CfgNode, path: Path, args: argparse.Namespace) -> Image.Image:
         if not cfg.MODEL.WEIGHTS:
             return {}
         found, overlay = model.find(item, args.threshold), Overlay(photo, PANEL_SIDE)
-        return {title: annotate(found, overlay, categories_of(cfg)).overlay.draw()}
+        return {title: annotate(found, overlay, model_classes(cfg)).overlay.draw()}
 
     attach(model, without_reduction(cfg))
     shown, unreduced, rows = Overlay(photo, PANEL_SIDE).draw(), prediction("unreduced"), []

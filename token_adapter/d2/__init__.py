@@ -1,6 +1,5 @@
 """Token Adapter inside Detectron2: configs, models, datasets and evaluation."""
 
-from importlib import import_module
 from importlib.util import find_spec
 
 if find_spec("detectron2") is None:
@@ -13,18 +12,15 @@ if find_spec("detectron2") is None:
 from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import g_pathmgr
 
-from token_adapter.d2.config.loading import PACKAGE, add_token_adapter_config, load_config
-from token_adapter.d2.data.sample_data import register_sample
+from token_adapter.d2.checkpoints.locating import PackagedFiles
+from token_adapter.d2.config.loading import add_token_adapter_config, load_config
+from token_adapter.d2.data.own_data import register_sample
 from token_adapter.d2.data.semantic_data import register_semantic_datasets
+from token_adapter.d2.hook import attach
 from token_adapter.d2.model_folder import save_model_folder
 from token_adapter.d2.models import load_model
-from token_adapter.d2.packaged import PackagedFiles
-from token_adapter.d2.predictor import Predictor
-from token_adapter.modeling.hook import attach
+from token_adapter.d2.predict.predictor import Predictor
 
-# A project's `meta_arch.py` fills Detectron2's registries.
-for _file in sorted(PACKAGE.glob("projects/*/meta_arch.py")):
-    import_module(f"token_adapter.projects.{_file.parent.name}.meta_arch")
 register_semantic_datasets()
 register_sample()
 PathManager.register_handler(PackagedFiles())

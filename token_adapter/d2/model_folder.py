@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import json
 import shutil
-import tempfile
+from collections.abc import Iterable
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 from detectron2.config import CfgNode, get_cfg
 from torch import nn
 
-from token_adapter.d2.checkpoints.files import locate
+from token_adapter.d2.checkpoints.hub import copy_pretrained
+from token_adapter.d2.checkpoints.locating import locate
 from token_adapter.d2.config.folder import CONFIG, FORMAT, MANIFEST, read_manifest
 from token_adapter.d2.config.loading import add_token_adapter_config
 from token_adapter.d2.config.overrides import flatten
 from token_adapter.d2.data.classes import model_classes
+from token_adapter.d2.meta_arch import architecture
 from token_adapter.errors import InputError
-from token_adapter.files import file_digest, write_json, write_text
-from token_adapter.modeling.hub import copy_pretrained
-from token_adapter.modeling.meta_arch import architecture
+from token_adapter.io.digest import file_digest
+from token_adapter.io.writing import Outputs, json_text, replacing, save_tensors
+from token_adapter.ops.precision import unrounded
 
 WEIGHTS, CALIBRATION = "weights.pth", "calibration.safetensors"
 # Keys that belong to one machine or one run.
@@ -43,28 +44,19 @@ def save_model_folder(model: nn.Module, cfg: CfgNode, folder: str | Path) -> Non
     """
     folder = Path(folder).resolve()
     check_model_folder(folder)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
-        new = Path(scratch, "new")
-        new.mkdir()
-        _fill(new, model, cfg)
-        if folder.exists():
-            folder.rename(Path(scratch, "old"))
-        new.rename(folder)
+    with replacing(folder) as scratch:
+        scratch.mkdir()
+        _fill(scratch, model, cfg)
 
 
-def check_model_folder(folder: str | Path) -> None:
-    """Refuse a place that holds anything but a model folder as we wrote it."""
-    folder = Path(folder)
+def check_model_folder(folder: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse a place that holds anything but a model folder as we wrote it, or any of `inputs`."""
     if folder.is_file() or folder.resolve() == Path.cwd():
         raise InputError(f"a model folder cannot take the place of {folder}: name a new folder")
-    known = read_manifest(folder)["files"] if (folder / MANIFEST).exists() else {}
-    for name, path in _files(folder).items():
-        if name != MANIFEST and (name not in known or known[name] != file_digest(path)):
-            raise InputError(
-                f"{path} is not as this program wrote it, so its folder is not replaced: "
-                "move it, or choose another output"
-            )
+    recorded = {}
+    if (folder / MANIFEST).exists():
+        recorded = read_manifest(folder)["files"] | {MANIFEST: file_digest(folder / MANIFEST)}
+    Outputs(folder, inputs, recorded).check(*_files(folder))
 
 
 def _fill(folder: Path, model: nn.Module, cfg: CfgNode) -> None:
@@ -75,15 +67,16 @@ def _fill(folder: Path, model: nn.Module, cfg: CfgNode) -> None:
     if "MODEL.WEIGHTS" not in parts:
         parts["MODEL.WEIGHTS"] = WEIGHTS
         # Detectron2's own checkpointer reads this too.
-        weights = {key: tensor.cpu() for key, tensor in model.state_dict().items()}
-        torch.save({"model": weights}, folder / WEIGHTS)
+        with unrounded(model):
+            weights = {key: tensor.cpu() for key, tensor in model.state_dict().items()}
+        save_tensors({"model": weights}, folder / WEIGHTS)
     if cfg.MODEL.CALIBRATION:
         parts["MODEL.CALIBRATION"] = CALIBRATION
         shutil.copyfile(locate(cfg.MODEL.CALIBRATION, "MODEL.CALIBRATION"), folder / CALIBRATION)
     settings = _settings(cfg, (*_LEFT_OUT, *parts))
-    write_text(folder / CONFIG, yaml.safe_dump(settings, default_flow_style=None))
+    (folder / CONFIG).write_text(yaml.safe_dump(settings, default_flow_style=None))
     files = {name: file_digest(path) for name, path in _files(folder).items()}
-    write_json(folder / MANIFEST, {"format": FORMAT, "parts": parts, "files": files})
+    (folder / MANIFEST).write_text(json_text({"format": FORMAT, "parts": parts, "files": files}))
 
 
 def _settings(cfg: CfgNode, left_out: tuple[str, ...]) -> dict[str, Any]:

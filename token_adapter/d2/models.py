@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import logging
 import re
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, build_model
+from detectron2.modeling import BACKBONE_REGISTRY, build_model
 from torch import Tensor, nn
 
-from token_adapter.compiling import use_graphs
-from token_adapter.d2.checkpoints.files import locate, read_checkpoint
+from token_adapter.blocks.modules import SwinBlock
+from token_adapter.d2.checkpoints.files import read_checkpoint
+from token_adapter.d2.checkpoints.locating import locate
 from token_adapter.d2.checkpoints.pretrained import official_backbone_names, read_backbone_weights
 from token_adapter.d2.checkpoints.weights import first_few, load_weights
 from token_adapter.d2.config.loading import load_config
+from token_adapter.d2.config.overrides import require_choice
 from token_adapter.d2.data.classes import with_known_classes
+from token_adapter.d2.hook import attach
+from token_adapter.d2.meta_arch import MetaArch, architecture
 from token_adapter.errors import InputError
-from token_adapter.modeling.choices import require_choice
-from token_adapter.modeling.hook import attach
-from token_adapter.modeling.meta_arch import MetaArch, architecture
+from token_adapter.io.digest import digest, model_digest
 from token_adapter.ops.backend import configure_ops
+from token_adapter.ops.graphs import use_graphs
 from token_adapter.ops.int8 import require_support
-from token_adapter.patching import check_calibration
+from token_adapter.ops.precision import compact
+from token_adapter.patch.apply import check_calibration
 
 logger = logging.getLogger(__name__)
 
@@ -103,30 +108,49 @@ def _in_backbone(model: nn.Module, weights: dict[str, Tensor], source: str) -> d
 def build_untrained(cfg: CfgNode) -> MetaArch:
     """Return the model in eval mode, with random weights and the adapter on."""
     _check_device(cfg.MODEL.DEVICE)
-    if cfg.MODEL.META_ARCHITECTURE not in META_ARCH_REGISTRY:
-        raise InputError(f"unknown MODEL.META_ARCHITECTURE {cfg.MODEL.META_ARCHITECTURE!r}")
+    architecture(cfg)
     if cfg.MODEL.BACKBONE.NAME not in BACKBONE_REGISTRY:
         raise InputError(f"unknown MODEL.BACKBONE.NAME {cfg.MODEL.BACKBONE.NAME!r}")
     if cfg.MODEL.PRECISION == "int8":
         require_support(cfg.MODEL.DEVICE)
         if cfg.MODEL.COMPILE:
             raise InputError("int8 cannot be compiled: set MODEL.COMPILE to False")
-    _configure_torch(cfg)
-    model = attach(build_model(with_known_classes(cfg)), cfg).eval()
-    if cfg.MODEL.COMPILE or cfg.MODEL.CUDA_GRAPHS:
-        use_graphs(model, cfg.MODEL.COMPILE, cfg.MODEL.CUDA_GRAPHS)
+    configure_torch(cfg)
+    model = build_model(with_known_classes(cfg)).eval()
+    if not isinstance(model, MetaArch):  # ours attach the hook as they are built
+        attach(model, cfg)
+    use_graphs(model, cfg.MODEL.COMPILE, cfg.MODEL.CUDA_GRAPHS)
     return model
 
 
-def _configure_torch(cfg: CfgNode) -> None:
-    """These hold for the whole process."""
-    configure_ops(cfg.MODEL.OPS)
+def configure_torch(cfg: CfgNode) -> ExitStack:
+    """Set the keys that hold for the whole process: for good or, within `with`, for a while."""
+    undo, cudnn = ExitStack(), torch.backends.cudnn
+    undo.callback(configure_ops, configure_ops(cfg.MODEL.OPS))
     if cfg.CUDNN_BENCHMARK:
-        torch.backends.cudnn.benchmark = True
+        undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+        cudnn.benchmark = True
     if cfg.FLOAT32_PRECISION:
         require_choice(cfg, "FLOAT32_PRECISION", ["highest", "high", "medium"])
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
         torch.set_float32_matmul_precision(cfg.FLOAT32_PRECISION)
-        torch.backends.cudnn.allow_tf32 = cfg.FLOAT32_PRECISION != "highest"
+        cudnn.allow_tf32 = cfg.FLOAT32_PRECISION != "highest"
+    return undo
+
+
+def config_digest(cfg: CfgNode, model: nn.Module) -> str:
+    """Hash all that a model's outputs depend on but its input: settings, weights and code."""
+    test = {k: v for k, v in cfg.TEST.items() if k not in ("EXPECTED_RESULTS", "EVAL_PERIOD")}
+    # The model has the weights, so their file need not be read again.
+    own = {key: value for key, value in cfg.MODEL.items() if key != "WEIGHTS"}
+    return digest(own, cfg.INPUT, test, cfg.FLOAT32_PRECISION, model_digest(model))
+
+
+def free_memory(model: MetaArch) -> MetaArch:
+    """For a command that only runs its model: drop the weights that a lower precision replaced."""
+    compact(model, [part for part in model.modules() if isinstance(part, SwinBlock)])
+    return model
 
 
 def _check_device(name: str) -> None:

@@ -1,1 +1,1 @@
-"""Running transformer blocks, reduced or not, whichever library their weights belong to."""
+"""One host per kind of block in a library. None imports the library that it serves."""

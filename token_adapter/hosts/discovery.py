@@ -1,4 +1,4 @@
-"""Finding the stacks of blocks in a model, wherever they sit."""
+"""Finding the stacks of blocks in a model, wherever they sit, and the host that knows them."""
 
 from __future__ import annotations
 
@@ -8,8 +8,29 @@ from typing import NamedTuple
 from torch import nn
 
 from token_adapter.errors import InputError, UnsupportedModelError
+from token_adapter.hosts import checkout, own, timm, torchvision, transformers, vitdet
 from token_adapter.hosts.host import Host
-from token_adapter.hosts.libraries import host_of
+
+HOSTS: tuple[Host, ...] = (
+    own.Swin(),
+    own.Vit(),
+    timm.Swin(),
+    timm.Vit(),
+    torchvision.Swin(),
+    transformers.Swin(),
+    transformers.Vit(),
+    transformers.Dinov2(),
+    transformers.Dinov3(),
+    transformers.VisionTower(),
+    vitdet.Sam(),
+    vitdet.VitDet(),
+    vitdet.Detectron2VitDet(),
+    checkout.Swin(),
+)
+
+
+def host_of(module: nn.Module) -> Host | None:
+    return next((host for host in HOSTS if host.recognises(module)), None)
 
 
 class Backbone(NamedTuple):

@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from token_adapter.blocks.hooks import honour_hooks
+from token_adapter.blocks.mlp import feed_forward, is_class, is_library_class
+from token_adapter.blocks.view import FeedForward, View
 from token_adapter.errors import UnsupportedModelError
-from token_adapter.hosts.block import FeedForward
-from token_adapter.hosts.hooks import honour_hooks, is_hooked
-from token_adapter.hosts.layouts import STAGED, Layout
-from token_adapter.hosts.view import View
 from token_adapter.ops.linear import Joined
 from token_adapter.ops.windows import Size
 
-_ACTIVATIONS = {
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-    "QuickGELUActivation": "quick_gelu",
-}
+
+class Layout(NamedTuple):
+    """A kind of backbone. How its blocks run on fewer tokens is the business of their view."""
+
+    name: str
+    most_stages: int  # with one, a span's stage is ignored
+    is_tapped: bool  # whether models usually read features between the blocks of a stage
+
+    def place(self, stage: int) -> int:
+        """Return the index of the stack that a span of `stage` lies in."""
+        return stage - 1 if self.most_stages > 1 else 0
+
+    def describe(self, stage: int) -> str:
+        return f"stage {stage}" if self.most_stages > 1 else "the ViT"
+
+
+STAGED = Layout("staged windows", most_stages=4, is_tapped=False)
+GLOBAL = Layout("global", most_stages=1, is_tapped=True)
+MIXED = Layout("windowed and global", most_stages=1, is_tapped=True)
 
 
 class Call(NamedTuple):
@@ -39,11 +51,6 @@ class Host(ABC):
     is_told_grid: ClassVar[bool] = True  # else only its patch embedding knows the size
     library: ClassVar[str] = ""  # the top-level package
     classes: ClassVar[tuple[str, ...]] = ()  # exact names, since a subclass may compute otherwise
-
-    @property
-    def is_swin(self) -> bool:
-        """Kept for programs written against 0.1.0."""
-        return self.layout is STAGED
 
     def recognises(self, module: nn.Module) -> bool:
         return is_class(module, self.library, *self.classes)
@@ -69,17 +76,12 @@ class Host(ABC):
         return tokens
 
 
-def is_class(module: object, library: str, *names: str) -> bool:
-    kind = type(module)
-    return kind.__module__.partition(".")[0] == library and kind.__name__ in names
-
-
 def require(condition: bool, block: nn.Module, reason: str) -> None:
     if not condition:
         raise UnsupportedModelError(f"{type(block).__name__} cannot be reduced: {reason}")
 
 
-def plain(layer: nn.Module) -> nn.Linear:
+def plain_linear(layer: nn.Module) -> nn.Linear:
     """Our block reads weights directly, which would skip a wrapper such as LoRA."""
     require(type(layer) is nn.Linear, layer, "the attention needs plain nn.Linear layers")
     assert isinstance(layer, nn.Linear)
@@ -88,7 +90,7 @@ def plain(layer: nn.Module) -> nn.Linear:
 
 def joined(*layers: nn.Module) -> Joined:
     """Take separate q, k and v projections as one."""
-    return Joined(tuple(plain(layer) for layer in layers))
+    return Joined(tuple(plain_linear(layer) for layer in layers))
 
 
 def usual(attention: Any, library: str, *names: str) -> Any:
@@ -101,38 +103,8 @@ def called_parts(block: nn.Module, norm1: Any, norm2: Any, mlp: Any) -> dict[str
     """Name the parts of a view that work on each token alone, and see to the block's hooks."""
     whole = honour_hooks(block, norm1, norm2, mlp)
     fused = feed_forward(mlp, type(block).__module__)
-    whole = whole or not (isinstance(fused, FeedForward) or _is_library_class(mlp))
+    whole = whole or not (isinstance(fused, FeedForward) or is_library_class(mlp))
     return {"norm1": norm1, "norm2": norm2, "mlp": fused, "whole": whole}
-
-
-def feed_forward(mlp: nn.Module, home: str = "") -> Callable[[Tensor], Tensor]:
-    """Return our fused form of the usual MLP. Any other is run as it is, a subclass too.
-
-    A class called Mlp is also trusted in `home`, the module that defines its block.
-    """
-    kind = type(mlp)
-    is_beside = (kind.__module__, kind.__name__, kind.__bases__) == (home, "Mlp", (nn.Module,))
-    parts = [part for part in mlp.children() if not isinstance(part, nn.Dropout | nn.Identity)]
-    layers = [part for part in parts if type(part) is nn.Linear]
-    if not (is_beside or _is_library_class(mlp)) or (len(parts), len(layers)) != (3, 2):
-        return mlp
-    activation = _activation(next(part for part in parts if type(part) is not nn.Linear))
-    # A gated MLP can have the same three parts, but not these widths.
-    if not activation or layers[0].out_features != layers[1].in_features or is_hooked(mlp):
-        return mlp
-    return FeedForward(layers[0], layers[1], activation)
-
-
-def _is_library_class(mlp: nn.Module) -> bool:
-    library = type(mlp).__module__.partition(".")[0]
-    return library in ("timm", "torchvision", "transformers", "token_adapter")
-
-
-def _activation(module: nn.Module) -> Any:
-    if type(module) is nn.GELU:
-        return "gelu" if module.approximate == "none" else "gelu_tanh"
-    name = type(module).__name__
-    return _ACTIVATIONS.get(name) if is_class(module, "transformers", name) else None
 
 
 def drop_rate(block: nn.Module, drop_path: nn.Module, *dropouts: float) -> float:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from token_adapter.measure.timing import clock
+from token_adapter.measure.timer import clock
 from token_adapter.ops.backend import REDUCTION_LABEL
 
 _PASS_LABEL = "token_adapter.pass"

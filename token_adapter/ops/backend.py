@@ -47,11 +47,12 @@ def set_ops(choice: str) -> None:
     _chosen.update(user=choice, config="auto")
 
 
-def configure_ops(choice: str) -> None:
-    """Follow the config of a model that is being built, unless `set_ops` has asked for PyTorch."""
-    user = _chosen["user"]
+def configure_ops(choice: str) -> str:
+    """Follow a config, unless `set_ops` has asked for PyTorch. Returns the earlier choice."""
+    before = dict(_chosen)
     set_ops(choice)
-    _chosen.update(user=user, config=choice)
+    _chosen.update(user=before["user"], config=choice)
+    return before["config"]
 
 
 def is_tuned_cpu(tensor: Tensor) -> bool:
@@ -145,6 +146,13 @@ def multiplies_in_float32(weight: Tensor) -> bool:
     name = str(weight.dtype).removeprefix("torch.")
     note(f"{name} products", "float32, since this CPU lacks the instructions", logging.WARNING)
     return True
+
+
+def fast_precisions(device: torch.device) -> list[str]:
+    """Name the precisions below float32 that `device` has instructions for."""
+    if device.type != "cpu":
+        return ["fp16", "bf16"]
+    return ["bf16"] * _x86_support().get(torch.bfloat16, False) + ["int8"] * bool(_x86_support())
 
 
 @functools.cache

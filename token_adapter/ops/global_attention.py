@@ -13,14 +13,6 @@ FEWEST_LOGITS_BY_HEAD = 256**2  # below this, the calls cost more than they save
 LOGITS_AT_ONCE = 2**19
 
 
-def global_attention(
-    qkv: Tensor, heads: int, key_bias: Tensor | None = None, scale: float | None = None
-) -> Tensor:
-    """Map `qkv` (B, T, 3 C) to (B, T, C). `key_bias` (B, T) is added to each key's logits."""
-    q, k, v = by_head(qkv, 3, heads)
-    return attend(q, k, v, key_bias, scale)
-
-
 def by_head(table: Tensor, parts: int, heads: int) -> Tensor:
     """View (B, T, parts * C) as (parts, B, heads, T, D)."""
     return table.unflatten(2, (parts, heads, -1)).permute(2, 0, 3, 1, 4)

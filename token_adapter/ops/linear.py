@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from token_adapter.ops import int8
-from token_adapter.ops.activations import FUSED, Activation, activate
 from token_adapter.ops.backend import (
     fuses_relu,
     is_tuned_cpu,
@@ -21,14 +20,17 @@ from token_adapter.ops.backend import (
 )
 from token_adapter.ops.packing import packed
 
-PRECISIONS = {
-    "fp32": torch.float32,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "int8": torch.int8,
-}
 PIECE_ROWS = 2592  # enough to repay oneDNN's repacking of the weights; temporaries stay small
 INT8_HIDDEN_VALUES = 2**21  # at once: int8 passes over them several times
+Activation = Literal["none", "relu", "gelu", "gelu_tanh", "quick_gelu"]
+
+FUSED = {  # oneDNN's name and variant, for those that it applies within a product
+    "none": ("none", ""),
+    "relu": ("relu", ""),
+    "gelu": ("gelu", "none"),
+    "gelu_tanh": ("gelu", "tanh"),
+}
+QUICK_GELU_SLOPE = 1.702
 
 
 class Dense(NamedTuple):
@@ -141,18 +143,14 @@ def in_pieces(
     return result
 
 
-def set_precision(module: nn.Module, dtype: torch.dtype) -> None:
-    """Cast the linear layers and convolutions. Norms and residual streams stay in float32.
-
-    With int8 the weights are float32, and `linear` quantises a copy when it first needs one.
-    """
-    is_int8 = dtype == torch.int8
-    if is_int8:
-        for device in {parameter.device for parameter in module.parameters()}:
-            int8.require_support("cpu" if device.type == "meta" else device)  # weights load later
-    for layer in module.modules():
-        if isinstance(layer, nn.Linear):
-            int8.enable(layer, is_int8)
-        if isinstance(layer, nn.Linear | nn.Conv2d):
-            for parameter in layer.parameters(recurse=False):
-                parameter.data = parameter.data.to(torch.float32 if is_int8 else dtype)
+def activate(x: Tensor, activation: Activation, in_place: bool = False) -> Tensor:
+    if activation == "none":
+        return x
+    if activation == "relu":
+        return F.relu(x, in_place)
+    if activation == "quick_gelu":
+        if in_place and x.dtype == torch.float32:
+            return F.silu(x.mul_(QUICK_GELU_SLOPE), inplace=True).mul_(1 / QUICK_GELU_SLOPE)
+        return x * torch.sigmoid(QUICK_GELU_SLOPE * x)
+    gelu = torch.ops.aten.gelu_ if in_place else F.gelu
+    return gelu(x, approximate=FUSED[activation][1])

@@ -18,7 +18,7 @@ WHOLE_ROW_EVERY = 251
 
 class _Packed(NamedTuple):
     weight: Tensor
-    fingerprint: Tensor
+    checksum: Tensor
 
 
 _copies = WeakIdKeyDictionary()  # an entry goes with its parameter
@@ -28,14 +28,14 @@ def packed(weight: Tensor, rows: int) -> Tensor:
     """Return the form of `weight` to multiply `rows` tokens with."""
     if not isinstance(weight, nn.Parameter) or rows > MOST_ROWS or weight.dtype != torch.float32:
         return weight
-    current, copy = fingerprint(weight), _copies.get(weight)
-    if copy is None or not torch.equal(copy.fingerprint, current):
+    current, copy = checksum(weight), _copies.get(weight)
+    if copy is None or not torch.equal(copy.checksum, current):
         layout = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), MOST_ROWS)
         copy = _copies[weight] = _Packed(layout, current)
     return copy.weight
 
 
-def fingerprint(weight: Tensor) -> Tensor:
+def checksum(weight: Tensor) -> Tensor:
     """Return integers that change when `weight` (out, in) does.
 
     A write through `.data` or NumPy leaves no trace but the values, so all of them are read, and

@@ -15,10 +15,10 @@ from torch.nn import functional as F
 
 from token_adapter.ops.backend import is_tuned_cpu, large_shape_cache, shape_cache
 from token_adapter.ops.rows import take_rows
+from token_adapter.ops.windows import Size
 from token_adapter.reduction.groups import Groups
-from token_adapter.reduction.merged import Merged, merge
+from token_adapter.reduction.merging import Merged, merge
 from token_adapter.reduction.neighbours import (
-    Size,
     at_neighbours,
     local_cosines,
     neighbour_index,

@@ -14,8 +14,8 @@ from token_adapter.ops.backend import reduction_work, without_autocast
 from token_adapter.ops.linear import linear
 from token_adapter.ops.rows import take_rows
 from token_adapter.reduction.paper import NORMAL, UNIQUE
-from token_adapter.reduction.scoring import Scorer, score
-from token_adapter.reduction.shrunk import Block, Options, Shrunk, Site, TokenMap
+from token_adapter.reduction.shrunk import Block, Scorer, Shrunk, Site, TokenMap
+from token_adapter.reduction.span import Span
 
 
 class _Stopped(NamedTuple):
@@ -24,7 +24,7 @@ class _Stopped(NamedTuple):
     normalised: Tensor  # (B, n, C)
 
 
-def selection_steps(span: Options) -> list[int]:
+def selection_steps(span: Span) -> list[int]:
     """Return the blocks of the span before which it selects, evenly spaced."""
     count = min(span.selections, span.l_m)
     return [index * span.l_m // count for index in range(count)]
@@ -33,6 +33,12 @@ def selection_steps(span: Options) -> list[int]:
 def standardise(tokens: Tensor) -> Tensor:
     """Return what all of calibration's maps read."""
     return F.layer_norm(tokens.float(), (int(tokens.shape[-1]),))
+
+
+def score(scorer: Scorer, normalised: Tensor) -> Tensor:
+    """Map (B, n, C) to (B, n)."""
+    width = int(normalised.shape[2])
+    return normalised @ scorer.weights[:width] + scorer.hidden(normalised) @ scorer.weights[width:]
 
 
 def ranked(normalised: Tensor, scorer: Scorer) -> Tensor:

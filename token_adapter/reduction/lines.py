@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from token_adapter.ops.windows import Size
 from token_adapter.reduction.groups import Groups
-from token_adapter.reduction.merged import Merged, merge
+from token_adapter.reduction.merging import Merged, merge
 from token_adapter.reduction.neighbours import (
-    Size,
     at_neighbours,
     local_cosines,
     neighbour_index,

@@ -13,8 +13,7 @@ from torch.nn import functional as F
 from token_adapter.ops.backend import is_tuned_cpu, large_shape_cache, shape_cache
 from token_adapter.ops.linear import in_pieces
 from token_adapter.ops.rows import take_rows
-
-Size = tuple[int, int]
+from token_adapter.ops.windows import Size
 
 TILE = 6  # side of the tiles that are each compared with their surroundings in one product
 

@@ -1,4 +1,4 @@
-"""The published injector and ejector, on a batch of independent grids.
+"""`paper`: the published injector and ejector. On Swin, each unshifted window is one grid.
 
 Shapes: G grids of h x w = N tokens with C channels, of which kh x kw = K are kept.
 """
@@ -9,9 +9,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from token_adapter.ops.backend import without_autocast
+from token_adapter.ops.backend import reduction_work, without_autocast
 from token_adapter.ops.rows import sum_rows, take_rows
+from token_adapter.ops.windows import Size
+from token_adapter.reduction.shrunk import Block, Shrunk, Site, TokenMap
 
 NORMAL, UNIQUE, REPRESENTATIVE = 0, 1, 2
 _NO_MATCH = -2.0  # below every cosine
@@ -106,3 +109,94 @@ def _cosine(tokens: Tensor, targets: Tensor, allowed: Tensor) -> Tensor:
         products = tokens @ torch.nn.functional.normalize(targets, dim=2).transpose(1, 2)
     lengths = torch.linalg.vector_norm(tokens, dim=2, keepdim=True).clamp(min=1e-12)
     return (products / lengths).masked_fill(~allowed[:, None, :], _NO_MATCH)
+
+
+@dataclass(frozen=True)
+class WindowInjection:
+    tokens: Tensor  # (B, H', W', C): the reduced grid, without the padding that survived
+    window: Size  # the reduced window
+    original: Size  # H, W
+    per_window: Injection
+
+
+def inject_windows(
+    grid: Tensor, window: Size, r: tuple[float, float], rp: tuple[float, float]
+) -> WindowInjection:
+    """Reduce every window of `grid` (B, H, W, C)."""
+    size = int(grid.shape[1]), int(grid.shape[2])
+    real = split_windows(torch.ones_like(grid[..., :1]), window)[..., 0] > 0
+    injection = inject(split_windows(grid, window), r, rp, real)
+    kept = int(injection.tokens.shape[1]), int(injection.tokens.shape[2])
+    # Padding ranks last, so what survives of it is still at the bottom and right. Cropped here,
+    # it comes back as each block's own padding.
+    height, width = (
+        lines // side * keep + min(lines % side, keep)
+        for lines, side, keep in zip(size, window, kept, strict=True)
+    )
+    return WindowInjection(join_windows(injection.tokens, (height, width)), kept, size, injection)
+
+
+def eject_windows(outputs: Tensor, injection: WindowInjection, threshold: float = 1.0) -> Tensor:
+    """Restore `outputs` (B, H', W', C) to (B, H, W, C)."""
+    restored = eject(split_windows(outputs, injection.window), injection.per_window, threshold)
+    return join_windows(restored, injection.original)
+
+
+def split_windows(grid: Tensor, window: Size) -> Tensor:
+    """Pad (B, H, W, C) with zeros and cut it into (B * windows, wh, ww, C)."""
+    below, right = -int(grid.shape[1]) % window[0], -int(grid.shape[2]) % window[1]
+    if below or right:
+        grid = F.pad(grid, (0, 0, 0, right, 0, below))
+    tiles = grid.unflatten(2, (-1, window[1])).unflatten(1, (-1, window[0]))
+    return tiles.transpose(2, 3).flatten(0, 2)
+
+
+def join_windows(windows: Tensor, size: Size) -> Tensor:
+    """Undo `split_windows` for a grid of `size`."""
+    _, height, width, channels = map(int, windows.shape)
+    down, across = -(-size[0] // height), -(-size[1] // width)
+    tiles = windows.reshape(-1, down, across, height, width, channels).transpose(2, 3)
+    return tiles.reshape(-1, down * height, across * width, channels)[:, : size[0], : size[1]]
+
+
+@dataclass(eq=False)
+class Injected(Shrunk):
+    site: Site
+    size: Size  # of the smaller grid
+    injection: Injection
+    windows: WindowInjection | None  # None where the whole grid was reduced as one
+
+    def run(self, block: Block, tokens: Tensor) -> Tensor:
+        if self.windows is None:
+            return block.on_grid(tokens, self.size, cells=self.injection.kept)
+        return block.on_grid(tokens, self.size, self.windows.window)
+
+    def restore(self) -> Tensor:
+        return self.spread(self.tokens)
+
+    def spread(self, values: Tensor) -> Tensor:
+        grid, threshold = values.unflatten(1, self.size), self.site.span.eject_threshold
+        with reduction_work():
+            if self.windows is None:
+                return eject(grid, self.injection, threshold).flatten(1, 2)
+            return eject_windows(grid, self.windows, threshold).flatten(1, 2)
+
+    def token_map(self) -> TokenMap:
+        injection = self.injection
+        windows, _, kept = injection.similarity.shape
+        first = kept * torch.arange(windows, device=self.tokens.device)[:, None]
+        numbers = (injection.destination + first).view_as(injection.labels)
+        both = join_windows(torch.stack([numbers, injection.labels], dim=3), self.site.size)[0]
+        return TokenMap(*both.unbind(dim=2))
+
+
+def shrink_paper(tokens: Tensor, site: Site) -> Injected:
+    grid, span, windows = tokens.unflatten(1, site.size), site.span, None
+    if site.window is None:
+        injection = inject(grid, span.r, span.rp)
+        smaller = injection.tokens
+    else:
+        windows = inject_windows(grid, site.window, span.r, span.rp)
+        injection, smaller = windows.per_window, windows.tokens
+    size = int(smaller.shape[1]), int(smaller.shape[2])
+    return Injected(smaller.flatten(1, 2), site, size, injection, windows)

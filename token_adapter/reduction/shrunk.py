@@ -13,28 +13,19 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
+from token_adapter.ops.linear import Dense, linear
+from token_adapter.ops.windows import Size
 from token_adapter.reduction.groups import Groups
-from token_adapter.reduction.neighbours import Size
-from token_adapter.reduction.scoring import Scorer
+from token_adapter.reduction.span import Span
 
 
-class Options(Protocol):
-    """The settings of a span that methods read."""
+class Scorer(NamedTuple):
+    kinds: Tensor  # (K, C)
+    offsets: Tensor  # (K,)
+    weights: Tensor  # (C + K,)
 
-    @property
-    def method(self) -> str: ...
-    @property
-    def l_m(self) -> int: ...
-    @property
-    def r(self) -> tuple[float, float]: ...
-    @property
-    def rp(self) -> tuple[float, float]: ...
-    @property
-    def eject_threshold(self) -> float: ...
-    @property
-    def restore(self) -> str: ...
-    @property
-    def selections(self) -> int: ...
+    def hidden(self, normalised: Tensor) -> Tensor:
+        return linear(normalised, Dense(self.kinds, self.offsets), "relu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +42,7 @@ class Site:
     """Where a method is asked to shrink."""
 
     size: Size  # of the grid
-    span: Options
+    span: Span
     window: Size | None = None  # of the blocks' attention; None where all of it is global
     fitted: Mapping[int, Selection] | None = None  # from calibration, by the span's step
 

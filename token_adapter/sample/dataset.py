@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from PIL import Image
 from pycocotools import mask as rle
 from tqdm import trange
 
-from token_adapter.files import write_json
-from token_adapter.label_images import segment_id_image
+from token_adapter.io.photos import segment_id_image
+from token_adapter.io.writing import json_text, replacing
 from token_adapter.sample.scenes import CLASSES, THINGS, draw_scene
 
 VERSION = 1  # part of the folder's name: raise it whenever the scenes change
@@ -34,11 +34,10 @@ def ensure_split(split: str) -> Path:
     folder = split_folder(split)
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        # The folder appears whole or not at all.
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
-            write_scenes(Path(scratch, split), *SPLITS[split])
-            if not folder.is_dir():  # another process may have finished first
-                Path(scratch, split).rename(folder)
+        with FileLock(folder.with_suffix(".lock")):  # the other processes of a run wait
+            if not folder.is_dir():
+                with replacing(folder) as scratch:
+                    write_scenes(scratch, *SPLITS[split])
     return folder
 
 
@@ -71,4 +70,4 @@ def write_scenes(folder: Path, seed: int, count: int) -> None:
         ("panoptic", panoptic, CATEGORIES),
     ):
         contents = {"images": images, "annotations": labels, "categories": categories}
-        write_json(folder / f"{name}.json", {"info": info, **contents}, indent=None)
+        (folder / f"{name}.json").write_text(json_text({"info": info, **contents}, indent=None))

@@ -1,14 +1,13 @@
 """Weighing settings against each other, for any module: speed beside a score. Needs only torch."""
 
-from token_adapter.study.choices import Choice
-from token_adapter.study.detections import Objects, average_precision
-from token_adapter.study.metrics import Metric, mean_iou, mean_of
+from token_adapter.metrics.ap import Objects, average_precision
+from token_adapter.metrics.iou import mean_iou
+from token_adapter.metrics.metric import Metric, mean_of
 from token_adapter.study.modules import compare, tune
 from token_adapter.study.trial import Entrant, Result
-from token_adapter.study.tuning import Tuned
+from token_adapter.study.tune import Tuned
 
 __all__ = [
-    "Choice",
     "Entrant",
     "Metric",
     "Objects",

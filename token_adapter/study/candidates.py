@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from token_adapter.reduction.table import METHODS
-from token_adapter.settings import Span
-from token_adapter.study.choices import Choice
-from token_adapter.study.subject import Subject
+from token_adapter.blocks.modules import MergesQueries
+from token_adapter.hosts.discovery import find_backbone
+from token_adapter.reduction.methods import is_calibrated
+from token_adapter.reduction.span import Span
+from token_adapter.setting import Setting
+from token_adapter.study.variants import Variants
 
 AXES = ("tokens", "encoder", "precision", "size")
 SCALES = (0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5, 0.4)
@@ -22,17 +24,24 @@ BLOCKS_PER_SELECTION, CALIBRATED_SHARE = 2.4, 0.55
 
 
 class Candidates:
-    def __init__(self, subject: Subject, axes: Collection[str], methods: Sequence[str]) -> None:
-        self.subject, self.depth = subject, subject.depth
-        self.methods = list(methods) if "tokens" in axes else []
-        self.scales = SCALES if "size" in axes and subject.can_shrink else ()
-        self.encoder_ratios = ENCODER_RATIOS if "encoder" in axes and subject.has_encoder else ()
-        self.precisions = subject.other_precisions() if "precision" in axes else []
+    """Spans are searched in `stage`. An empty list of `methods`, and so on, leaves an axis out."""
 
-    def smaller_inputs(self, base: Choice) -> list[Choice]:
+    def __init__(
+        self, variants: Variants, stage: int, axes: Collection[str], methods: Sequence[str]
+    ) -> None:
+        self.base, self.stage, self.backbone = variants.base, stage, find_backbone(variants.model)
+        self.depth = len(self.backbone.stack(stage))
+        self.methods = list(methods) if "tokens" in axes else []
+        shares = SCALES if "size" in axes and variants.resize else ()
+        self.scales = [round(self.base.scale * share, 4) for share in shares]
+        has_encoder = any(isinstance(part, MergesQueries) for part in variants.model.modules())
+        self.encoder_ratios = ENCODER_RATIOS if "encoder" in axes and has_encoder else ()
+        self.precisions = variants.other_precisions() if "precision" in axes else []
+
+    def smaller_inputs(self, base: Setting) -> list[Setting]:
         return [replace(base, scale=scale) for scale in self.scales]
 
-    def first(self, base: Choice, share: float = 1.0) -> list[Choice]:
+    def first(self, base: Setting, share: float = 1.0) -> list[Setting]:
         """Return about `share` of the grid for each method."""
         count = max(2, round(share * len(GRID)))
         grid = [GRID[(7 + 4 * index) % len(GRID)] for index in range(count)]  # evenly thinned
@@ -41,35 +50,35 @@ class Candidates:
             for method in self.methods
             for start, ratio in grid
         )
-        choices = [replace(base, spans=(span,)) for span in dict.fromkeys(spans)]
-        return choices + [replace(base, encoder_r=ratio) for ratio in self.encoder_ratios]
+        settings = [replace(base, spans=(span,)) for span in dict.fromkeys(spans)]
+        return settings + [replace(base, encoder_r=ratio) for ratio in self.encoder_ratios]
 
     def _span(self, method: str, l_b: int, ratio: float) -> Span:
         l_m = self.depth - l_b
         selections = 1
-        if METHODS[method].calibrated:
+        if is_calibrated(method):
             selections = max(1, round(l_m / BLOCKS_PER_SELECTION))
             ratio = round(1 - (1 - ratio) * CALIBRATED_SHARE, 2)
-        return Span(method, self.subject.stage, l_b, l_m, (ratio, ratio), selections=selections)
+        return Span(method, self.stage, l_b, l_m, (ratio, ratio), selections=selections)
 
-    def near(self, choice: Choice) -> list[Choice]:
+    def near(self, setting: Setting) -> list[Setting]:
         """Change one thing at a time, or trade the span's length against its ratio."""
-        found = [replace(choice, encoder_r=ratio) for ratio in self.encoder_ratios]
-        found += [replace(choice, encoder_r=0.0)]
+        found = [replace(setting, encoder_r=ratio) for ratio in self.encoder_ratios]
+        found += [replace(setting, encoder_r=0.0)]
         for step in (-SCALE_STEP, SCALE_STEP) if self.scales else ():
-            scale = round(min(1.0, max(SCALES[-1], choice.scale + step)), 2)
-            found.append(replace(choice, scale=scale))
-        if choice.spans and self.methods:
-            span, *others = choice.spans
-            found += [replace(choice, spans=(one, *others)) for one in self._near_span(span)]
-            found += [replace(choice, spans=(span, one)) for one in self._in_next_stage(span)]
+            scale = round(min(self.base.scale, max(self.scales[-1], setting.scale + step)), 4)
+            found.append(replace(setting, scale=scale))
+        if setting.spans and self.methods:
+            span, *others = setting.spans
+            found += [replace(setting, spans=(one, *others)) for one in self._near_span(span)]
+            found += [replace(setting, spans=(span, one)) for one in self._in_next_stage(span)]
         else:
             late = (self._span(name, 2 * self.depth // 3, 0.45) for name in self.methods)
-            found += [replace(choice, spans=(span,)) for span in late]
-        return [one for one in dict.fromkeys(found) if one != choice]
+            found += [replace(setting, spans=(span,)) for span in late]
+        return [one for one in dict.fromkeys(found) if one != setting]
 
     def _near_span(self, span: Span) -> Iterator[Span]:
-        stride, end = max(1, self.depth // 12), span.l_b + span.l_m
+        stride, end = max(1, self.depth // 12), span.end
         for later, more in ((0, 1), (0, -1), (1, 0), (-1, 0), (1, 1), (-1, -1), (-1, 1)):
             l_b = span.l_b + later * stride
             rows, columns = (round(ratio + more * RATIO_STEP, 2) for ratio in span.r)
@@ -78,17 +87,17 @@ class Candidates:
                 yield replace(
                     span, l_b=l_b, l_m=end - l_b, r=(rows, columns), selections=selections
                 )
-        if span.l_m > 1 and not METHODS[span.method].calibrated:  # a last block may repair some
+        if span.l_m > 1 and not is_calibrated(span.method):  # a last block may repair some
             yield replace(span, l_m=span.l_m - 1)
-        if METHODS[span.method].calibrated:
+        if is_calibrated(span.method):
             counts = {max(1, span.selections - 1), min(span.l_m, span.selections + 1), span.l_m}
             yield from (replace(span, selections=count) for count in sorted(counts))
         else:
             yield replace(span, restore="plain" if span.restore == "fitted" else "fitted")
 
     def _in_next_stage(self, span: Span) -> Iterator[Span]:
-        stages = self.subject.backbone.stages
+        stages = self.backbone.stages
         if 1 < len(stages) > span.stage:
-            uncalibrated = [name for name in self.methods if not METHODS[name].calibrated]
+            uncalibrated = [name for name in self.methods if not is_calibrated(name)]
             for method in [span.method] if span.method in uncalibrated else uncalibrated[:1]:
                 yield Span(method, span.stage + 1, 0, len(stages[span.stage]))

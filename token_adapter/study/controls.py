@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import cycle, islice, pairwise
 from typing import Any
 
-from token_adapter.study.trial import Contest, Entrant, Result
+from token_adapter.study.trial import Entrant, Result, Trial
 
 ANCHORS, SMALLEST_SCALE = (0.85, 0.7, 0.5), 0.2
 PILOT_PASSES = 3
@@ -20,8 +20,8 @@ def equal_time_scales(
 
     `smaller(scale)` is the first entrant on an input with that share of each side.
     """
-    pilot = Contest([*entrants, *map(smaller, ANCHORS)]).run(islice(cycle(inputs), PILOT_PASSES))
-    times = [1 / result.speed_up.median for result in pilot.results()]
+    pilot = Trial().run([*entrants, *map(smaller, ANCHORS)], islice(cycle(inputs), PILOT_PASSES))
+    times = [1 / result.speed_up.median for result in pilot]
     curve = list(zip((1.0, *ANCHORS), (1.0, *times[len(entrants) :]), strict=True))
     targets = [1.0]
     for time in sorted(times[1 : len(entrants)], reverse=True):

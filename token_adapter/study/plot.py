@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from token_adapter.files import replacing
+from token_adapter.io.writing import Outputs
+from token_adapter.setting import SMALLER_INPUT, UNREDUCED
 from token_adapter.study.trial import Result
 
-UNREDUCED, SMALLER_INPUT = "unreduced", "smaller input"
 _MARKERS: dict[str, dict[str, Any]] = {
-    UNREDUCED: {"marker": "*", "color": "black", "markersize": 11}
+    UNREDUCED: {"marker": "*", "color": "black", "markersize": 11},
+    SMALLER_INPUT: {"marker": "s", "color": "grey", "linestyle": "--"},
 }
-_MARKERS[SMALLER_INPUT] = {"marker": "s", "color": "grey", "linestyle": "--"}
 
 
 class Point(NamedTuple):
@@ -33,8 +32,10 @@ class Point(NamedTuple):
         return cls(result.family, label, result.speed_up, bar)
 
 
-def plot_points(points: Sequence[Point], score: str, paths: Sequence[Path]) -> None:
-    """Save one plot under each path, in the format of its suffix."""
+def plot_points(
+    points: Sequence[Point], score: str, outputs: Outputs, names: Sequence[str]
+) -> None:
+    """Save one plot under each name, in the format of its suffix."""
     from matplotlib import rc_context  # the rest of a study needs only torch
     from matplotlib.figure import Figure
 
@@ -68,6 +69,6 @@ def plot_points(points: Sequence[Point], score: str, paths: Sequence[Path]) -> N
             ).set_in_layout(False)
         axes.grid(alpha=0.3)
         axes.legend(handles, series, fontsize=8)
-        for path in paths:
-            with replacing(path) as scratch:
+        for name in names:
+            with outputs.writing(name) as scratch:
                 figure.savefig(scratch, dpi=150)

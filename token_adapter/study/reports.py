@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from token_adapter.study.intervals import FEWEST_IMAGES, Change, Spread
+from token_adapter.metrics.intervals import FEWEST_IMAGES, Change, Spread
 from token_adapter.study.trial import Result
 
 LEGEND = (

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -11,9 +13,10 @@ import torch
 from torch import Tensor
 
 from token_adapter.errors import InputError
-from token_adapter.measure import timing
-from token_adapter.study.intervals import Change, Spread, paired_change, resampling, speed_up
-from token_adapter.study.metrics import Metric, Tally, same
+from token_adapter.io.resume import ResumeLog
+from token_adapter.measure import timer
+from token_adapter.metrics.intervals import Change, Spread, paired_change, resampling, speed_up
+from token_adapter.metrics.metric import Metric, Tally, same, tallies_from_json, tallies_to_json
 
 
 @dataclass(eq=False)
@@ -31,20 +34,18 @@ class Entrant:
     is_cold: bool = True
 
     @torch.no_grad()
-    def timed(self, source: Any, finished: bool = True) -> tuple[Any, float]:
+    def timed(self, source: Any) -> tuple[Any, float]:
         """Return the output for one input, and the seconds that `run` took."""
         if self.is_cold:
             self.run(self.prepare(source))
             self.is_cold = False
         ready = self.prepare(source)
-        start = timing.clock()
-        output = self.run(ready)
-        seconds = timing.clock() - start
-        return self.finish(ready, output) if finished else None, seconds
+        output, seconds = timer.timed(partial(self.run, ready))
+        return self.finish(ready, output), seconds
 
 
 class Result(NamedTuple):
-    """An entrant beside the trial's first."""
+    """An entrant beside the unreduced model."""
 
     name: str
     family: str
@@ -53,65 +54,91 @@ class Result(NamedTuple):
     scores: dict[str, Change]  # by metric
 
 
-class Scoreboard:
-    """Each setting's tallies on the same images. All are resampled alike, which pairs them."""
+class Pass(NamedTuple):
+    seconds: float
+    tallies: dict[str, Tally]  # by metric
 
-    def __init__(self, metrics: Sequence[Metric], settings: int) -> None:
-        self.metrics = {metric.name: metric for metric in metrics}
-        self.tallies = [{name: list[Tally]() for name in self.metrics} for _ in range(settings)]
-        self._resampled: dict[tuple[int, str, int], Tensor] = {}
 
-    def changes(self, index: int, against: int = 0) -> dict[str, Change]:
+class Trial:
+    """What several contenders, each under a key, made of the same images, which go by number.
+
+    All are resampled alike, which pairs them. With a `log`, an interrupted trial goes on.
+    """
+
+    def __init__(self, metrics: Sequence[Metric] = (), log: ResumeLog | None = None) -> None:
+        self.metrics, self.log = {metric.name: metric for metric in metrics}, log
+        self.passes = defaultdict[str, dict[int, Pass]](dict)
+        self._resampled: dict[tuple[str, str, tuple[int, ...]], Tensor] = {}
+        for key, image, seconds, tallies in log.values() if log else ():
+            self.passes[key][image] = Pass(seconds, tallies_from_json(tallies))
+
+    def record(self, key: str, image: int, one: Pass) -> None:
+        self.passes[key][image] = one
+        if self.log is not None:
+            self.log.add(f"{image} {key}", [key, image, one.seconds, tallies_to_json(one.tallies)])
+
+    def run(
+        self,
+        entrants: Sequence[Entrant],
+        inputs: Iterable[Any],
+        label: Callable[[Any], Any] | None = None,
+    ) -> list[Result]:
+        """Hold the entrants, whose keys are their places, against the first, the unreduced model.
+
+        `label(input)` is an input's truth. Without it, the first entrant's output is.
+        """
+        count, images = len(entrants), []
+        for image, source in enumerate(inputs):
+            images.append(image)
+            if all(image in self.passes[str(place)] for place in range(count)):
+                continue
+            # A new image size costs its first user extra, so the turns rotate.
+            order = [(image + turn) % count for turn in range(count)]
+            outputs = {place: entrants[place].timed(source) for place in order}
+            truths = self.truths(label and label(source), outputs[0][0], label is not None)
+            for place, (output, seconds) in outputs.items():
+                self.record(str(place), image, Pass(seconds, self.tally(output, truths)))
+        if not images:
+            raise InputError("a trial needs at least one input")
+        return [
+            self.result(one.name, one.family or one.name, str(place), "0", images)
+            for place, one in enumerate(entrants)
+        ]
+
+    def truths(self, labels: Any, unreduced: Any, has_labels: bool) -> dict[str, Any]:
         return {
-            name: paired_change(self._scores(index, name), self._scores(against, name), len(own))
-            for name, own in self.tallies[index].items()
+            name: labels if has_labels and not one.ignores_labels else one.as_truth(unreduced)
+            for name, one in self.metrics.items()
         }
 
-    def _scores(self, index: int, name: str) -> Tensor:
-        own = self.tallies[index][name]
-        key = index, name, len(own)
-        if key not in self._resampled:
-            self._resampled[key] = self.metrics[name].score(own, resampling(len(own)))
-        return self._resampled[key]
+    def tally(self, output: Any, truths: Mapping[str, Any]) -> dict[str, Tally]:
+        return {name: self.metrics[name].match(output, truth) for name, truth in truths.items()}
 
+    def tallies(self, key: str, metric: str, images: Iterable[int]) -> list[Tally]:
+        return [self.passes[key][image].tallies[metric] for image in images]
 
-class Contest(Scoreboard):
-    """A trial. The first entrant is the unreduced model, which the others are held against."""
+    def seconds(self, key: str, images: Iterable[int]) -> list[float]:
+        return [self.passes[key][image].seconds for image in images]
 
-    def __init__(self, entrants: Sequence[Entrant], metrics: Sequence[Metric] = ()) -> None:
-        super().__init__(metrics, len(entrants))
-        self.entrants = list(entrants)
-        self.seconds: list[list[float]] = [[] for _ in entrants]
+    def change(self, key: str, against: str, metric: str, images: Sequence[int]) -> Change:
+        own, other = (self._scores(one, metric, tuple(images)) for one in (key, against))
+        return paired_change(own, other, len(images))
 
-    def run(self, inputs: Iterable[Any], label: Callable[[Any], Any] | None = None) -> Contest:
-        """`label(input)` is an input's truth. Without it, the first entrant's output is."""
-        for source in inputs:
-            self.add(source, label)
-        if not self.seconds[0]:
-            raise InputError("a trial needs at least one input")
-        return self
+    def result(
+        self, name: str, family: str, key: str, against: str, images: Sequence[int]
+    ) -> Result:
+        seconds = self.seconds(key, images)
+        speed = speed_up(self.seconds(against, images), seconds)
+        scores = {metric: self.change(key, against, metric, images) for metric in self.shown}
+        return Result(name, family, median(seconds), speed, scores)
 
-    def add(self, source: Any, label: Callable[[Any], Any] | None = None) -> None:
-        labels = label(source) if label else None
-        # A new image size costs its first user extra, so the turns rotate.
-        count, done, outputs = len(self.entrants), len(self.seconds[0]), {}
-        for index in ((done + turn) % count for turn in range(count)):
-            outputs[index], seconds = self.entrants[index].timed(source, bool(self.metrics))
-            self.seconds[index].append(seconds)
-        for name, metric in self.metrics.items():
-            truth = labels if label else metric.as_truth(outputs[0])
-            for index, output in outputs.items():
-                self.tallies[index][name].append(metric.match(output, truth))
+    @property
+    def shown(self) -> list[str]:
+        """The metrics of a result."""
+        return list(self.metrics)
 
-    def result(self, index: int, against: int = 0) -> Result:
-        entrant, seconds = self.entrants[index], self.seconds[index]
-        return Result(
-            entrant.name,
-            entrant.family or entrant.name,
-            median(seconds),
-            speed_up(self.seconds[against], seconds),
-            self.changes(index, against),
-        )
-
-    def results(self) -> list[Result]:
-        return [self.result(index) for index in range(len(self.entrants))]
+    def _scores(self, key: str, metric: str, images: tuple[int, ...]) -> Tensor:
+        if (key, metric, images) not in self._resampled:
+            tallies, counts = self.tallies(key, metric, images), resampling(len(images))
+            self._resampled[key, metric, images] = self.metrics[metric].score(tallies, counts)
+        return self._resampled[key, metric, images]

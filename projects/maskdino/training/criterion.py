@@ -14,14 +14,16 @@ from token_adapter.projects.maskdino.decoder import Decoder, Prediction
 from token_adapter.projects.maskdino.pixel_decoder import Encoded
 from token_adapter.projects.maskdino.training.denoising import NoisyQueries, make_noisy_queries
 from token_adapter.projects.maskdino.training.losses import (
+    Pairs,
     PointSampling,
     Target,
     Weights,
+    assign,
     focal_terms,
     mask_losses,
+    matching_cost,
     sample_points,
 )
-from token_adapter.projects.maskdino.training.matching import Pairs, assign, matching_cost
 
 DENOISING_MODES = ("no", "standard", "seg")  # off; classes and boxes; masks too
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from token_adapter.projects.maskdino.training.losses import Target
-from token_adapter.projects.maskdino.training.matching import Pairs
+from token_adapter.projects.maskdino.training.losses import Pairs, Target
 
 
 class NoisyQueries(NamedTuple):

@@ -1,4 +1,4 @@
-"""The loss terms, and the points at which masks are compared."""
+"""The losses, and the Hungarian matching whose costs mirror them."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional as F
+
+from token_adapter.projects.maskdino.boxes import generalised_iou
 
 FOCAL_ALPHA, FOCAL_GAMMA = 0.25, 2
 
@@ -69,3 +72,35 @@ class PointSampling:
         index = certainty.topk(uncertain, dim=1, largest=False, sorted=False).indices
         anywhere = torch.rand(len(logits), self.count - uncertain, 2, device=logits.device)
         return torch.cat([drawn.gather(1, index[..., None].expand(-1, -1, 2)), anywhere], dim=1)
+
+
+class Pairs(NamedTuple):
+    queries: Tensor
+    targets: Tensor
+
+
+def matching_cost(
+    logits: Tensor, boxes: Tensor, masks: Tensor, target: Target, labels: Tensor, weights: Weights
+) -> Tensor:
+    """Return (Q, n). `masks` (Q, P) are logits at the points where `labels` (n, P) were read."""
+    positive, negative = focal_terms(logits[:, target.classes])
+    distance = (boxes[:, None] - target.boxes).abs().sum(dim=2)
+    box_cost = weights.bbox * distance - weights.giou * generalised_iou(
+        boxes[:, None], target.boxes
+    )
+    entropy = (F.softplus(masks).sum(dim=1, keepdim=True) - masks @ labels.t()) / masks.shape[1]
+    probability = masks.sigmoid()
+    total = probability.sum(dim=1, keepdim=True) + labels.sum(dim=1)
+    return (
+        weights.ce * (positive - negative)
+        + box_cost  # of stuff too, as in the original, even where its boxes are not trained
+        + weights.mask * entropy
+        + weights.dice * dice_loss(probability @ labels.t(), total)
+    )
+
+
+def assign(cost: Tensor) -> Pairs:
+    if not cost.isfinite().all():
+        raise FloatingPointError("training has diverged: the predictions are not finite")
+    queries, targets = linear_sum_assignment(cost.cpu().numpy())
+    return Pairs(*(torch.as_tensor(index, device=cost.device) for index in (queries, targets)))

@@ -1,4 +1,4 @@
-"""Finding and reading checkpoint files, without running any code that they hold."""
+"""Reading checkpoints, whatever their trainer saved around the weights, without running code."""
 
 from __future__ import annotations
 
@@ -14,17 +14,13 @@ from zipfile import is_zipfile
 import numpy as np
 import safetensors.torch
 import torch
-from detectron2.utils.file_io import PathManager
+from torch import Tensor
+from torch.serialization import get_unsafe_globals_in_checkpoint
 
-from token_adapter.d2.checkpoints.downloads import download
-from token_adapter.d2.checkpoints.wrappers import unwrap
-from token_adapter.d2.config.loading import PACKAGE
-from token_adapter.d2.config.trust import HINT, files_are_trusted
+from token_adapter.d2.config.yaml_files import HINT, files_are_trusted
 from token_adapter.errors import InputError
 
-PACKAGED = "token-adapter://"  # files beside the packaged configs
 CLASSES_KEY = "token_adapter_classes_v1"
-_MODEL_ZOO = "detectron2://", "https://dl.fbaipublicfiles.com/detectron2/"
 
 # What pickles of numpy scalars and arrays refer to, under the names of numpy 1 and of numpy 2.
 _NUMPY: dict[str, Any] = {"numpy.ndarray": np.ndarray, "numpy.dtype": np.dtype}
@@ -33,6 +29,12 @@ for _core in ("numpy.core", "numpy._core"):
     _NUMPY[f"{_core}.multiarray._reconstruct"] = np.zeros(0).__reduce__()[0]
     _NUMPY[f"{_core}.numeric._frombuffer"] = np.zeros(1).__reduce_ex__(5)[0]
 _DTYPES = [type(np.dtype(code)) for code in "?bBhHiIlLefd"]
+# In order of preference: Detectron2, Lightning and MMEngine, PyTorch's recipes, DeepSpeed, others
+_WRAPPERS = ("model", "state_dict", "model_state_dict", "module", "model_state", "net", "weights")
+_PREFIXES = re.compile(
+    r"^((module|model|net|network|_orig_mod|_forward_module)\.)+"
+    r"|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
 
 
 class _DataUnpickler(pickle.Unpickler):
@@ -46,41 +48,17 @@ class _DataUnpickler(pickle.Unpickler):
             return _load_storage
         if path in ("collections.OrderedDict", "_codecs.encode", "torch._utils._rebuild_tensor_v2"):
             return super().find_class(module, name)
-        raise pickle.UnpicklingError(f"it holds a Python object, {path}; {HINT}")
+        raise InputError(f"it holds a Python object, {path}; {HINT}")
 
 
 def _load_storage(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
-def locate(source: str, key: str = "MODEL.WEIGHTS") -> Path:
-    """Return the file that `source` names, downloading a URL once."""
-    if not source:
-        raise InputError(f"{key} is empty: name a checkpoint file or URL")
-    if source.startswith(PACKAGED):
-        source = str(PACKAGE / "configs" / source.removeprefix(PACKAGED))
-    if "://" not in source:
-        path = Path(source).expanduser()
-        if not path.is_file():
-            raise InputError(f"{key}: no such file: {source}")
-        return path
-    if source.startswith(_MODEL_ZOO[0]):
-        source = source.replace(*_MODEL_ZOO, 1)
-    if source.lower().startswith(("http://", "https://", "ftp://")):
-        return download(source, key, _contents)
-    try:  # a scheme that the user has registered with Detectron2
-        path = Path(PathManager.get_local_path(source))
-    except OSError as error:
-        raise InputError(f"{key}: cannot get {source} ({error})") from error
-    if not path.is_file():
-        raise InputError(f"{key}: no such file: {source}")
-    return path
-
-
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Return the file's contents, with the weights under `model`."""
     try:
-        contents = _contents(path)
+        contents = checkpoint_contents(path)
         return {**contents, "model": unwrap(contents)}
     except (ValueError, TypeError) as error:
         raise InputError(f"cannot read the checkpoint {path}: {error}") from error
@@ -93,11 +71,13 @@ def recorded_classes(source: str) -> list[dict[str, Any]]:
     return []
 
 
-def _contents(path: Path) -> Mapping[Any, Any]:
+def checkpoint_contents(path: Path) -> Mapping[Any, Any]:
     try:
         contents = _read(path)
+    except InputError:
+        raise
     except Exception as error:  # a damaged file can fail anywhere in a decoder
-        raise ValueError(_cause(error)) from error
+        raise ValueError(f"it is cut short or not a checkpoint ({type(error).__name__})") from error
     if isinstance(contents, torch.nn.Module):  # only from a trusted file
         return contents.state_dict()
     if not isinstance(contents, Mapping):
@@ -114,15 +94,32 @@ def _read(path: Path) -> Any:
             return unpickler(file, encoding="latin1").load()
     plain: list[Any] = [Namespace, *_DTYPES, *((value, name) for name, value in _NUMPY.items())]
     with torch.serialization.safe_globals(plain):  # timm and DETR save their arguments
-        return torch.load(
-            path, map_location="cpu", weights_only=not files_are_trusted(), mmap=is_zipfile(path)
-        )
+        is_trusted, is_zip = files_are_trusted(), is_zipfile(path)
+        if is_zip and not is_trusted and (unsafe := get_unsafe_globals_in_checkpoint(path)):
+            raise InputError(f"it holds a Python object, {unsafe[0]}; {HINT}")
+        try:
+            return torch.load(path, map_location="cpu", weights_only=not is_trusted, mmap=is_zip)
+        except pickle.UnpicklingError as error:  # torch's older format cannot be asked which
+            raise InputError(f"it is cut short or not a checkpoint, or has code; {HINT}") from error
 
 
-def _cause(error: Exception) -> str:
-    refused = re.search(r"GLOBAL (\S+)", str(error))
-    if refused:
-        return f"it holds a Python object, {refused[1]}; {HINT}"
-    if "Python object" in str(error):
-        return str(error)
-    return f"it is cut short or not a checkpoint ({type(error).__name__})"
+def unwrap(contents: Mapping[Any, Any]) -> dict[str, Tensor]:
+    """Return the tensors under the names that the bare model has."""
+    tensors = _tensors(contents)
+    if not tensors:
+        raise ValueError(f"it holds no weights, under {', '.join(_WRAPPERS)} or at its top")
+    plain = {_PREFIXES.sub("", key): torch.as_tensor(value) for key, value in tensors.items()}
+    if len(plain) < len(tensors):
+        raise ValueError("it holds several models under different prefixes")
+    return plain
+
+
+def _tensors(contents: Mapping[Any, Any], depth: int = 3) -> dict[str, Any]:
+    for key in _WRAPPERS if depth else ():
+        if isinstance(contents.get(key), Mapping) and (found := _tensors(contents[key], depth - 1)):
+            return found
+    return {
+        key: value
+        for key, value in contents.items()
+        if isinstance(key, str) and isinstance(value, Tensor | np.ndarray)
+    }

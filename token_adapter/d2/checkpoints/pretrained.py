@@ -10,7 +10,8 @@ import torch
 from huggingface_hub import hf_hub_download
 from torch import Tensor
 
-from token_adapter.d2.checkpoints.files import locate, read_checkpoint
+from token_adapter.d2.checkpoints.files import read_checkpoint
+from token_adapter.d2.checkpoints.locating import locate
 from token_adapter.errors import InputError
 
 KEY = "MODEL.BACKBONE.WEIGHTS"

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from token_adapter.errors import InputError
+from token_adapter.ops.precision import unrounded
 
 logger = logging.getLogger(__name__)
 
@@ -91,8 +92,8 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
 
 
 def copy_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    own = model.state_dict()
-    with torch.no_grad():
+    with torch.no_grad(), unrounded(model):
+        own = model.state_dict()
         for key, value in weights.items():
             own[key].copy_(value)
 

@@ -10,25 +10,16 @@ import torch
 from detectron2.config import CfgNode, get_cfg
 
 from token_adapter.d2.config.folder import MANIFEST, folder_settings
-from token_adapter.d2.config.overrides import flatten, merge, pair_up
+from token_adapter.d2.config.overrides import flatten, merge, pair_up, require_choice
 from token_adapter.d2.config.yaml_files import read_with_bases, read_yaml
 from token_adapter.d2.data.coco_format import CLASS_ORDERS
 from token_adapter.d2.data.own_data import register_own_dataset
+from token_adapter.d2.meta_arch import own_architectures
 from token_adapter.errors import InputError
-from token_adapter.modeling.choices import require_choice
-from token_adapter.modeling.hook import spans_from_config
-from token_adapter.modeling.meta_arch import architecture
+from token_adapter.io.digest import PACKAGE
 from token_adapter.ops.backend import OPS
-from token_adapter.ops.linear import PRECISIONS
-from token_adapter.projects.segmenter.variant import is_variant, translate_variant
+from token_adapter.setting import Setting
 
-PACKAGE = Path(__file__).parents[2]
-
-# Registries refuse duplicates, so ours have names that can live beside the original package's.
-_BACKBONES = {
-    "D2SwinTransformer": "TokenAdapterSwin",
-    "build_resnet_backbone": "TokenAdapterResNet",
-}
 _DATASETS = {
     f"coco_2017_{split}_panoptic_with_sem_seg": f"coco_2017_{split}_panoptic"
     for split in ("train", "val")
@@ -40,8 +31,8 @@ _DATASETS = {
 
 def add_token_adapter_config(cfg: CfgNode) -> None:
     """Add the keys of Token Adapter and of its models. Keys that `cfg` has keep their values."""
+    own_architectures()
     for path in (
-        PACKAGE / "modeling/defaults.yaml",
         PACKAGE / "d2/config/defaults.yaml",
         *sorted(PACKAGE.glob("projects/*/defaults.yaml")),
     ):
@@ -58,9 +49,8 @@ def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
     cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
     merge(cfg, _settings(path) + pair_up(overrides))
 
-    if cfg.MODEL.META_ARCHITECTURE in ("MaskDINO", "TokenAdapterMaskDINO"):
-        cfg.MODEL.META_ARCHITECTURE = "TokenAdapterMaskDINO"
-        cfg.MODEL.BACKBONE.NAME = _BACKBONES.get(cfg.MODEL.BACKBONE.NAME, cfg.MODEL.BACKBONE.NAME)
+    for kind in own_architectures():
+        kind.adopt_config(cfg)
     require_choice(cfg, "DATASETS.CLASS_ORDER", CLASS_ORDERS)
     for split in ("TRAIN", "TEST"):
         names = (_DATASETS.get(str(name), str(name)) for name in cfg.DATASETS[split])
@@ -71,10 +61,8 @@ def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
         else:
             cfg.DATASETS[split] = tuple(dict.fromkeys(names) if split == "TEST" else names)
     require_choice(cfg, "INPUT.FORMAT", ["RGB", "BGR"])
-    cfg.MODEL.PRECISION = cfg.MODEL.PRECISION.lower()
-    require_choice(cfg, "MODEL.PRECISION", PRECISIONS)
+    cfg.MODEL.PRECISION = Setting.from_config(cfg).precision
     require_choice(cfg, "MODEL.OPS", OPS)
-    spans_from_config(cfg)
     return cfg
 
 
@@ -82,11 +70,24 @@ def _settings(path: str | Path) -> list[tuple[str, Any]]:
     found = find_config(path)
     if found.is_dir():
         return folder_settings(found)
-    return [
-        pair
-        for file, values in read_with_bases(found)
-        for pair in flatten(translate_variant(values, file) if is_variant(values) else values)
-    ]
+    pairs: list[tuple[str, Any]] = []
+    for file, values in read_with_bases(found):
+        for kind in own_architectures():
+            values = dict(kind.translate_config(values, file))
+        pairs += flatten(values)
+    return pairs
+
+
+def input_files(path: str | Path, cfg: CfgNode) -> list[Path]:
+    """List the files of the config at `path`, and those that it names."""
+    found = find_config(path)
+    own = [found] if found.is_dir() else [file for file, _ in read_with_bases(found)]
+    models, data = (
+        [Path(text).expanduser() for _, text in flatten(node) if text and isinstance(text, str)]
+        for node in (cfg.MODEL, cfg.DATASETS)
+    )
+    inside = [file for one in own + models if one.is_dir() for file in one.rglob("*")]
+    return own + models + data + inside
 
 
 def find_config(path: str | Path) -> Path:
@@ -97,16 +98,6 @@ def find_config(path: str | Path) -> Path:
     if not packaged.is_file():
         raise InputError(f"no config file {path}, and no packaged config of that name")
     return packaged
-
-
-def with_overrides(cfg: CfgNode, overrides: Mapping[str, Any]) -> CfgNode:
-    changed = cfg.clone()
-    merge(changed, list(overrides.items()))
-    return changed
-
-
-def predicted_tasks(cfg: CfgNode) -> list[str]:
-    return architecture(cfg).tasks(cfg)
 
 
 def _add_missing(node: CfgNode, values: Mapping[str, Any]) -> None:

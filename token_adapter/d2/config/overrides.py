@@ -1,9 +1,9 @@
-"""Merging values into a config, as people really write them."""
+"""Merging values into a config, as people really write them, and checking them."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from functools import reduce
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from detectron2.config import CfgNode
 
-from token_adapter.d2.config.yaml_limits import check_limits
+from token_adapter.d2.config.yaml_files import check_limits
 from token_adapter.errors import InputError
 
 MAX_NAMED = 30
@@ -84,3 +84,15 @@ def _parse(text: str) -> Any:
             return yaml.safe_load(text)
         except (yaml.YAMLError, ValueError):
             return text
+
+
+def require_choice(cfg: CfgNode, key: str, choices: Collection[Any]) -> None:
+    value = reduce(getattr, key.split("."), cfg)
+    if value not in choices:
+        raise InputError(f"{key} must be {' or '.join(map(str, choices))}, got {value!r}")
+
+
+def with_overrides(cfg: CfgNode, overrides: Mapping[str, Any]) -> CfgNode:
+    changed = cfg.clone()
+    merge(changed, list(overrides.items()))
+    return changed

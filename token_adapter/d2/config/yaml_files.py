@@ -1,21 +1,27 @@
-"""Reading Detectron2's YAML files without running any code that they hold."""
+"""Reading Detectron2's YAML files without running their code, in bounded time and memory."""
 
 from __future__ import annotations
 
+import os
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from token_adapter.d2.config.trust import HINT, files_are_trusted
-from token_adapter.d2.config.yaml_limits import MAX_BYTES, check_limits
 from token_adapter.errors import InputError
 
 MAX_FILES = 64  # in one config, counting a base each time that it is named
 
 # The one expression that the official ADE20K and Cityscapes configs pass to `eval`.
 _SIZE_LIST = re.compile(r"\[int\(x \* ([\d.]+) \* (\d+)\) for x in range\((\d{1,3}), (\d{1,3})\)\]")
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # with aliases written out
+# Not a config key, which would let a file vouch for itself.
+VARIABLE = "TOKEN_ADAPTER_TRUST_FILES"
+HINT = f"if you trust the file, set {VARIABLE}=1"
 
 
 class _Loader(yaml.SafeLoader):
@@ -56,9 +62,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return values
 
 
-def read_with_bases(
-    path: Path, children: tuple[Path, ...] = ()
-) -> list[tuple[Path, dict[str, Any]]]:
+def read_with_bases(path: Path) -> list[tuple[Path, dict[str, Any]]]:
     """Read a file and those that its `_BASE_` names, in the order in which they apply."""
     layers: list[tuple[Path, dict[str, Any]]] = []
 
@@ -73,5 +77,59 @@ def read_with_bases(
             add(file.parent / Path(str(base)).expanduser(), (*children, file.resolve()))
         layers.append((file, values))
 
-    add(path, children)
+    add(path, ())
     return layers
+
+
+@dataclass
+class _Node:
+    anchor: str | None = None
+    keys: set[str] | None = None  # of a mapping
+    values: int = 1
+    depth: int = 0
+    children: int = field(default=0, init=False)
+
+
+def check_limits(text: bytes | str) -> None:
+    """Also refuse a repeated key, of which YAML would silently keep the last."""
+    if len(text) > MAX_BYTES:
+        raise yaml.YAMLError(f"it is over {MAX_BYTES:,} bytes")
+    stack, anchors = [_Node()], dict[str | None, _Node]()
+    for event in yaml.parse(text, yaml.SafeLoader):
+        line, parent = event.start_mark.line + 1, stack[-1]
+        if isinstance(event, yaml.CollectionStartEvent):
+            anchors.pop(event.anchor, None)
+            is_mapping = isinstance(event, yaml.MappingStartEvent)
+            stack.append(_Node(event.anchor, set() if is_mapping else None))
+            _check_depth(len(stack) - 1, line)
+            continue
+        if isinstance(event, yaml.CollectionEndEvent):
+            done, parent = stack.pop(), stack[-1]
+        elif isinstance(event, yaml.ScalarEvent):
+            done = _Node(event.anchor, depth=-1)
+            if parent.keys is not None and parent.children % 2 == 0 and event.value != "<<":
+                if event.value in parent.keys:
+                    raise yaml.YAMLError(f"line {line} repeats the key {event.value}")
+                parent.keys.add(event.value)
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchors:
+                raise yaml.YAMLError(f"the alias in line {line} names no finished value")
+            done = anchors[event.anchor]
+        else:
+            continue
+        anchors[done.anchor] = done
+        parent.children += 1
+        parent.values += done.values
+        parent.depth = max(parent.depth, done.depth + 1)
+        _check_depth(len(stack) + done.depth, line)
+        if parent.values > MAX_VALUES:
+            raise yaml.YAMLError(f"it has over {MAX_VALUES:,} values by line {line}")
+
+
+def _check_depth(depth: int, line: int) -> None:
+    if depth > MAX_DEPTH:
+        raise yaml.YAMLError(f"line {line} is nested over {MAX_DEPTH} deep")
+
+
+def files_are_trusted() -> bool:
+    return os.environ.get(VARIABLE) == "1"

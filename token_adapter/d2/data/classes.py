@@ -9,18 +9,18 @@ from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
 
 from token_adapter.d2.checkpoints.files import recorded_classes
-from token_adapter.d2.data.coco_json import Record, id_order
-from token_adapter.d2.data.foreign import name_classes
-from token_adapter.d2.data.matching import match_classes, renumbered, used_classes
-from token_adapter.errors import InputError
-from token_adapter.modeling.classes import (
+from token_adapter.d2.classes import (
     Classes,
     configured_classes,
     dataset_classes,
     has_fixed_classes,
     named_classes,
 )
-from token_adapter.modeling.meta_arch import architecture
+from token_adapter.d2.data.coco_json import Record, id_order
+from token_adapter.d2.data.foreign import name_classes
+from token_adapter.d2.data.matching import match_classes, renumbered, used_classes
+from token_adapter.d2.meta_arch import architecture
+from token_adapter.errors import InputError
 
 logger = logging.getLogger(__name__)
 

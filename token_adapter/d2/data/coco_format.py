@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
+from token_adapter.d2.classes import Classes
 from token_adapter.d2.data.coco_json import Record, id_order
 from token_adapter.d2.data.coco_labels import read_instance_labels, read_panoptic_labels
 from token_adapter.d2.data.matching import match_classes
 from token_adapter.errors import InputError
-from token_adapter.modeling.classes import Classes
 
 CLASS_ORDERS = ("things_first", "id")
 
@@ -99,7 +99,7 @@ def register_anew(name: str, load: Callable[[], list[Record]]) -> Any:
 
 
 def instance_records(path: Path, images: Path, classes: Classes) -> list[Record]:
-    contents = read_instance_labels(path, masks=False)
+    contents = read_instance_labels(path)
     _number(contents["annotations"], contents, classes, path)
     own = defaultdict(list)
     for annotation in contents["annotations"]:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import logging
-import mmap
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,6 @@ logger = logging.getLogger(__name__)
 Record = dict[str, Any]
 
 _WHOLE = re.compile(r"-?(0|[1-9]\d{0,17})(\.0*)?")
-_CATEGORY_BYTES = 2**22
 
 
 class Notes:
@@ -99,23 +97,13 @@ def file_name(entry: Record) -> str:
 
 
 def read_categories(path: str | Path) -> list[Record]:
-    """Return a file's categories. Parsing all of COCO's training labels would take 2.5 GB."""
-    with (
-        suppress(OSError, ValueError),
-        Path(path).open("rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-    ):
-        start = data.find(key := b'"categories"')
-        if start >= 0 and data.find(key, start + 1) < 0:
-            text = data[start + len(key) : start + _CATEGORY_BYTES].decode(errors="surrogateescape")
-            listed, _ = json.JSONDecoder().raw_decode(text.lstrip(": \t\r\n"))
-            return _categories({"categories": listed}, path)
-    return _categories(_parse(path), path)
+    """Annotations are dropped as they are parsed: COCO's for training would take 2.5 GB."""
+    return _categories(_parse(path, lambda entry: None if "image_id" in entry else entry), path)
 
 
-def _parse(path: str | Path) -> Record:
+def _parse(path: str | Path, object_hook: Callable[[Record], Any] | None = None) -> Record:
     try:
-        contents = json.loads(Path(path).read_bytes())
+        contents = json.loads(Path(path).read_bytes(), object_hook=object_hook)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:

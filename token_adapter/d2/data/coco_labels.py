@@ -19,16 +19,12 @@ from token_adapter.d2.data.coco_json import (
     read_id,
 )
 from token_adapter.errors import InputError
-from token_adapter.label_images import read_segment_ids
+from token_adapter.io.photos import read_segment_ids
 
 
-def read_instance_labels(path: str | Path, *, masks: bool = True) -> Record:
-    """Return the file in the form that pycocotools expects. Without `masks`, a box is enough."""
-    contents = checked_instances(read_coco_json(path), path)
-    names = {image["id"]: image["file_name"] for image in contents["images"]}
-    for annotation in contents["annotations"] if masks else ():
-        require_mask(annotation, names[annotation["image_id"]], path)
-    return contents
+def read_instance_labels(path: str | Path) -> Record:
+    """Return the file in the form that pycocotools expects. A box without a mask is enough."""
+    return checked_instances(read_coco_json(path), path)
 
 
 def require_mask(annotation: Record, image: str, source: object) -> None:
@@ -112,10 +108,8 @@ def _check_whole(objects: list[Record], listed: int, notes: Notes) -> None:
     notes.warn()
 
 
-def read_panoptic_labels(
-    path: str | Path, masks: str | Path, images: Collection[Any] | None = None
-) -> Record:
-    """Return the labels of the given image ids, or of all. `masks` is their PNG files' folder."""
+def read_panoptic_labels(path: str | Path, masks: str | Path) -> Record:
+    """Return the labels. `masks` is their PNG files' folder."""
     contents = read_coco_json(path)
     listed = {image["id"] for image in contents["images"]}
     categories = {category["id"] for category in contents["categories"]}
@@ -140,7 +134,7 @@ def read_panoptic_labels(
     segments = [segment for entry in kept.values() for segment in entry["segments_info"]]
     _check_whole(segments, 0 if kept else len(contents["annotations"]), notes)
 
-    contents["annotations"] = [a for key, a in kept.items() if images is None or key in images]
+    contents["annotations"] = list(kept.values())
     for entry in contents["annotations"]:
         if not all(segment["area"] for segment in entry["segments_info"]):
             ids = read_segment_ids(Path(masks, entry["file_name"]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,17 +15,20 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.build import build_detection_test_loader
 from numpy.typing import NDArray
 
-from token_adapter.d2.data.classes import require_class_count, with_known_classes
+from token_adapter.d2.classes import dataset_classes
 from token_adapter.d2.data.coco_format import instance_records
 from token_adapter.d2.data.coco_json import Notes, Record
 from token_adapter.d2.data.coco_labels import require_mask
 from token_adapter.d2.data.foreign import read_registered
+from token_adapter.d2.inputs import InputMaker
 from token_adapter.errors import InputError
-from token_adapter.label_images import MAX_LABEL, read_label_image, read_segment_ids
-from token_adapter.modeling.classes import dataset_classes, has_fixed_classes, named_classes
-from token_adapter.modeling.inputs import InputMaker
-from token_adapter.modeling.meta_arch import architecture
-from token_adapter.photos import photo_size, read_photo
+from token_adapter.io.photos import (
+    MAX_LABEL,
+    photo_size,
+    read_label_image,
+    read_photo,
+    read_segment_ids,
+)
 
 FILE_KEYS = ("file_name", "pan_seg_file_name", "sem_seg_file_name")
 _WHERE = "Datasets are read from $DETECTRON2_DATASETS, or else from ./datasets"
@@ -89,12 +92,6 @@ def _add_instances(records: list[Record], name: str) -> None:
         record.update(size, annotations=other["annotations"])
 
 
-def check_class_count(cfg: CfgNode, name: str) -> None:
-    """Refuse a dataset whose classes can be matched to the model's neither by name nor by order."""
-    if has_fixed_classes(cfg) and not named_classes(with_known_classes(cfg)):
-        require_class_count(cfg, name)
-
-
 def require_masks(records: list[Record], name: str) -> None:
     source = MetadataCatalog.get(name).get("json_file") or f"the dataset {name}"
     for record in records:
@@ -144,28 +141,37 @@ def _require_size(labels: NDArray[Any], path: str, size: tuple[int, ...]) -> Non
         raise InputError(f"{path} is {labels.shape}, but its image is {size}")
 
 
-def build_test_loader(cfg: CfgNode, records: list[Record]) -> Any:
-    """Return Detectron2's loader over all of `records`; the caller does any sharding."""
+def build_test_loader(cfg: CfgNode, records: list[Record], prepare: InputMaker) -> Any:
+    """Return Detectron2's loader over all of `records`, for `batches_of`. It does no sharding."""
     # On CPU, workers would only take cores from the model.
     workers = 0 if cfg.MODEL.DEVICE == "cpu" else cfg.DATALOADER.NUM_WORKERS
     if not records:
         return []
-    mapper = partial(_test_input, architecture(cfg).input_maker(cfg))
+    mapper = partial(or_its_error, partial(_test_input, prepare))
     return build_detection_test_loader(
         records, mapper=mapper, sampler=range(len(records)), num_workers=workers
     )
 
 
-def batches_of(loader: Iterable[Any]) -> Iterator[Any]:
-    """Torch puts a worker's whole traceback into the message of its error."""
+def or_its_error(mapper: Callable[[Record], Record], record: Record) -> Record | InputError:
+    """Torch would put a worker's whole traceback into the message of an error that it raised."""
     try:
-        yield from loader
+        return mapper(record)
     except InputError as error:
-        raise InputError(str(error).rpartition("InputError: ")[2].strip()) from error
+        return error
+
+
+def batches_of(loader: Iterable[list[Any]]) -> Iterator[list[Record]]:
+    """Raise what `or_its_error` returned."""
+    for batch in loader:
+        for item in batch:
+            if isinstance(item, InputError):
+                raise item
+        yield batch
 
 
 def _test_input(prepare: InputMaker, record: Record) -> Record:
-    kept = {key: record[key] for key in ("file_name", "image_id", "position") if key in record}
+    kept = {key: record[key] for key in ("file_name", "image_id") if key in record}
     return kept | prepare.of_record(read_record_photo(record), record)
 
 

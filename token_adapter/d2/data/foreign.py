@@ -11,11 +11,11 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 from pycocotools import mask as rle
 
+from token_adapter.d2.classes import dataset_classes
 from token_adapter.d2.data.coco_format import CocoDataset, CocoFiles
 from token_adapter.d2.data.coco_json import Record, id_order, naming, read_categories
 from token_adapter.d2.data.coco_labels import checked_instances
-from token_adapter.modeling.classes import dataset_classes
-from token_adapter.photos import photo_size
+from token_adapter.io.photos import photo_size
 
 _INSTANCES, _PANOPTIC = "detectron2.data.datasets.coco", "detectron2.data.datasets.coco_panoptic"
 

@@ -6,9 +6,9 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
+from token_adapter.d2.classes import Classes, plain_name
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.errors import InputError
-from token_adapter.modeling.classes import Classes, plain_name
 
 logger = logging.getLogger(__name__)
 

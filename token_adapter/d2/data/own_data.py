@@ -1,4 +1,4 @@
-"""Registering the dataset that `DATASETS.TEST_FILES` or `DATASETS.TRAIN_FILES` names."""
+"""Registering what `DATASETS.TEST_FILES` or `TRAIN_FILES` names, and the sample scenes."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from token_adapter.d2.data.coco_format import CocoFiles, register_anew, register_coco_format
 from token_adapter.d2.data.coco_json import read_categories
 from token_adapter.errors import InputError
+from token_adapter.sample.dataset import CATEGORIES, SPLITS, ensure_split, split_folder
 
 
 def register_own_dataset(
@@ -56,3 +57,14 @@ def _free_name(stem: str, origin: Any) -> str:
 
 def _refuse(message: str) -> NoReturn:
     raise InputError(message)
+
+
+def scene_files(folder: Path) -> CocoFiles:
+    names = "images", "instances.json", "panoptic.json", "panoptic"
+    return CocoFiles(*(folder / name for name in names))
+
+
+def register_sample() -> None:
+    for split in SPLITS:
+        files, generate = scene_files(split_folder(split)), partial(ensure_split, split)
+        register_coco_format(f"token_adapter_sample_{split}", files, CATEGORIES, generate)

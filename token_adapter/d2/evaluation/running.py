@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import logging
-import shutil
-from itertools import chain
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,38 +16,46 @@ from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 from tqdm import tqdm
 
-from token_adapter.compiling import building_seconds
-from token_adapter.d2.config.loading import predicted_tasks
+from token_adapter.d2.classes import configured_classes
 from token_adapter.d2.data.classes import Labelled, in_model_order, with_known_classes
-from token_adapter.d2.data.coco_json import Record
+from token_adapter.d2.data.coco_json import Record, id_order
 from token_adapter.d2.data.datasets import (
-    FILE_KEYS,
     batches_of,
     build_test_loader,
     check_files,
     load_records,
+    require_masks,
 )
-from token_adapter.d2.evaluation.evaluators import (
-    InstanceEvaluator,
-    PanopticEvaluator,
-    PromptedEvaluator,
-    SemanticEvaluator,
+from token_adapter.d2.evaluation.annotations import Annotations, annotations_of, read_labels
+from token_adapter.d2.evaluation.result_files import (
+    INSTANCE_RESULTS,
+    PANOPTIC_RESULTS,
+    instance_ids,
+    instance_results,
+    panoptic_result,
+    write_instance_results,
+    write_panoptic_results,
 )
-from token_adapter.d2.evaluation.journal import Journal
-from token_adapter.d2.fingerprints import fingerprint, model_fingerprint
+from token_adapter.d2.evaluation.scores import SCORES, summarise, task_metrics
 from token_adapter.d2.finite import FiniteWatch
+from token_adapter.d2.inputs import InputMaker
+from token_adapter.d2.meta_arch import MetaArch, predicted_tasks
+from token_adapter.d2.models import config_digest
 from token_adapter.errors import InputError
-from token_adapter.files import write_json
+from token_adapter.io.digest import digest
+from token_adapter.io.resume import ResumeLog
+from token_adapter.io.writing import Outputs
 from token_adapter.measure.environment import describe_environment
-from token_adapter.measure.timing import PartTimer, after_warm_up, mean_by_part
-from token_adapter.modeling.classes import configured_classes
-from token_adapter.modeling.hook import describe_reduction
-from token_adapter.modeling.meta_arch import MetaArch
+from token_adapter.measure.timer import PartTimer, mean_by_part, warm_up_passes
+from token_adapter.metrics.ap import MOST_PER_CLASS
+from token_adapter.metrics.metric import Metric, Tally, tallies_from_json, tallies_to_json
+from token_adapter.ops.graphs import building_seconds
+from token_adapter.setting import Setting
 
 logger = logging.getLogger(__name__)
 
-COCO_DETECTIONS = 100  # of one class in one image
 _OBJECT_TASKS = {"instance", "detection", "prompted"}
+_FILES = dict.fromkeys(_OBJECT_TASKS, INSTANCE_RESULTS) | {"panoptic": PANOPTIC_RESULTS}
 
 
 class Evaluation:
@@ -56,33 +64,37 @@ class Evaluation:
     The labels in `records` are numbered as the model's `classes`, to which they were matched.
     """
 
-    def __init__(self, cfg: CfgNode, dataset: str, folder: Path | None = None) -> None:
-        """With a `folder`, predictions are saved there and an interrupted run can resume."""
-        self.cfg, self.dataset, self.folder = cfg, dataset, folder
+    def __init__(self, cfg: CfgNode, dataset: str, outputs: Outputs | None = None) -> None:
+        """With `outputs`, predictions are saved below them, and an interrupted run can resume."""
+        self.cfg, self.dataset, self.outputs = cfg, dataset, outputs
+        self.folder = Path("inference", dataset.replace("/", "%2F"))
         known, predicted = with_known_classes(cfg), predicted_tasks(cfg)
         wants_objects = bool(_OBJECT_TASKS.intersection(predicted))
         records = load_records(dataset, cfg.TEST.MAX_IMAGES, instances=wants_objects)
         self.tasks = [task for task in predicted if any(_has_labels(r, task) for r in records)]
         if self.tasks:
-            labelled, tasks = in_model_order(known, dataset, records), self.tasks
+            labelled, saved = in_model_order(known, dataset, records), self.tasks
         else:
-            labelled, tasks = self._without_labels(known, records)
+            labelled, saved = self._without_labels(known, records)
         self.records, self.classes, self.ignore = labelled
         check_files(self.records, dataset, self.ignore)
-        self.evaluators: list[Any] = [self._evaluator(task, labelled) for task in tasks]
-        self._kept: list[Path] = []
+        if {"instance", "prompted"} & {*self.tasks}:
+            require_masks(self.records, dataset)
+        self.files = {_FILES[task] for task in saved if outputs and task in _FILES}
+        self._ids = instance_ids(dataset, self.classes) if INSTANCE_RESULTS in self.files else {}
+        self._log = ResumeLog()
+        if outputs and comm.is_main_process():
+            outputs.check(*(self.folder / name for name in self.files))
 
     def _without_labels(self, cfg: CfgNode, records: list[Record]) -> tuple[Labelled, list[str]]:
         """A set such as COCO's test-dev gets predictions in its test server's format."""
         tasks = [t for t in predicted_tasks(cfg) if t in ("instance", "detection", "panoptic")]
         has_others = any(_has_labels(r, task) for r in records for task in ("instance", "semantic"))
-        if has_others or not (tasks and self.folder):
+        if has_others or not (tasks and self.outputs):
             raise InputError(
                 f"the dataset {self.dataset} has no labels for what this model predicts"
             )
-        logger.warning(
-            "%s has no labels: predictions are only saved, in %s", self.dataset, self.folder
-        )
+        logger.warning("%s has no labels: predictions are only saved", self.dataset)
         labelled = in_model_order(cfg, self.dataset, records)
         if not MetadataCatalog.get(self.dataset).get("stuff_classes"):
             taken = {category["id"] for category in labelled.classes}
@@ -91,81 +103,111 @@ class Evaluation:
                     labelled.classes[index] = own
         return labelled, tasks
 
-    def _evaluator(self, task: str, labelled: Labelled) -> Any:
-        if task == "panoptic":
-            return PanopticEvaluator(self.dataset, self.folder, labelled=labelled)
-        if task == "semantic":
-            return SemanticEvaluator(self.dataset, self.records, labelled=labelled)
-        limit = max(COCO_DETECTIONS, self.cfg.TEST.DETECTIONS_PER_IMAGE)
-        if task == "prompted":  # every object is a prompt
-            limit = max(limit, *(len(record["annotations"]) for record in self.records))
-        scored = {"instance": ("bbox", "segm"), "detection": ("bbox",), "prompted": ("segm",)}[task]
-        kind = PromptedEvaluator if task == "prompted" else InstanceEvaluator
-        return kind(self.dataset, self.folder, labelled=labelled, tasks=scored, limit=limit)
+    def metrics(self, threshold: float = 0.0) -> list[Metric]:
+        """Return the scores that take `labels`. `threshold` is for where they ignore them."""
+        unlisted = [index for index, one in enumerate(self.classes) if one["id"] is None]
+        most = max(MOST_PER_CLASS, self.cfg.TEST.DETECTIONS_PER_IMAGE)
+        if "prompted" in self.tasks:  # every object is a prompt
+            most = max(most, *(len(record["annotations"]) for record in self.records))
+        return task_metrics(self.tasks, threshold, unlisted, most)
 
-    def run(self, model: MetaArch, *, keep_journal: bool = False) -> dict[str, Any]:
+    def labels(self, record: Record) -> Annotations:
+        return read_labels(record, self.tasks, len(self.classes), self.ignore)
+
+    def run(self, model: MetaArch) -> dict[str, Any]:
         """Return Detectron2's usual metrics, beside the settings and the timings.
 
-        With `keep_journal`, the work stays stored until `discard_journal`.
+        Only the main process gets the metrics. The work stays stored until `discard`.
         """
-        is_main = comm.is_main_process()
-        unfinished = self.folder and self.folder / f"unfinished-{self.fingerprint(model)}"
-        journal = Journal(self.evaluators, unfinished, restores=is_main)
-        comm.synchronize()  # all have read the journal before any adds to it
-        if journal.earlier:
-            logger.warning("resuming %s after %d images", self.dataset, len(journal.earlier))
+        log = self._log = ResumeLog()
+        if self.outputs:
+            path = self.outputs.folder / self.folder / "unfinished.jsonl"
+            log = self._log = ResumeLog(path, self.digest(model), comm.get_rank())
+        comm.synchronize()  # all have read the log before any adds to it
+        if log:
+            logger.warning("resuming %s after %d images", self.dataset, len(log))
         built_before = building_seconds()
-        passes = list(chain.from_iterable(comm.all_gather(self._infer(model, journal))))
-        if unfinished and is_main:
-            self._kept.append(unfinished)
-            if passes:
-                write_json(unfinished / "passes.json", passes)
-            elif (unfinished / "passes.json").exists():
-                passes = json.loads((unfinished / "passes.json").read_bytes())
-        metrics = journal.evaluate()
-        if is_main and not keep_journal:
-            journal.discard()
+        self._infer(model, log)
+        comm.synchronize()
+        if not comm.is_main_process():
+            return {}
+        log.reload()
+        if len(log) < len(self.records):
+            raise InputError("the other machines' results are missing: they must share OUTPUT_DIR")
         return {
-            **metrics,
             "dataset": self.dataset,
             "images": len(self.records),
+            **self.conclude(log),
             "settings": describe_settings(self.cfg),
-            "seconds_per_image": mean_by_part(passes),
             "seconds_building": building_seconds() - built_before,
             "environment": describe_environment(self.cfg.MODEL.DEVICE),
         }
 
-    def _infer(self, model: MetaArch, journal: Journal) -> list[dict[str, float]]:
-        """Run this process's share of what is left, and return the times of its passes."""
-        numbered = [{**record, "position": i} for i, record in enumerate(self.records)]
-        left = [record for record in numbered if record["position"] not in journal.earlier]
-        loader = build_test_loader(self.cfg, left[comm.get_rank() :: comm.get_world_size()])
-        quiet, watch = not comm.is_main_process(), FiniteWatch(model, self.cfg.MODEL.PRECISION)
-        journal.reset()
-        with inference_context(model), torch.no_grad(), PartTimer(model) as timer, watch:
-            progress = tqdm(loader, self.dataset, unit="image", leave=False, disable=quiet)
-            for inputs in batches_of(progress):
-                outputs = model(inputs)
-                watch.check(inputs[0]["file_name"], outputs)
-                journal.process(inputs, outputs)
-        return after_warm_up(timer.passes)
-
-    def discard_journal(self) -> None:
-        for folder in filter(Path.exists, self._kept):
-            shutil.rmtree(folder)
-
-    def fingerprint(self, model: MetaArch) -> str:
-        """Hash what the results depend on: the model, the images and the labels, by content."""
-        files = [Path(record[key]) for record in self.records for key in FILE_KEYS if key in record]
-        metadata = MetadataCatalog.get(self.dataset)
-        listings = [Path(p) for p in map(metadata.get, ("json_file", "panoptic_json")) if p]
-        return fingerprint(
-            model_fingerprint(self.cfg, model),
-            [type(evaluator).__name__ for evaluator in self.evaluators],
-            configured_classes(with_known_classes(self.cfg)),
-            repr((self.classes, self.records)),
-            files + [path for path in listings if path.is_file()],
+    def _infer(self, model: MetaArch, log: ResumeLog) -> None:
+        """Run this process's share of the images that `log`, by their places, still lacks."""
+        left = [place for place in range(len(self.records)) if str(place) not in log]
+        own = left[comm.get_rank() :: comm.get_world_size()]
+        prepare = getattr(model, "prepare", None) or InputMaker(self.cfg)
+        loader = build_test_loader(self.cfg, [self.records[place] for place in own], prepare)
+        progress = tqdm(
+            loader, self.dataset, unit="image", leave=False, disable=comm.get_rank() > 0
         )
+        watch, metrics = FiniteWatch(model, self.cfg.MODEL.PRECISION), self.metrics()
+        with inference_context(model), torch.no_grad(), PartTimer(model) as parts, watch:
+            for done, (place, inputs) in enumerate(zip(own, batches_of(progress), strict=True)):
+                (output,) = model(inputs)
+                watch.check(inputs[0]["file_name"], output)
+                seconds = parts.passes[-1] if done >= warm_up_passes(len(own)) else None
+                entry = self.entry(self.records[place], output, metrics)
+                log.add(str(place), entry | {"seconds": seconds})
+
+    def entry(self, record: Record, output: Record, metrics: Sequence[Metric]) -> Record:
+        """Return all that is kept of one image: its tallies, and its part of each result file."""
+        found, truth = annotations_of(output), self.labels(record)
+        entry: Record = {
+            "tallies": tallies_to_json({m.name: m.match(found, truth) for m in metrics})
+        }
+        if found.objects and INSTANCE_RESULTS in self.files:
+            entry[INSTANCE_RESULTS] = instance_results(found.objects, record["image_id"], self._ids)
+        if found.segments and PANOPTIC_RESULTS in self.files:
+            entry[PANOPTIC_RESULTS] = panoptic_result(found.segments, self.classes)
+        return entry
+
+    def conclude(self, entries: Mapping[str, Record]) -> dict[str, Any]:
+        """Write the result files of the `entries`, by place, and return their scores and times."""
+        places = self.by_image_id()
+        for name in self.files:
+            assert self.outputs is not None
+            parts = (entries[str(place)][name] for place in places)
+            with self.outputs.writing(self.folder / name) as scratch:
+                if name == INSTANCE_RESULTS:
+                    write_instance_results(scratch, parts)
+                else:
+                    write_panoptic_results(scratch, [self.records[at] for at in places], parts)
+        tallies, passes = defaultdict[str, list[Tally]](list), []
+        for entry in (entries[str(place)] for place in places):
+            passes.append(entry.get("seconds"))
+            for name, tally in tallies_from_json(entry["tallies"]).items():
+                tallies[name].append(tally)
+        return self.summary(tallies) | {"seconds_per_image": mean_by_part([*filter(None, passes)])}
+
+    def by_image_id(self) -> list[int]:
+        """Return the records' places in the order in which equal scores rank, as in pycocotools."""
+        ids = [id_order(record.get("image_id", 0)) for record in self.records]
+        return sorted(range(len(ids)), key=ids.__getitem__)
+
+    def summary(self, tallies: Mapping[str, Sequence[Tally]]) -> dict[str, Any]:
+        figures = {SCORES[n][0]: summarise(n, own, self.classes) for n, own in tallies.items()}
+        logger.info("Scores on %s: %s", self.dataset, figures)
+        return figures
+
+    def discard(self) -> None:
+        self._log.discard()
+
+    def digest(self, model: MetaArch) -> str:
+        """Hash what the results depend on: the model, the images and the labels, by content."""
+        classes = configured_classes(with_known_classes(self.cfg)), self.classes, self._ids
+        return digest(config_digest(self.cfg, model), sorted(self.files), classes, self.records)
 
 
 def _has_labels(record: Record, task: str) -> bool:
@@ -176,10 +218,30 @@ def _has_labels(record: Record, task: str) -> bool:
 
 def describe_settings(cfg: CfgNode) -> dict[str, Any]:
     return {
-        "reduction": describe_reduction(cfg),
+        "reduction": Setting.from_config(cfg).reduction,
         "TOKEN_ADAPTER": dict(cfg.MODEL.TOKEN_ADAPTER),
         "PRECISION": cfg.MODEL.PRECISION,
         "WEIGHTS": cfg.MODEL.WEIGHTS,
         "MIN_SIZE_TEST": cfg.INPUT.MIN_SIZE_TEST,
         "MAX_SIZE_TEST": cfg.INPUT.MAX_SIZE_TEST,
     }
+
+
+def expected_results(cfg: CfgNode) -> list[tuple[str, str, float, float]]:
+    try:
+        return [
+            (str(task), str(metric), float(value), float(tolerance))
+            for task, metric, value, tolerance in cfg.TEST.EXPECTED_RESULTS
+        ]
+    except (TypeError, ValueError) as error:
+        raise InputError("TEST.EXPECTED_RESULTS must look like [[segm, AP, 52.1, 0.2]]") from error
+
+
+def require_expected(cfg: CfgNode, results: Mapping[str, Any]) -> None:
+    for task, metric, value, tolerance in expected_results(cfg):
+        found = results[task].get(metric, math.nan) if type(results.get(task)) is dict else math.nan
+        if not abs(found - value) <= tolerance:
+            raise InputError(
+                f"{task} {metric} is {found:.2f}, but TEST.EXPECTED_RESULTS says "
+                f"{value:g} within {tolerance:g}"
+            )

@@ -1,170 +1,215 @@
-"""One trial of configs, and of other people's code, on a dataset or on photos."""
+"""One trial of configs, and of other people's code, for `compare`, `demo` and `reproduce`."""
 
 from __future__ import annotations
 
-import io
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from detectron2.evaluation import DatasetEvaluators
+from detectron2.config import CfgNode
+from tqdm import tqdm
 
-from token_adapter.d2.config.loading import predicted_tasks
-from token_adapter.d2.data.coco_format import Record
+from token_adapter.d2.classes import plain_name
+from token_adapter.d2.config.overrides import with_overrides
+from token_adapter.d2.data.classes import model_classes
+from token_adapter.d2.data.coco_json import Record
+from token_adapter.d2.evaluation.annotations import Annotations, annotations_of
 from token_adapter.d2.evaluation.running import Evaluation
-from token_adapter.d2.study.content import SCORES, Content, agreement, content_of, task_metrics
-from token_adapter.d2.study.settings import Setting, distinct
-from token_adapter.d2.study.sources import Source, labelled_metrics, read_labels
-from token_adapter.d2.study.workshop import Workshop, features_of
+from token_adapter.d2.evaluation.scores import SCORES, agreement, task_metrics
+from token_adapter.d2.hook import config_calibration, with_setting, without_reduction
+from token_adapter.d2.meta_arch import MetaArch, predicted_tasks
+from token_adapter.d2.study.examples import Example, Examples, config_variants, features_of
+from token_adapter.d2.study.grids import Contender
 from token_adapter.errors import InputError
-from token_adapter.modeling.meta_arch import MetaArch
+from token_adapter.io.resume import ResumeLog
+from token_adapter.measure.flops import count_gflops
+from token_adapter.metrics.features import FEATURE_ERROR, Moments, feature_error
+from token_adapter.metrics.intervals import Change
+from token_adapter.metrics.metric import Metric, mean_of
+from token_adapter.ops.graphs import use_graphs
+from token_adapter.patch.apply import check_calibration
+from token_adapter.setting import SMALLER_INPUT, UNREDUCED, Setting
 from token_adapter.study.controls import control_of, equal_time_scales
-from token_adapter.study.feature_error import FEATURE_ERROR, Moments, feature_error
-from token_adapter.study.intervals import Change
-from token_adapter.study.metrics import Metric, mean_of
-from token_adapter.study.plot import SMALLER_INPUT
 from token_adapter.study.reports import as_json, changes_as_json
-from token_adapter.study.trial import Contest, Entrant, Result
+from token_adapter.study.trial import Entrant, Result, Trial
+from token_adapter.study.variants import Variants
 
 logger = logging.getLogger(__name__)
 
 # Takes an input and returns Detectron2's output. All of it is timed.
 Peer = Callable[[Record], Record]
-
 AGREEMENT = "agreement"
-ROUNDING = 0.05  # equal scores may rank differently, and labelled areas may not be the masks'
 
 
 class Row(NamedTuple):
     result: Result
-    setting: Setting | None  # None for a peer
-    details: Record  # the evaluators' results
+    cfg: CfgNode | None  # None for a peer
+    details: Record  # all the figures of its scores, as in `results.json`
     gflops: float | None = None
     control: str | None = None  # the smaller input that took about as long
     over_control: Mapping[str, Change] = {}
 
     def as_json(self) -> Record:
-        own, scores = self.setting, self.result.scores
+        cfg, scores = self.cfg, self.result.scores
         return {
             **self.details,
             **as_json(self.result),
             **{n.replace(" ", "_"): scores[n].score for n in scores if n not in SCORES},
-            "TOKEN_ADAPTER": own and dict(own.cfg.MODEL.TOKEN_ADAPTER),
-            "input_scale": own and own.scale,
-            "precision": own and own.cfg.MODEL.PRECISION,
+            "TOKEN_ADAPTER": cfg and dict(cfg.MODEL.TOKEN_ADAPTER),
+            "input_scale": cfg and cfg.INPUT.SCALE_TEST,
+            "precision": cfg and cfg.MODEL.PRECISION,
             "gflops": self.gflops,
             "control": self.control,
             "over_control": changes_as_json(self.over_control),
         }
 
 
+class Member(NamedTuple):
+    """One row's entrant. A peer has no config or model of ours."""
+
+    entrant: Entrant
+    cfg: CfgNode | None = None
+    model: Any = None
+
+
 class Comparison:
-    """The unreduced model, the settings, the peers, then the controls. A bad one stops it here."""
+    """The config's unreduced model, and then whatever is added. A bad config stops it there."""
 
-    def __init__(
-        self, workshop: Workshop, settings: Sequence[Setting], peers: Mapping[str, Peer] = {}
-    ) -> None:
-        self.workshop = workshop
-        self.settings: list[Setting | None] = []
-        self.entrants: list[Entrant] = []
-        self._models: dict[int, MetaArch] = {}
-        for setting in distinct([Setting(workshop.cfg), *settings]):
-            self._add(setting)
-        for name, peer in peers.items():
-            self.entrants.append(Entrant(name, peer, lambda source: dict(source.item)))
-            self.settings.append(None)
+    def __init__(self, cfg: CfgNode, whole_model: bool = True) -> None:
+        self.cfg, self.whole_model = without_reduction(cfg), whole_model
+        self.base = Setting.from_config(self.cfg)
+        self.members: list[Member] = []
+        self._variants: dict[str, Variants] = {}
+        self._added: set[tuple[Setting, str]] = set()
+        self.add(Contender(self.cfg))
+        self.unreduced: MetaArch = self.members[0].model
 
-    def _add(self, setting: Setting) -> None:
-        model = self._models[len(self.settings)] = self.workshop.model(setting)
-        self.entrants.append(self.workshop.entrant(setting, model))
-        self.settings.append(setting)
+    def variants(self, cfg: CfgNode) -> Variants:
+        """Configs that differ only in their setting share one model's weights."""
+        plain = with_setting(cfg, self.base)
+        plain.MODEL.TOKEN_ADAPTER = self.cfg.MODEL.TOKEN_ADAPTER.clone()
+        plain.MODEL.CALIBRATION = ""
+        if (key := plain.dump()) not in self._variants:
+            if predicted_tasks(cfg) != predicted_tasks(self.cfg):
+                theirs, ours = (" and ".join(predicted_tasks(one)) for one in (cfg, self.cfg))
+                raise InputError(f"a setting's model has the task {theirs}, the config has {ours}")
+            if self._variants and _class_names(cfg) != _class_names(self.cfg):
+                raise InputError("a setting has other classes than the config, or another order")
+            self._variants[key] = config_variants(plain, self.whole_model)
+        return self._variants[key]
 
-    def add_controls(self, sources: Sequence[Source]) -> None:
-        """Add smaller inputs that take as long, on `sources`, as the peers and the settings do.
+    def add(self, contender: Contender) -> None:
+        """Add a config, unless it is there already."""
+        if (known := (Setting.from_config(contender.cfg), contender.note)) not in self._added:
+            self._added.add(known)
+            self.members.append(self._member(contender))
+
+    def add_peer(self, name: str, peer: Peer) -> None:
+        at_scale = self.members[0].entrant.prepare
+        entrant = Entrant(name, peer, lambda example: dict(at_scale(example).item))
+        self.members.append(Member(replace(entrant, finish=lambda _, out: annotations_of(out))))
+
+    def _member(self, contender: Contender) -> Member:
+        cfg, variants = contender.cfg, self.variants(contender.cfg)
+        setting = replace(Setting.from_config(cfg), every_block=variants.base.every_block)
+        if setting.precision == "int8" and cfg.MODEL.COMPILE:
+            raise InputError("int8 cannot be compiled: set MODEL.COMPILE to False")
+        model: Any = variants.model_in(setting, config_calibration(cfg))
+        check_calibration(model)
+        use_graphs(model, cfg.MODEL.COMPILE, cfg.MODEL.CUDA_GRAPHS)
+        entrant = variants.entrant(setting, model)
+        notes = [entrant.name * (entrant.name != UNREDUCED), contender.note]
+        entrant.name = "; ".join(filter(None, notes)) or UNREDUCED
+        for other in [m.cfg for m in self.members if m.cfg and m.entrant.name == entrant.name]:
+            own, theirs = cfg.MODEL.TOKEN_ADAPTER, other.MODEL.TOKEN_ADAPTER
+            entrant.name += "".join(f"; {key} {own[key]}" for key in own if own[key] != theirs[key])
+        if entrant.family == UNREDUCED:
+            entrant.family = contender.note or UNREDUCED
+        if _protocol(cfg) != _protocol(self.cfg):
+            entrant.prepare = partial(_in_own_protocol, model)
+        return Member(entrant, cfg, model)
+
+    def add_controls(self, examples: Sequence[Example]) -> None:
+        """Add smaller inputs that take as long, on `examples`, as the peers and the settings do.
 
         Settings in another precision get none: theirs would have to be in that precision too.
         """
-        shop = self.workshop
 
-        def smaller(scale: float) -> Setting:  # the model may round it to whole patches
-            item = sources[0].item
-            used = shop.unreduced.scaled(item, scale)["scale"] / item.get("scale", 1)
-            return Setting(shop.cfg, round(used, 3))
+        def smaller(share: float) -> Contender:  # the model may round it to whole patches
+            used = self.unreduced.scaled(examples[0].item, share * self.base.scale)["scale"]
+            return Contender(with_overrides(self.cfg, {"INPUT.SCALE_TEST": round(used, 3)}))
 
+        precision = self.base.precision
         rivals = [
-            entrant
-            for entrant, own in zip(self.entrants, self.settings, strict=True)
-            if own is None or own.cfg.MODEL.PRECISION == shop.cfg.MODEL.PRECISION
+            m.entrant for m in self.members if not m.cfg or precision == m.cfg.MODEL.PRECISION
         ]
-        scales = equal_time_scales(rivals, lambda s: shop.entrant(Setting(shop.cfg, s)), sources)
-        names = {entrant.name for entrant in self.entrants}
-        for setting in distinct(map(smaller, scales)):
-            if setting.name not in names:
-                self._add(setting)
+        for share in equal_time_scales(
+            rivals, lambda s: self._member(smaller(s)).entrant, examples
+        ):
+            self.add(smaller(share))
 
-    def with_labels(self, evaluation: Evaluation, sources: Iterable[Source]) -> list[Row]:
-        """`sources` are made of `evaluation.records`. Each row also has the evaluators' results."""
-        evaluators = []
-        for entrant, setting in zip(self.entrants, self.settings, strict=True):
-            own = Evaluation(setting.cfg if setting else evaluation.cfg, evaluation.dataset)
-            if own.classes != evaluation.classes:
-                raise InputError(f"{entrant.name} has other classes than the config")
-            evaluators.append(DatasetEvaluators(own.evaluators))
-            evaluators[-1].reset()
-            entrant.finish = partial(_evaluated, evaluators[-1])
-        contest = Contest(self.entrants, labelled_metrics(evaluation))
-        contest.run(sources, lambda source: read_labels(evaluation, source.record))
-        with redirect_stdout(io.StringIO()):
-            rows = self._rows(contest, [evaluator.evaluate() for evaluator in evaluators])
-        for row in rows:
-            check_scores(row.result.scores, row.details)
-        return rows
+    def with_labels(
+        self, evaluation: Evaluation, log: ResumeLog | None = None, more: Sequence[Metric] = ()
+    ) -> list[Row]:
+        """Score against the dataset. Each row also has the figures that `train_net.py` gives."""
+        records = [evaluation.records[place] for place in evaluation.by_image_id()]
+        trial = Trial([*evaluation.metrics(), *more], log)
+        examples = Examples(self.unreduced, records)
+        rows = self._run(trial, examples, lambda example: evaluation.labels(example.record))
+        names, images = trial.metrics.keys() & SCORES.keys(), range(len(records))
+        tallies = ({n: trial.tallies(str(at), n, images) for n in names} for at in range(len(rows)))
+        return [row._replace(details=evaluation.summary(next(tallies))) for row in rows]
 
     def without_labels(
-        self, sources: Iterable[Source], threshold: float, population: Iterable[Source] = ()
+        self, examples: Examples, threshold: float, population: Iterable[Example] = ()
     ) -> list[Row]:
         """Score against the unreduced model. Features are standardised over `population`."""
-        shop, metrics = self.workshop, list[Metric]()
-        if shop.whole_model:
-            metrics += task_metrics(predicted_tasks(shop.cfg), threshold)
+        metrics = list[Metric]()
+        if self.whole_model:
+            metrics += task_metrics(predicted_tasks(self.cfg), threshold)
             metrics.append(mean_of(AGREEMENT, agreement))
-            for index, entrant in enumerate(self.entrants):
-                entrant.finish = partial(_with_features, self._models.get(index))
-        if None not in self.settings:  # a peer shows only its predictions
+        if all(member.model for member in self.members):  # a peer shows only its predictions
+            for member in self.members if self.whole_model else ():
+                member.entrant.finish = partial(_with_features, member.model)
+            at_scale = self.members[0].entrant.prepare
             with torch.no_grad():
-                tables = (features_of(shop.unreduced, one.item).table() for one in population)
-                spread = [Moments.of(table) for table in tables]
+                features = (features_of(self.unreduced, at_scale(one).item) for one in population)
+                spread = [Moments.of(one.table()) for one in features]
             metrics.append(feature_error(attrgetter("features"), spread))
-        rows = self._rows(Contest(self.entrants, metrics).run(sources), [{}] * len(self.entrants))
+        rows = self._run(Trial(metrics), examples)
         if any(math.isnan(change.score) for change in rows[0].result.scores.values()):
             logger.warning(
                 "a score is missing: the unreduced model finds nothing to hold it against"
             )
         return rows
 
-    def gflops(self, rows: Sequence[Row], source: Source) -> list[Row]:
-        """Add the network's GFLOPs on `source`."""
-        return [
-            row._replace(gflops=self.workshop.gflops(row.setting, self._models[index], source))
-            if row.setting
-            else row
-            for index, row in enumerate(rows)
-        ]
+    def with_gflops(self, rows: Sequence[Row], example: Example) -> list[Row]:
+        """Add the network's GFLOPs on `example`."""
 
-    def _rows(self, contest: Contest, details: Sequence[Record]) -> list[Row]:
-        results, rows = contest.results(), []
+        def count(member: Member) -> float:
+            model, item = member.model, member.entrant.prepare(example).item
+            network = model.network() if self.whole_model else model.backbone
+            return count_gflops(network, model.preprocess([item]).tensor)
+
+        pairs = zip(rows, self.members, strict=True)
+        return [row._replace(gflops=count(one)) if one.model else row for row, one in pairs]
+
+    def _run(
+        self, trial: Trial, examples: Examples, label: Callable[[Example], Any] | None = None
+    ) -> list[Row]:
+        progress = tqdm(examples, unit="image", leave=False)
+        results, rows = trial.run([one.entrant for one in self.members], progress, label), []
         controls = [index for index, one in enumerate(results) if one.family == SMALLER_INPUT]
-        for index, result in enumerate(results):
-            row = Row(result, self.settings[index], details[index])
+        for index, (result, member) in enumerate(zip(results, self.members, strict=True)):
+            rows.append(Row(result, member.cfg, {}))
             if (control := control_of(index, results, controls)) is not None:
-                changes = contest.changes(index, against=control)
-                row = row._replace(control=results[control].name, over_control=changes)
-            rows.append(row)
+                lead = trial.result("", "", str(index), str(control), range(len(examples))).scores
+                rows[-1] = rows[-1]._replace(control=results[control].name, over_control=lead)
         return rows
 
 
@@ -173,23 +218,20 @@ def shown_metrics(result: Result) -> list[str]:
     return [name for name in result.scores if name in SCORES] or [FEATURE_ERROR]
 
 
-def check_scores(changes: Mapping[str, Change], results: Record) -> None:
-    """The scores that carry intervals must be the evaluators' own."""
-    for name, change in changes.items():
-        task, key = SCORES[name]
-        theirs = results.get(task, {}).get(key)
-        if theirs is not None and abs(theirs - change.score) > ROUNDING:
-            logger.warning(
-                "%s is %.2f by the evaluator, and %.2f by the matches behind its interval",
-                *(name, theirs, change.score),
-            )
+def _class_names(cfg: CfgNode) -> list[str]:
+    return [plain_name(category) for category in model_classes(cfg)] if cfg.MODEL.WEIGHTS else []
 
 
-def _evaluated(evaluator: DatasetEvaluators, item: Record, output: Record) -> Content:
-    evaluator.process([item], [output])
-    return content_of(output)
+def _protocol(cfg: CfgNode) -> tuple[object, ...]:
+    return {**cfg.INPUT, "SCALE_TEST": 1}, cfg.MODEL.META_ARCHITECTURE, cfg.TEST.AUG
 
 
-def _with_features(model: MetaArch | None, item: Record, output: Record) -> Content:
-    content = content_of(output)
-    return content if model is None else content._replace(features=features_of(model, item))
+def _in_own_protocol(model: MetaArch, example: Example) -> Example:
+    """Its prompts, and the size of its result, stay the unreduced model's."""
+    kept = {"file_name", "image_id", "height", "width", "prompts"} & example.item.keys()
+    item = model.prepare.of_record(example.photo, example.record)
+    return example._replace(item=item | {key: example.item[key] for key in kept})
+
+
+def _with_features(model: MetaArch, example: Example, output: Record) -> Annotations:
+    return annotations_of(output)._replace(features=features_of(model, example.item))

@@ -1,4 +1,4 @@
-"""Reading `--setting`: one setting, a grid of them, or a whole config."""
+"""The configs that `compare` tries: what `--setting` names, or the usual ones."""
 
 from __future__ import annotations
 
@@ -8,15 +8,19 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
 from itertools import product
 from math import prod
+from typing import Any, NamedTuple
 
 from detectron2.config import CfgNode
+from torch import nn
 
-from token_adapter.d2.config.loading import load_config, with_overrides
-from token_adapter.d2.study.settings import Setting, changed
+from token_adapter.blocks.modules import MergesQueries
+from token_adapter.d2.config.loading import load_config
+from token_adapter.d2.config.overrides import with_overrides
+from token_adapter.d2.hook import without_reduction
 from token_adapter.errors import InputError
-from token_adapter.modeling.choices import require_choice
-from token_adapter.modeling.hook import spans_from_config, without_reduction
-from token_adapter.ops.linear import PRECISIONS
+from token_adapter.hosts.discovery import find_backbone
+from token_adapter.reduction.methods import METHODS, is_calibrated
+from token_adapter.setting import SECTION, Setting
 
 logger = logging.getLogger(__name__)
 
@@ -25,12 +29,17 @@ _OF_MODEL = ("PRECISION", "CALIBRATION", "COMPILE", "CUDA_GRAPHS")
 _COMMA = re.compile(r",(?![^\[\]]*\])")  # outside a list
 
 
+class Contender(NamedTuple):
+    cfg: CfgNode
+    note: str = ""  # what sets it apart beside its setting, such as another key
+
+
 def parse_grid(
     cfg: CfgNode,
     text: str,
     depth: Callable[[CfgNode], int] | None = None,
     overrides: Sequence[str] = (),
-) -> list[Setting]:
+) -> list[Contender]:
     """Read `METHOD=lines,adaptive,L_M=2:6:2,L_A=0`, or a config's name, as every combination.
 
     `L_A` blocks follow the span, of the `depth(cfg)` that there are. `overrides` are the command's.
@@ -49,7 +58,7 @@ def parse_grid(
     if (count := prod(map(len, axes.values()))) > MOST_SETTINGS:
         raise InputError(f"{text!r} makes {count} settings, and the most is {MOST_SETTINGS}")
     combinations = (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
-    return [_setting(cfg, keys, depth, overrides) for keys in combinations]
+    return [_contender(cfg, keys, depth, overrides) for keys in combinations]
 
 
 def _values(key: str, text: str) -> list[str]:
@@ -65,12 +74,12 @@ def _values(key: str, text: str) -> list[str]:
     return [str(first + step * index) for index in range(int((last - first) / step) + 1)]
 
 
-def _setting(
+def _contender(
     cfg: CfgNode,
     keys: dict[str, str],
     depth: Callable[[CfgNode], int] | None,
     overrides: Sequence[str],
-) -> Setting:
+) -> Contender:
     own, notes = without_reduction(cfg), []
     if "CONFIG" in keys:
         notes.append(keys.pop("CONFIG"))
@@ -80,10 +89,13 @@ def _setting(
         raise InputError(f"SCALE must be above 0 and at most 1, got {scale}")
     others = {key: keys.pop(key) for key in list(keys) if "." in key or key in _OF_MODEL}
     own = with_overrides(own, {("." not in k) * "MODEL." + k: v for k, v in others.items()})
+    own.INPUT.SCALE_TEST = round(own.INPUT.SCALE_TEST * scale, 4)
     own.MODEL.PRECISION = own.MODEL.PRECISION.lower()
-    require_choice(own, "MODEL.PRECISION", PRECISIONS)
-    notes += [f"{key} {value}" for key, value in others.items() if not key.endswith("PRECISION")]
-    notes += [own.MODEL.PRECISION] * (own.MODEL.PRECISION != cfg.MODEL.PRECISION)
+    notes += [
+        f"{key} {value}"
+        for key, value in others.items()
+        if key.removeprefix("MODEL.") != "PRECISION"
+    ]
 
     after = keys.pop("L_A", None)
     own = changed(own, **keys)
@@ -96,9 +108,9 @@ def _setting(
         if rest < 0:
             raise InputError(f"{given} + L_A is {keys[given]} + {after}, of {blocks} blocks")
         own = changed(own, **{other: rest})
-    if keys.keys() - {"ENCODER_R"} and "L_M" not in keys and not spans_from_config(own):
+    if keys.keys() - {"ENCODER_R"} and "L_M" not in keys and not Setting.from_config(own).spans:
         logger.warning("a setting with %s but no L_M reduces no block", min(keys))
-    return Setting(own, scale, "; ".join(notes))
+    return Contender(own, "; ".join(notes))
 
 
 def _number(kind: Callable[[str], float], key: str, text: str) -> float:
@@ -116,3 +128,35 @@ def _whole_config(name: str, cfg: CfgNode, overrides: Sequence[str]) -> CfgNode:
     own.DATASETS.TEST, own.DATASETS.TEST_FILES = cfg.DATASETS.TEST, cfg.DATASETS.TEST_FILES.clone()
     own.MODEL.DEVICE, own.TEST.MAX_IMAGES = cfg.MODEL.DEVICE, cfg.TEST.MAX_IMAGES
     return own
+
+
+def changed(cfg: CfgNode, **keys: Any) -> CfgNode:
+    """Return `cfg` with keys of `MODEL.TOKEN_ADAPTER` changed. `R` sets both ratios."""
+    if "R" in keys:
+        keys = dict.fromkeys(("R_H", "R_W"), keys.pop("R")) | keys
+    result = with_overrides(cfg, {f"{SECTION}.{key}": keys[key] for key in keys})
+    Setting.from_config(result)
+    return result
+
+
+def stack_depth(cfg: CfgNode, model: nn.Module) -> int:
+    """Count the blocks of the configured stage, or of a plain ViT."""
+    return len(find_backbone(model).stack(cfg.MODEL.TOKEN_ADAPTER.STAGE))
+
+
+def last_blocks(cfg: CfgNode, depth: int, count: int, **keys: Any) -> CfgNode:
+    return changed(cfg, L_B=depth - count, L_M=count, **keys)
+
+
+def usual_contenders(cfg: CfgNode, model: nn.Module) -> list[Contender]:
+    """Return the config's own setting, each method on three spans, and the encoder's reduction.
+
+    A method that needs a calibration is there only if the config uses it.
+    """
+    plain, depth = without_reduction(cfg), stack_depth(cfg, model)
+    counts = sorted({-(-depth // 4), -(-depth // 2), depth})
+    methods = [name for name in METHODS if not is_calibrated(name)]
+    configs = [cfg, *(last_blocks(plain, depth, n, METHOD=m) for m in methods for n in counts)]
+    if cfg.MODEL.WEIGHTS and any(isinstance(part, MergesQueries) for part in model.modules()):
+        configs.append(changed(plain, ENCODER_R=0.5))
+    return [Contender(one) for one in configs]

@@ -8,61 +8,51 @@ from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
+from torch import nn
 
+from token_adapter.d2.hook import with_setting
 from token_adapter.d2.model_folder import check_model_folder, save_model_folder
-from token_adapter.d2.outputs import Outputs
-from token_adapter.d2.study.subject import ConfigSubject
 from token_adapter.errors import InputError
-from token_adapter.study.plot import UNREDUCED, Point, plot_points
+from token_adapter.io.writing import Outputs
+from token_adapter.setting import UNREDUCED
+from token_adapter.study.plot import Point, plot_points
 from token_adapter.study.reports import as_json
 from token_adapter.study.trial import Result
-from token_adapter.study.tuning import Tuned
+from token_adapter.study.tune import Tuned
 
 FORMAT = 1
 
 
 class TunedFiles:
-    """All are named after `path`. Entering checks that they may be written."""
+    """All are named after `path`, and are checked at once."""
 
-    def __init__(self, path: Path, cfg: CfgNode) -> None:
+    def __init__(self, path: Path, cfg: CfgNode, inputs: Sequence[Path]) -> None:
         self.path = path = path if path.name not in ("", "..") else path.resolve()
         self.is_folder = not path.suffix or path.is_dir()
         stem = path.name if self.is_folder else path.stem
-        self.log, self.notebook, self.calibration, self.report, *self.plots = (
+        self.log, self.passes, self.calibration, self.report, *self.plots = (
             path.with_name(f"{stem}.{suffix}")
             for suffix in ("log", "search.jsonl", "calibration.safetensors", "json", "png", "pdf")
         )
         if self.is_folder and not cfg.MODEL.WEIGHTS:
             raise InputError("a model folder needs a whole model: give --output a .yaml file")
         if self.is_folder:
-            check_model_folder(path)
-        self._outputs = Outputs(path.parent, lambda one: one == path and _is_first_release(one))
-
-    def __enter__(self) -> TunedFiles:
-        self._outputs.__enter__()
-        own = [self.calibration, self.report, *self.plots] + [self.path] * (not self.is_folder)
-        try:
-            self._outputs.check(*(path.name for path in own))
-        except InputError:
-            self._outputs.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._outputs.__exit__()
+            check_model_folder(path, inputs)
+        self.outputs = Outputs(path.parent, inputs)
+        own = [self.calibration, self.report, *self.plots] + [path] * (not self.is_folder)
+        self.outputs.check(*(one.name for one in own))
 
     def save(
-        self, subject: ConfigSubject, tuned: Tuned, notes: Sequence[str], against: str
+        self, cfg: CfgNode, model: nn.Module, tuned: Tuned, notes: Sequence[str], against: str
     ) -> list[Path]:
-        outputs, cfg = self._outputs, subject.config(tuned.choice)
-        written = [self.path, self.report, *self.plots]
+        outputs, cfg = self.outputs, with_setting(cfg, tuned.choice)
+        written, cfg.MODEL.CALIBRATION = [self.path, self.report, *self.plots], ""
         if tuned.calibration is not None:
-            with outputs.replacing(self.calibration.name) as scratch:
-                tuned.calibration.save(scratch)
+            outputs.write_bytes(self.calibration.name, tuned.calibration.to_bytes())
             cfg.MODEL.CALIBRATION = str(self.calibration.absolute())
             written.insert(1, self.calibration)
         if self.is_folder:
-            save_model_folder(subject.model, cfg, self.path)
+            save_model_folder(model, cfg, self.path)
         else:
             del cfg.MODEL["DEVICE"]  # so that the file also opens on a machine without this one
             comments = "".join(f"# {' '.join(note.splitlines())}\n" for note in notes)
@@ -76,9 +66,8 @@ class TunedFiles:
         points = [Point(UNREDUCED, "", (1, 1, 1), (0, 0, 0))]
         points += [_point(result, metric) for result, _ in tuned.frontier]
         points.append(_point(tuned.confirmed, metric)._replace(series="confirmed", label=""))
-        png, pdf = (outputs.replacing(path.name) for path in self.plots)
-        with png as first, pdf as second:
-            plot_points(points, f"change of {metric}, against {against}", [first, second])
+        label = f"change of {metric}, against {against}"
+        plot_points(points, label, outputs, [path.name for path in self.plots])
         return written
 
 
@@ -88,10 +77,3 @@ def _point(result: Result, metric: str) -> Point:
     margin = own.margin if math.isfinite(own.margin) else 0
     bar = own.change, own.change - margin, own.change + margin
     return Point.of(result, metric)._replace(score=bar)
-
-
-def _is_first_release(path: Path) -> bool:
-    """It kept no ledger, and began the config with one comment."""
-    with path.open("rb") as file:
-        first = file.readline(1000)
-    return first.startswith(b"# ") and b"x for the " in first and b", feature error " in first

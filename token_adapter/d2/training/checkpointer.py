@@ -6,30 +6,26 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from detectron2.checkpoint import DetectionCheckpointer
 
 from token_adapter.d2.checkpoints.files import CLASSES_KEY, read_checkpoint
 from token_adapter.d2.checkpoints.weights import load_weights
 from token_adapter.errors import InputError
-from token_adapter.files import replacing, write_text
+from token_adapter.io.writing import Outputs, save_tensors
 
 
 class Checkpointer(DetectionCheckpointer):
     classes: Sequence[Mapping[str, Any]] = ()  # saved too, so that no training labels are needed
+    outputs: Outputs  # of `save_dir`
 
     def save(self, name: str, **extra: Any) -> None:
         if not self.save_to_disk:
             return
         state = {key: part.state_dict() for key, part in self.checkpointables.items()}
         state[CLASSES_KEY] = [dict(category) for category in self.classes]
-        path = Path(self.save_dir, f"{name}.pth")
-        with replacing(path) as scratch, scratch.open("wb") as file:
-            try:
-                torch.save({"model": self.model.state_dict(), **state, **extra}, file)
-            except RuntimeError as error:  # closing the archive fails too, and hides the cause
-                raise error.__context__ or error from None
-        write_text(path.with_name("last_checkpoint"), path.name)
+        with self.outputs.writing(f"{name}.pth") as scratch:
+            save_tensors({"model": self.model.state_dict(), **state, **extra}, scratch)
+        self.outputs.write_text("last_checkpoint", f"{name}.pth")
 
     def resume(self) -> None:
         """Restore the weights, the optimiser and the iteration from the last checkpoint."""

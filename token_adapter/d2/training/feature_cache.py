@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,12 @@ from detectron2.data.samplers import TrainingSampler
 from detectron2.utils import comm
 from tqdm import tqdm
 
-from token_adapter.d2.data.coco_format import Record
-from token_adapter.d2.fingerprints import code_fingerprint, fingerprint
+from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.training.mapper import TrainingMapper
-from token_adapter.files import replacing
-from token_adapter.hosts.calibration import locate_calibration
-from token_adapter.ops.linear import PRECISIONS, set_precision
+from token_adapter.io.digest import digest, file_digest, model_digest
+from token_adapter.io.writing import replacing
+from token_adapter.patch.apply import applied_to, apply_setting
+from token_adapter.patch.copies import twin
 
 BACKBONE_BATCH = 8
 
@@ -36,7 +36,7 @@ class CachedFeatures:
 
     def __iter__(self) -> Iterator[list[Record]]:
         # This runs at the first step, when the backbone has its weights.
-        folder = Path(self.cfg.OUTPUT_DIR, "features", self._fingerprint())
+        folder = Path(self.cfg.OUTPUT_DIR, "features", self._digest())
         self._fill(folder)
         batch_size = self.cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size()
         for batch in self._batches(TrainingSampler(len(self.records)), batch_size):
@@ -47,8 +47,9 @@ class CachedFeatures:
     def _fill(self, folder: Path) -> None:
         own = range(comm.get_rank(), len(self.records), comm.get_world_size())
         wanted = [index for index in own if not (folder / f"{index}.safetensors").exists()]
-        backbone = copy.deepcopy(self.model.backbone)
-        set_precision(backbone, PRECISIONS[self.cfg.MODEL.PRECISION])
+        setting, calibration = applied_to(self.model)  # which trains in float32
+        setting = replace(setting, precision=self.cfg.MODEL.PRECISION)
+        backbone: Any = apply_setting(twin(self.model, True), setting, calibration).backbone
         progress = tqdm(wanted, "caching features", unit="image", leave=False)
         for batch in self._batches(progress, BACKBONE_BATCH):
             with torch.no_grad():
@@ -73,16 +74,15 @@ class CachedFeatures:
                 yield waiting.pop(shape)
         yield from waiting.values()
 
-    def _fingerprint(self) -> str:
+    def _digest(self) -> str:
         """Hash everything that the features depend on."""
         cfg = self.cfg
         keys = "TOKEN_ADAPTER", "PRECISION", "PIXEL_MEAN", "PIXEL_STD", "SWIN", "RESNETS"
-        return fingerprint(
-            [Path(record["file_name"]) for record in self.records],
+        return digest(
+            [file_digest(record["file_name"]) for record in self.records],
             [cfg.MODEL[key] for key in keys],
             [cfg.INPUT[key] for key in ("FORMAT", "MIN_SIZE_TEST", "MAX_SIZE_TEST")],
-            cfg.MODEL.CALIBRATION and locate_calibration(cfg.MODEL.CALIBRATION),
+            cfg.MODEL.CALIBRATION,
             self.model.size_divisibility,
-            self.model.backbone.state_dict(),
-            code_fingerprint(self.model.backbone),
+            model_digest(self.model.backbone),
         )

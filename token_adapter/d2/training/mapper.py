@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pycocotools import mask as rle
 from torch.nn import functional as F
 
-from token_adapter.d2.data.coco_format import Record
+from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.datasets import read_record_photo, read_record_segments
 from token_adapter.errors import InputError
 

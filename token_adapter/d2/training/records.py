@@ -7,11 +7,11 @@ import logging
 from detectron2.config import CfgNode
 
 from token_adapter.d2.checkpoints.files import recorded_classes
+from token_adapter.d2.classes import Classes, configured_classes, named_classes, plain_name
 from token_adapter.d2.data.classes import in_model_order, require_class_count
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.datasets import check_files, load_records, require_masks
 from token_adapter.errors import InputError
-from token_adapter.modeling.classes import Classes, configured_classes, named_classes, plain_name
 
 logger = logging.getLogger(__name__)
 

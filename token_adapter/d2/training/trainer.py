@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,11 @@ from torch import nn
 from tqdm import tqdm
 
 from token_adapter.d2.checkpoints.files import recorded_classes
-from token_adapter.d2.config.loading import with_overrides
-from token_adapter.d2.data.coco_format import Record
-from token_adapter.d2.data.datasets import batches_of
+from token_adapter.d2.classes import plain_name
+from token_adapter.d2.config.overrides import require_choice, with_overrides
+from token_adapter.d2.data.coco_json import Record
+from token_adapter.d2.data.datasets import batches_of, or_its_error
+from token_adapter.d2.meta_arch import architecture
 from token_adapter.d2.models import build_untrained, load_starting_weights
 from token_adapter.d2.training.checkpointer import Checkpointer, last_checkpoint
 from token_adapter.d2.training.feature_cache import CachedFeatures
@@ -35,8 +38,7 @@ from token_adapter.d2.training.mapper import large_scale_jitter
 from token_adapter.d2.training.optimizer import build_optimizer
 from token_adapter.d2.training.records import training_records
 from token_adapter.errors import InputError
-from token_adapter.modeling.choices import require_choice
-from token_adapter.modeling.classes import plain_name
+from token_adapter.io.writing import Outputs
 
 WRITE_PERIOD = 20
 # Weights train in float32. Mixed precision is SOLVER.AMP's job, on GPUs.
@@ -44,7 +46,9 @@ _PLAIN = {"MODEL.PRECISION": "fp32", "MODEL.COMPILE": False, "MODEL.CUDA_GRAPHS"
 
 
 class Trainer(DefaultTrainer):
-    def __init__(self, cfg: CfgNode, evaluate: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self, cfg: CfgNode, outputs: Outputs, evaluate: Callable[[Any], Any] | None = None
+    ) -> None:
         """`evaluate` is called every `TEST.EVAL_PERIOD` steps, and returns metrics to log."""
         # DefaultTrainer's own constructor takes every process for a GPU.
         TrainerBase.__init__(self)
@@ -63,14 +67,16 @@ class Trainer(DefaultTrainer):
             if on_gpu and cfg.MODEL.RESNETS.NORM == "SyncBN":
                 nn.SyncBatchNorm.convert_sync_batchnorm(model)
             model = nn.parallel.DistributedDataParallel(
-                model, broadcast_buffers=False, find_unused_parameters=cfg.MODEL.MaskDINO.DN == "no"
+                model,
+                broadcast_buffers=False,
+                find_unused_parameters=self.network.has_unused_weights,
             )
         optimizer = build_optimizer(cfg, self.network)
         stepper = AMPTrainer if on_gpu and cfg.SOLVER.AMP.ENABLED else SimpleTrainer
         self._trainer = stepper(model, self._batches(), optimizer)
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)
         self.checkpointer = Checkpointer(self.network, cfg.OUTPUT_DIR, trainer=weakref.proxy(self))
-        self.checkpointer.classes = classes
+        self.checkpointer.classes, self.checkpointer.outputs = classes, outputs
         self.register_hooks(self.build_hooks())
 
     def resume_or_load(self, resume: bool = True) -> None:
@@ -129,7 +135,7 @@ class Trainer(DefaultTrainer):
             return
         loader = build_detection_train_loader(
             self._records,
-            mapper=large_scale_jitter(cfg),
+            mapper=partial(or_its_error, large_scale_jitter(cfg)),
             sampler=TrainingSampler(len(self._records)),
             total_batch_size=cfg.SOLVER.IMS_PER_BATCH,
             aspect_ratio_grouping=False,
@@ -163,13 +169,9 @@ class _ProgressBar(HookBase):
 
 
 def _check(cfg: CfgNode) -> None:
-    require_choice(cfg, "MODEL.META_ARCHITECTURE", ["TokenAdapterMaskDINO"])
+    architecture(cfg).check_training(cfg)
     require_choice(cfg, "INPUT.DATASET_MAPPER_NAME", ["coco_instance_lsj", "coco_panoptic_lsj"])
     require_choice(cfg, "DATALOADER.SAMPLER_TRAIN", ["TrainingSampler"])
-    require_choice(cfg, "MODEL.MaskDINO.SEMANTIC_CE_LOSS", [False])
-    require_choice(cfg, "MODEL.MaskDINO.BOX_LOSS", [True])
-    require_choice(cfg, "MODEL.SWIN.DROP_RATE", [0])
-    require_choice(cfg, "MODEL.SWIN.ATTN_DROP_RATE", [0])
     require_choice(cfg, "MODEL.BACKBONE.FREEZE_AT", range(6))
     require_choice(cfg, "INPUT.RANDOM_FLIP", ["horizontal", "vertical", "none"])
     require_choice(cfg, "TEST.PRECISE_BN.ENABLED", [False])

@@ -1,0 +1,185 @@
+import fnmatch
+import re
+from operator import attrgetter
+
+import pytest
+import yaml
+from detectron2.config import CfgNode, get_cfg
+
+from tests.support.helpers import ROOT, spans_from_config
+from tests.support.hub_models import write_sam
+from token_adapter import InputError
+from token_adapter.cli import train_net
+from token_adapter.d2 import add_token_adapter_config, load_config
+from token_adapter.d2.config.overrides import flatten
+from token_adapter.d2.models import build_untrained
+from token_adapter.io.digest import PACKAGE
+from token_adapter.reduction.span import Span
+
+ADAPTER = "MODEL.TOKEN_ADAPTER"
+PUBLISHED = [
+    (1, 1, 1),
+    (1, 0, 2),
+    (2, 1, 1),
+    (2, 0, 2),
+    (3, 15, 3),
+    (3, 0, 18),
+    (4, 1, 1),
+    (4, 0, 2),
+]
+
+
+@pytest.mark.parametrize("task", ["instance", "panoptic"])
+@pytest.mark.parametrize("stage, l_b, l_m", PUBLISHED)
+def test_published_settings(task, stage, l_b, l_m):
+    cfg = load_config(f"coco/{task}/swin_large_stage{stage}_lb{l_b}_lm{l_m}")
+    assert spans_from_config(cfg) == [Span("paper", stage, l_b, l_m, (0.3, 0.3), (0.9, 1.0))]
+    assert task in cfg.MODEL.WEIGHTS
+
+
+@pytest.mark.parametrize("task", ["instance", "panoptic"])
+def test_our_swin_large_is_the_official_model(test_data, task):
+    ours = load_config(f"coco/{task}/swin_large")
+    official = load_config(test_data / f"reference/maskdino/swinl_{task}.yaml")
+    official.MODEL.SEM_SEG_HEAD.NUM_FEATURE_LEVELS = 3  # has no effect
+    for key in ("MaskDINO", "SWIN", "SEM_SEG_HEAD", "BACKBONE", "PIXEL_MEAN", "PIXEL_STD"):
+        assert ours.MODEL[key] == official.MODEL[key]
+    for key in ("INPUT", "DATASETS", "SOLVER"):
+        assert ours[key] == official[key]
+
+
+def test_values_are_read_as_people_write_them(tmp_path):
+    path = tmp_path / "config.yaml"
+    text = (
+        'MODEL:\n  MaskDINO: {INITIALIZE_BOX_TYPE: no}\n  TOKEN_ADAPTER:\n    STAGE: "2"  # étage\n'
+        "    METHOD: Adaptive\n    L_M: 1\n    R_W: 0\nSOLVER: {BASE_LR: 1e-4}\n"
+    )
+    path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    more = "[{STAGE: 3, L_B: 4, R_W: 0.5}]"
+    cfg = load_config(path, [f"{ADAPTER}.R_H", "0", f"{ADAPTER}.MORE_SPANS", more])
+    assert spans_from_config(cfg) == [
+        Span("adaptive", 2, 0, 1, (0, 0)),
+        Span("adaptive", 3, 4, 1, (0, 0.5)),
+    ]
+    assert cfg.MODEL.MaskDINO.INITIALIZE_BOX_TYPE == "no"
+    assert cfg.SOLVER.BASE_LR == 1e-4
+    path.write_text(cfg.dump())
+    assert yaml.safe_load(load_config(path).dump()) == yaml.safe_load(cfg.dump())
+
+
+@pytest.mark.parametrize(
+    "overrides, cause",
+    [
+        ([f"{ADAPTER}.LM", "3"], f"did you mean {ADAPTER}.L_M"),
+        ([f"{ADAPTER}.L_M", "three"], "L_M must be a whole number"),
+        ([f"{ADAPTER}.L_M"], "pairs"),
+        ([f"{ADAPTER}.R_H", "1"], "R_H must be at least 0 and below 1"),
+        ([f"{ADAPTER}.MORE_SPANS", "[2]"], "a span must look like"),
+        (["MODEL.PRECISION", "int4"], "fp32 or bf16 or fp16"),
+    ],
+)
+def test_bad_overrides_are_named(overrides, cause):
+    with pytest.raises(InputError, match=cause):
+        load_config("coco/instance/swin_large", overrides)
+
+
+def test_the_official_size_list_is_read_but_no_code_runs(tmp_path, monkeypatch):
+    path, marker = tmp_path / "config.yaml", tmp_path / "ran"
+    line = 'INPUT:\n  MIN_SIZE_TRAIN: !!python/object/apply:eval ["{}"]'
+    path.write_text(line.format("[int(x * 0.1 * 512) for x in range(5, 8)]"))
+    assert load_config(path).INPUT.MIN_SIZE_TRAIN == (256, 307, 358)
+    path.write_text(line.format(f"open('{marker}', 'w')"))
+    with pytest.raises(InputError, match="cannot run code"):
+        load_config(path)
+    assert not marker.exists()
+    monkeypatch.setenv("TOKEN_ADAPTER_TRUST_FILES", "1")
+    path.write_text(line.format("[2 ** 9]"))
+    assert load_config(path).INPUT.MIN_SIZE_TRAIN == (512,)
+
+
+def test_detectron2s_own_merging_reads_our_configs():
+    cfg = get_cfg()
+    add_token_adapter_config(cfg)
+    cfg.merge_from_file(str(PACKAGE / "configs/coco/panoptic/swin_large_stage3_lb15_lm3.yaml"))
+    add_token_adapter_config(cfg)
+    assert (cfg.MODEL.TOKEN_ADAPTER.L_B, cfg.MODEL.SWIN.EMBED_DIM) == (15, 192)
+
+
+def doubling(levels):
+    lines = [f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]" for i in range(1, levels)]
+    return "\n".join(["a0: &a0 [1]", *lines])
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ("A: " + "[" * 1000 + "]" * 1000, "nested over 32 deep"),
+        ("a0: &a0 1\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(50)), "32 deep"),
+        ("A: &a {B: *a}", "names no finished value"),
+        (doubling(30), "over 100,000 values"),
+        ("#" * 2**21, "over 1,048,576 bytes"),
+        ("MODEL: {WEIGHTS: a}\nSEED: 1\nMODEL: {DEVICE: cpu}", "line 3 repeats the key MODEL"),
+        ("MODEL: {ONE: 1}\nTWO: 2", "unknown config keys MODEL.ONE, TWO"),
+        ("SOLVER: {BASE_LR: null}", "BASE_LR must be a number"),
+        ("SOLVER: {STEPS: [ten]}", "STEPS must be a number"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_config_past_the_limits_is_refused(tmp_path, text, cause):
+    (tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        load_config(tmp_path / "config.yaml")
+
+
+def test_a_diamond_of_bases_loads_unless_it_explodes(tmp_path):
+    (tmp_path / "0.yaml").write_text("SEED: 5\nTEST:\n  # MAX_IMAGES: 3")
+    for index in range(1, 40):
+        (tmp_path / f"{index}.yaml").write_text(f"_BASE_: [{index - 1}.yaml, {index - 1}.yaml]")
+    assert load_config(tmp_path / "3.yaml").SEED == 5
+    with pytest.raises(InputError, match="over 64 files"):
+        load_config(tmp_path / "39.yaml")
+
+
+def test_keys_of_detectron2s_main_branch_load(tmp_path):
+    text = (
+        "FLOAT32_PRECISION: ''\nSOLVER: {NUM_DECAYS: 4}\nMODEL: {ROI_BOX_HEAD: {USE_FED_LOSS: no}}"
+    )
+    (tmp_path / "config.yaml").write_text(text)
+    assert load_config(tmp_path / "config.yaml").SOLVER.NUM_DECAYS == 4
+
+
+def keys_without_effect():
+    """Return the patterns in the manual's table, with their sections."""
+    table = (ROOT / "docs/config.md").read_text().split("## Keys without effect")[1].split("##")[0]
+    for _, section, keys, _ in (line.split("|") for line in table.splitlines() if "| `" in line):
+        prefix = section.strip(" `") + "." if "`" in section else ""
+        for key in re.findall(r"`([\w.*]+)`", keys.partition(". ")[0]):
+            yield key if key.startswith(prefix) else prefix + key
+
+
+def test_every_key_is_read_or_documented(tiny_config, tiny_segmenter, tmp_path, monkeypatch):
+    """Notes which keys are looked up while each model is built, and one is trained and scored."""
+    cfg, read = load_config(tiny_config), set()
+    keys = {key for key, _ in flatten(cfg)}
+    sections = {key[: end + 1] for key in keys for end, letter in enumerate(key) if letter == "."}
+    names = {frozenset(attrgetter(one[:-1])(cfg)): one for one in sections} | {frozenset(cfg): ""}
+
+    def noted(node, key):
+        read.add(f"{names.get(frozenset(node))}{key}")
+        return dict.__getitem__(node, key)
+
+    hub, short = write_sam(tmp_path), ["SOLVER.MAX_ITER", "1", "TEST.MAX_IMAGES", "1"]
+    monkeypatch.setattr(CfgNode, "__getitem__", noted, raising=False)
+    train_net.main(["--config-file", str(tiny_config), "OUTPUT_DIR", str(tmp_path), *short])
+    build_untrained(load_config(tiny_config, ["MODEL.BACKBONE.NAME", "build_resnet_backbone"]))
+    build_untrained(load_config(tiny_segmenter, ["TEST.AUG.ENABLED", True]))
+    build_untrained(load_config(hub, ["MODEL.CLASSES", ["cat"]])).prepare.load_helpers()
+    build_untrained(load_config(hub.with_name("owl.yaml"), ["MODEL.CLASSES", ["cat"]]))
+    monkeypatch.undo()
+
+    ignored = {key for pattern in keys_without_effect() for key in fnmatch.filter(keys, pattern)}
+    # These are read as whole sections, on a GPU, or by Detectron2's main branch.
+    whole = "MODEL.TOKEN_ADAPTER.", "DATASETS.TRAIN_FILES.", "DATASETS.TEST_FILES."
+    elsewhere = {"SOLVER.AMP.ENABLED", "SOLVER.NUM_DECAYS"}
+    assert {key for key in keys - read - ignored if not key.startswith(whole)} <= elsewhere
+    assert not ignored & read

@@ -1,0 +1,215 @@
+import copy
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from tests.support.helpers import close, shake, small_swin
+from tests.support.libraries import SWINS, VITS
+from token_adapter import apply
+from token_adapter.errors import InputError
+from token_adapter.hosts.discovery import find_backbone
+from token_adapter.measure.flops import count_gflops
+from token_adapter.ops import backend, int8
+from token_adapter.ops.int8 import largest_weight
+from token_adapter.ops.linear import Joined, linear, two_layers
+from token_adapter.ops.precision import compact, set_precision
+from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
+
+pytestmark = pytest.mark.skipif(not backend._x86_support(), reason="int8 needs an x86 processor")
+
+
+def in_int8(module):
+    set_precision(module, torch.int8)
+    return module
+
+
+def error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("inputs, outputs", [(37, 90), (90, 37), (1, 1)])
+@pytest.mark.parametrize("bias", [True, False])
+@torch.no_grad()
+def test_every_output_is_within_half_a_step_of_each_operand(inputs, outputs, bias):
+    layer = in_int8(nn.Linear(inputs, outputs, bias))
+    x = torch.randn(2, inputs, 9).transpose(1, 2) * torch.logspace(-3, 3, 9)[:, None]
+    x[0, 0], x[0, 1], x[0, 2] = 0, x[0, 1].abs(), -x[0, 2].abs()
+    layer.weight /= layer.weight.norm(dim=0) * 8  # equal columns need no balancing
+    layer.weight.copy_(layer.weight.bfloat16())
+    given, weight = x.clone(), layer.weight.abs()
+    of_token = x.abs().amax(dim=2, keepdim=True) / 254
+    of_row = weight.amax(dim=1) / (2 * largest_weight())
+    bound = of_token * weight.sum(dim=1) + of_row * (x.abs() + of_token).sum(dim=2, keepdim=True)
+    assert ((linear(x, layer) - layer(x)).abs() <= bound + 1e-6).all()
+    assert torch.equal(x, given)
+    assert linear(x[:0], layer).shape == (0, 9, outputs)
+
+
+@pytest.mark.parametrize("outputs", [4, 16])
+@torch.no_grad()
+def test_a_token_that_is_not_finite_spoils_its_own_result_only(outputs):
+    x = torch.randn(3, 8)
+    x[0, 3], x[1, 5] = torch.nan, torch.inf
+    finite = linear(x, in_int8(nn.Linear(8, outputs))).isfinite()
+    assert not finite[:2].any() and finite[2].all()
+
+
+def test_sums_do_not_saturate_without_vnni():
+    script = """
+import torch
+from token_adapter.ops.linear import linear
+from token_adapter.ops.precision import set_precision
+layer = torch.nn.Linear(256, 64, bias=False).requires_grad_(False)
+layer.weight.fill_(1)
+set_precision(layer, torch.int8)
+with torch.no_grad():
+    print(float((linear(torch.ones(40, 256), layer) - 256).abs().max()))
+"""
+    environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    assert float(subprocess.check_output([sys.executable, "-c", script], env=environment)) < 0.01
+
+
+@torch.no_grad()
+def test_joined_layers_and_pairs_stay_close():
+    layers = nn.ModuleList([nn.Linear(8, 4096), nn.Linear(8, 9, False), nn.Linear(4096, 8)])
+    first, other, second = in_int8(layers)
+    x = torch.randn(2, 521, 8)
+    assert (
+        1e-4 < error(linear(x, Joined((first, other))), torch.cat([first(x), other(x)], 2)) < 0.02
+    )
+    fused = two_layers(x, first, "gelu", second)
+    close(fused, linear(linear(x, first, "gelu"), second))
+    assert 1e-4 < error(fused, second(F.gelu(first(x)))) < 0.03
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.weight.data[1, 2].zero_(),
+        lambda layer: layer.weight.data[:, 4].mul_(1.01),
+        lambda layer: layer.weight.data.copy_(layer.weight.roll(4, dims=1)),
+        lambda layer: layer.bias.data.add_(1),
+        lambda layer: layer.load_state_dict(nn.Linear(16, 24).state_dict(), assign=True),
+    ],
+)
+@pytest.mark.parametrize("halved", [False, True])
+@torch.no_grad()
+def test_a_changed_layer_is_quantised_again(change, halved):
+    layers, x = in_int8(nn.ModuleList([nn.Linear(16, 24), nn.Linear(16, 24)])), torch.randn(5, 16)
+    if halved:
+        compact(layers, [layers])
+    before = linear(x, Joined(tuple(layers)))
+    change(layers[1])
+    after = linear(x, Joined(tuple(layers)))
+    assert not torch.equal(after, before)
+    assert torch.equal(after, linear(x, Joined(tuple(copy.deepcopy(layers)))))
+
+
+@torch.no_grad()
+def test_a_large_channel_that_the_weight_ignores_does_no_harm():
+    layer, x = in_int8(nn.Linear(64, 128)), torch.randn(50, 64)
+    x[:, 3], layer.weight[:, 3], layer.weight[:, 4] = 60 * x[:, 3], layer.weight[:, 3] / 60, 0
+    assert error(linear(x, layer), layer(x)) < 0.02
+
+
+@pytest.mark.parametrize("outputs", [32, 64, 128])
+@torch.no_grad()
+def test_calibration_tames_channels_that_stand_out(outputs):
+    model = in_int8(nn.Sequential(nn.Linear(64, outputs)))
+    layer, (seen, x) = model[0], torch.randn(2, 300, 64)
+    for tokens in (seen, x):
+        tokens[:, 3], tokens[:, 9] = 60 * tokens[:, 3], tokens[:, 9] + 100
+    layer.weight[:, 3] /= 60
+    layer.weight[:, 9] /= 10 if outputs < 64 else 1
+    uncalibrated = linear(x, layer)
+    with int8.observing(model) as ranges:
+        close(torch.cat([linear(seen[:100], layer), linear(seen[100:], layer)]), layer(seen))
+    close(ranges["0"], torch.stack([seen.amin(0), seen.amax(0), seen.mean(0)]))
+    int8.use_ranges(model, ranges)
+    assert error(linear(x, layer), layer(x)) < error(uncalibrated, layer(x)) / 2
+    assert torch.equal(linear(x, pickle.loads(pickle.dumps(layer))), linear(x, layer))
+    int8.use_ranges(model, None)
+    assert torch.equal(linear(x, layer), uncalibrated)
+
+
+@pytest.mark.parametrize(
+    "ranges", [{"1": torch.ones(3, 4)}, {"0": torch.ones(3, 5)}, {"0": torch.ones(3, 4) / 0}]
+)
+def test_ranges_that_do_not_fit_are_refused(ranges):
+    with pytest.raises(InputError, match="calibration"):
+        int8.use_ranges(nn.Sequential(nn.Linear(4, 4)), ranges)
+
+
+@pytest.mark.parametrize("method", [None, "paper", "adaptive"])
+@torch.no_grad()
+def test_a_backbone_stays_close_and_float32_undoes_it(method):
+    model, images = small_swin(), torch.randn(1, 3, 64, 96)
+    if method:
+        apply(model, method, stage=1, l_b=0, l_m=2)
+    expected, attributes = model(images)["res5"], [set(vars(part)) for part in model.modules()]
+    assert 1e-4 < error(in_int8(model)(images)["res5"], expected) < 0.05
+    set_precision(model, torch.float32)
+    assert torch.equal(model(images)["res5"], expected)
+    assert attributes == [set(vars(part)) for part in model.modules()]
+
+
+@pytest.mark.parametrize("encoder_r", [0, 0.5])
+@torch.no_grad()
+def test_the_encoder_stays_close(encoder_r):
+    model = PixelDecoder({"res2": 8, "res3": 8}, width=32, hidden=64, depth=2).eval()
+    model.transformer.merged_share = encoder_r
+    features = {"res2": torch.randn(2, 8, 12, 14), "res3": torch.randn(2, 8, 6, 7)}
+    expected = model(features).memory
+    assert 1e-4 < error(in_int8(model)(features).memory, expected) < 0.03
+
+
+def test_gradients_and_flops_are_those_of_float32(monkeypatch, caplog):
+    monkeypatch.setattr(backend, "_ran", set())
+    model, images = small_swin(), torch.randn(1, 3, 32, 32)
+    expected = model(images)["res5"], count_gflops(model, images)
+    actual = in_int8(model)(images)["res5"], count_gflops(model, images)
+    assert torch.equal(actual[0], expected[0]) and actual[1] == expected[1]
+    assert caplog.text.count("float32, since gradients are on") == 1
+
+
+@torch.no_grad()
+def test_it_is_refused_where_it_cannot_run(monkeypatch):
+    with pytest.raises(InputError, match="on a CPU only"):
+        linear(torch.ones(1, 4, device="meta"), in_int8(nn.Linear(4, 4)).to("meta"))
+    with pytest.raises(InputError, match="needs float32 weights"):
+        linear(torch.ones(1, 4), in_int8(nn.Linear(4, 4)).half())
+    monkeypatch.setattr(backend, "_x86_support", dict)
+    with pytest.raises(InputError, match="x86"):
+        in_int8(nn.Linear(4, 4))
+
+
+def test_compact_weights_give_the_same_results_and_float32_gradients():
+    layer, x = in_int8(nn.Linear(16, 24)), torch.randn(5, 16)
+    with torch.no_grad():
+        expected = linear(x, layer)
+        compact(layer, [layer])
+        assert torch.equal(linear(x, layer), expected) and layer.weight.nbytes == 2 * 16 * 24
+    close(linear(x, layer), F.linear(x, layer.weight.float(), layer.bias), 1e-6)
+
+
+@pytest.mark.parametrize("name", [*SWINS, *VITS])
+@torch.no_grad()
+def test_every_linear_layer_of_a_hosts_blocks_runs_in_int8(name, monkeypatch):
+    build, run, size = SWINS[name] if name in SWINS else (*VITS[name], (112, 224))
+    run = run or (lambda model, images: model.forward_features(images))
+    model, images, read = shake(build()), torch.randn(1, 3, *size), set()
+    expected, checksum = run(model, images), int8.checksum
+    monkeypatch.setattr(int8, "checksum", lambda w: read.add(id(w)) or checksum(w))
+    apply(model, precision="int8")
+    assert 1e-4 < error(run(model, images), expected) < 0.15
+    blocks = find_backbone(model).stack(1)
+    if name == "Dinov2Model":  # its gated MLP is run as it is, in float32
+        blocks = [block.attention for block in blocks]
+    layers = [part for block in blocks for part in block.modules()]
+    assert {id(layer.weight) for layer in layers if isinstance(layer, nn.Linear)} <= read

@@ -1,0 +1,1 @@
+"""What the tests share: small models, naive loops and a fake clock."""

@@ -1,0 +1,28 @@
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.helpers import ROOT
+
+
+def test_python_loads_the_environments_own_cpp_library_as_it_starts(tmp_path):
+    library = Path(sys.prefix, "lib/libstdc++.so.6")
+    if not library.exists():
+        pytest.skip("this is not a conda environment on Linux")
+    (site := tmp_path / "lib/python3.12/site-packages").mkdir(parents=True)
+    (tmp_path / "lib" / library.name).symlink_to(library)
+
+    def is_loaded():
+        """`-S` keeps the real environment's own site folder out."""
+        script = (
+            f"import site; site.addsitedir({str(site)!r}); print(open('/proc/self/maps').read())"
+        )
+        maps = subprocess.check_output([sys.executable, "-S", "-c", script], text=True)
+        return str(library.resolve()) in maps
+
+    assert not is_loaded()
+    runpy.run_path(str(ROOT / "tools/create_env.py"))["prefer_own_cpp_library"](tmp_path)
+    assert is_loaded()

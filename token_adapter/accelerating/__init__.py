@@ -1,1 +1,0 @@
-"""`accelerate`: one number in, and the gentlest setting that reaches it on this machine."""

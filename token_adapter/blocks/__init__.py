@@ -1,0 +1,1 @@
+"""Our one block per layout, and the way of a span's tokens through such blocks."""

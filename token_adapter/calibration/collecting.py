@@ -1,0 +1,134 @@
+"""Learning, from unreduced passes, how a stack of blocks changes tokens and which ones matter."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from token_adapter.blocks.modules import MergesQueries
+from token_adapter.calibration.file import ENCODER
+from token_adapter.calibration.fitting import Regression, fit_scorer, in_8_bits
+from token_adapter.errors import InputError, UnsupportedModelError
+from token_adapter.hosts.discovery import Backbone
+from token_adapter.reduction.focus import standardise
+
+TOKENS_PER_PHOTO = 576
+MOST_KEPT = 60_000  # tokens of each block stay in memory, for the scorer
+PENALTY = 0.02
+ATTENTION_WEIGHT = 2.0  # of what important tokens attend to, beside those tokens themselves
+
+
+class _Seen(NamedTuple):
+    tokens: Tensor  # (B, T, C), the grid last
+    size: tuple[int, int]
+    call: Any = None
+
+
+class Collector(ABC):
+    """Sees the tokens before each block and after the last."""
+
+    selects_again = True
+
+    def __init__(self, name: str, blocks: Sequence[nn.Module]) -> None:
+        self.name, self.blocks = name, blocks
+        self._seen: list[_Seen] = []
+        self._fits = [(Regression(), Regression()) for _ in blocks]
+        self._kept: list[list[tuple[Tensor, Tensor]]] = [[] for _ in blocks]
+        self._random = torch.Generator().manual_seed(0)
+
+    def watch(self, context: ExitStack) -> None:
+        context.enter_context(self.blocks[0].register_forward_pre_hook(self._see, with_kwargs=True))
+        for block in self.blocks:
+            context.enter_context(block.register_forward_hook(self._see, with_kwargs=True))
+
+    def learn(self, importance: Tensor) -> None:
+        """Take the maps (B, 1, h, w) of the pass that has just been seen."""
+        seen, self._seen = self._seen, []
+        if len(seen) != len(self.blocks) + 1 or len(seen[0].tokens) != len(importance):
+            raise InputError(
+                "`importance` must run the model once, and return a map for each image"
+            )
+        own = F.adaptive_avg_pool2d(importance.to(seen[0].tokens.device), seen[0].size).flatten(1)
+        cells = torch.randperm(own.shape[1], generator=self._random)[:TOKENS_PER_PHOTO]
+        tokens = [one.tokens[:, cells - own.shape[1]].flatten(0, 1).float() for one in seen]
+        normalised = list(map(standardise, tokens))
+        paid = torch.stack(
+            [self._paid(*pair, own) for pair in zip(self.blocks, seen, strict=False)]
+        )
+        for index, (ahead, change) in enumerate(self._fits):
+            # A few tokens change a hundred times more than the rest, and would be all that fits.
+            gained = tokens[index + 1] - tokens[index]
+            lengths = torch.linalg.vector_norm(gained, dim=1, keepdim=True).clamp(min=1e-12)
+            change.add(
+                normalised[index], gained, (lengths.median() / lengths).clamp(max=1).square()
+            )
+            if self.selects_again and index + 1 < len(self.blocks):
+                ahead.add(normalised[index], normalised[index + 1])
+            kept = self._kept[index]
+            if (self.selects_again or not index) and sum(len(a) for a, _ in kept) < MOST_KEPT:
+                wanted = (own + ATTENTION_WEIGHT * paid[index:].mean(dim=0))[:, cells].flatten()
+                kept.append((normalised[index].half().cpu(), wanted.cpu()))
+
+    def solve(self) -> Iterator[tuple[str, Tensor]]:
+        for index, ((ahead, change), kept) in enumerate(zip(self._fits, self._kept, strict=True)):
+            name = f"{self.name}.{index}"
+            yield from in_8_bits(f"{name}.change", change.solve(PENALTY)).items()
+            if self.selects_again and index + 1 < len(self.blocks):
+                yield from in_8_bits(f"{name}.next", ahead.solve(PENALTY)).items()
+            if kept:
+                scorer = fit_scorer(*map(torch.cat, zip(*kept, strict=True)))
+                parts = scorer._replace(kinds=scorer.kinds.half())._asdict()
+                yield from ((f"{name}.{part}", values) for part, values in parts.items())
+
+    def _see(self, block: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
+        tokens = args[0] if output is None else output[0] if isinstance(output, tuple) else output
+        self._seen.append(self._read(block, tokens, args, kwargs))
+
+    @abstractmethod
+    def _read(self, block: nn.Module, tokens: Tensor, args: Any, kwargs: Any) -> _Seen: ...
+
+    def _paid(self, block: nn.Module, seen: _Seen, importance: Tensor) -> Tensor:
+        return torch.zeros_like(importance)
+
+
+class BlockCollector(Collector):
+    def __init__(self, name: str, blocks: Sequence[nn.Module], backbone: Backbone) -> None:
+        super().__init__(name, blocks)
+        self.host, self.embedding = backbone.host, backbone.patch_embedding
+
+    def watch(self, context: ExitStack) -> None:
+        super().watch(context)
+        if not self.host.is_told_grid:
+            if self.embedding is None:
+                raise UnsupportedModelError(
+                    "pass the whole ViT: its patch embedding gives the grid"
+                )
+            context.enter_context(self.embedding.register_forward_hook(self._note_size))
+
+    def _note_size(self, _: nn.Module, args: Any, grid: Tensor) -> None:
+        self._size = int(grid.shape[2]), int(grid.shape[3])
+
+    def _read(self, block: nn.Module, tokens: Tensor, args: Any, kwargs: Any) -> _Seen:
+        call = self.host.unpack(block, *args, **kwargs)
+        return _Seen(self.host.flatten(tokens), call.size or self._size, call)
+
+    def _paid(self, block: nn.Module, seen: _Seen, importance: Tensor) -> Tensor:
+        return self.host.view(block, seen.call).attention_paid(seen.tokens, importance)
+
+
+class EncoderCollector(Collector):
+    selects_again = False
+
+    def __init__(self, encoder: MergesQueries) -> None:
+        super().__init__(ENCODER, encoder.stack())
+        self.encoder = encoder
+
+    def _read(self, block: nn.Module, tokens: Tensor, args: Any, kwargs: Any) -> _Seen:
+        grid = self.encoder.finest(tokens, args)  # the next layer may overwrite it
+        return _Seen(grid.flatten(1, 2).clone(), (int(grid.shape[1]), int(grid.shape[2])))

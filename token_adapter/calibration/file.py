@@ -1,0 +1,159 @@
+"""What `calibrate` learns of a model, and its file.
+
+`maps` has three for each block, all of its layer-normalised input: the parts of a `Scorer`, such
+as `stack2.5.kinds`; `stack2.5.next`, the next block's normalised input; and `stack2.5.change`.
+A span chains them, so one calibration serves every span of its stack.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from token_adapter.errors import InputError, UnsupportedModelError
+from token_adapter.hosts.discovery import find_backbone
+from token_adapter.io.writing import Outputs
+from token_adapter.reduction.focus import selection_steps
+from token_adapter.reduction.methods import is_calibrated
+from token_adapter.reduction.shrunk import Scorer
+from token_adapter.reduction.span import Span
+from token_adapter.setting import Setting
+
+FORMAT, VERSION = "token-adapter calibration", 1
+SAMPLES, _BLOCK = 8, "block "  # values in a weight's signature; how a block's are named
+ENCODER = "encoder"
+HOW = "token-adapter calibrate PHOTOS --config CONFIG --output FILE.safetensors"
+PACKAGED = Path(__file__).parents[1] / "configs"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Calibration:
+    maps: dict[str, Tensor]
+    ranges: dict[str, Tensor]  # of the linear layers' inputs, for int8
+    signatures: dict[str, Tensor]  # of the weights
+    model: str  # the class that the names of `ranges` belong to
+    photos: int
+    staged: bool  # whether a span's stage says which stack it is in
+
+    def __deepcopy__(self, memo: Any) -> Calibration:
+        return self
+
+    def prefix(self, stage: int) -> str:
+        return f"stack{stage - 1 if self.staged else 0}"
+
+    def scorer(self, block: str, device: torch.device) -> Scorer:
+        return Scorer(
+            *(self.maps[block + part].to(device, torch.float32) for part in Scorer._fields)
+        )
+
+    def serves(self, span: Span) -> bool:
+        return not is_calibrated(span.method) or self.maps.keys() >= {*self._needed(span)}
+
+    def _needed(self, span: Span) -> list[str]:
+        blocks = [f"{self.prefix(span.stage)}.{span.l_b + i}." for i in range(span.l_m)]
+        scorers = [blocks[i] + part for i in selection_steps(span) for part in Scorer._fields]
+        return [b + "change" for b in blocks] + [b + "next" for b in blocks[:-1]] + scorers
+
+    def trimmed(self, spans: Iterable[Span], encoder: bool = False) -> Calibration:
+        """Keep only what `spans` and the `encoder` need, at any ratios, for a smaller file."""
+        wanted = [f"{ENCODER}."] * encoder
+        wanted += [name for span in spans for name in self._needed(span)]
+        maps = {name: value for name, value in self.maps.items() if name.startswith(tuple(wanted))}
+        return replace(self, maps=maps)
+
+    def for_setting(self, setting: Setting) -> Calibration:
+        return self.trimmed(setting.calibrated_spans, setting.stops_queries)
+
+    def to_bytes(self) -> bytes:
+        from safetensors.torch import save
+
+        tensors = {f"maps/{name}": value for name, value in self.maps.items()}
+        tensors |= {f"ranges/{name}": value.contiguous() for name, value in self.ranges.items()}
+        tensors["signatures"] = torch.stack(list(self.signatures.values()))
+        facts = {"model": self.model, "photos": self.photos, "staged": self.staged}
+        facts |= {"version": VERSION, "weights": list(self.signatures)}
+        return save(tensors, {FORMAT: json.dumps(facts)})
+
+    def save(self, path: str | Path) -> None:
+        Outputs(Path(path).parent).write_bytes(Path(path).name, self.to_bytes())
+
+
+def load_calibration(path: str | Path) -> Calibration:
+    """Read what `Calibration.save` wrote. `token-adapter://` names a packaged file."""
+    from safetensors import SafetensorError, safe_open
+
+    found = locate_calibration(path)
+    try:
+        with safe_open(found, "pt") as file:
+            facts = json.loads((file.metadata() or {})[FORMAT])
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise InputError(f"{path} is cut short or not a calibration. Make one: {HOW}") from error
+    if facts["version"] > VERSION:
+        raise InputError(f"{path} has format {facts['version']}: update Token Adapter to read it")
+    maps, ranges = (
+        {name.removeprefix(part): value for name, value in tensors.items() if name.startswith(part)}
+        for part in ("maps/", "ranges/")
+    )
+    signatures = dict(zip(facts["weights"], tensors["signatures"], strict=True))
+    return Calibration(maps, ranges, signatures, facts["model"], facts["photos"], facts["staged"])
+
+
+def locate_calibration(source: str | Path) -> Path:
+    name = str(source).removeprefix("token-adapter://")
+    path = Path(name).expanduser() if name == str(source) else PACKAGED / name
+    if not path.is_file():
+        raise InputError(f"there is no calibration {source}. Make one: {HOW}")
+    return path
+
+
+def named_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Blocks are named by their place, which is the same in whatever module holds the backbone."""
+    names = {id(weight): f"{type(model).__name__}.{n}" for n, weight in model.named_parameters()}
+    with suppress(UnsupportedModelError):  # an encoder can be calibrated behind a ResNet
+        for place, stack in enumerate(find_backbone(model).stages):
+            for index, block in enumerate(stack):
+                for name, weight in block.named_parameters():
+                    names[id(weight)] = f"{_BLOCK}{place}.{index}.{name}"
+    return {names[id(weight)]: weight for weight in model.parameters() if weight.numel()}
+
+
+def signature(weight: Tensor) -> Tensor:
+    """Return the rounding of the weight's type, its length, and some of its values."""
+    values = weight.detach().flatten()
+    some = values[torch.arange(SAMPLES, device=values.device) * len(values) // SAMPLES].float()
+    length = torch.linalg.vector_norm(values, dtype=torch.float32)
+    return torch.cat(
+        [torch.tensor([torch.finfo(weight.dtype).eps]), length[None].cpu(), some.cpu()]
+    )
+
+
+def first_difference(model: nn.Module, signatures: dict[str, Tensor]) -> str | None:
+    """Name a weight that differs. Outside the blocks, only weights that both have are compared."""
+    weights = named_weights(model)
+    if not weights.keys() & signatures.keys():
+        return "every weight"
+    for name, weight in weights.items():
+        if name not in signatures:
+            if name.startswith(_BLOCK):
+                return name
+        elif not weight.is_meta:
+            ours, theirs = signature(weight), signatures[name]
+            rounding = max(float(ours[0]), float(theirs[0]))
+            # Summing in another order moves the length by more than one rounding.
+            same_length = torch.allclose(ours[1], theirs[1], max(rounding, 1e-3), 1e-7)
+            if not (same_length and torch.allclose(ours[2:], theirs[2:], rounding, 1e-7)):
+                return name
+    return None
+
+
+def check_weights(model: nn.Module, calibration: Calibration) -> None:
+    if name := first_difference(model, calibration.signatures):
+        raise InputError(f"the calibration is for other weights ({name} differs). Make one: {HOW}")

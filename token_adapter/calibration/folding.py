@@ -1,0 +1,159 @@
+"""From a calibration's maps to the layers that predict the tokens that `focus` stops.
+
+Weights may be loaded, cast or moved after a setting is applied, so this happens when they are used.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from token_adapter.calibration.file import (
+    ENCODER,
+    HOW,
+    Calibration,
+    check_weights,
+)
+from token_adapter.calibration.fitting import expand, then
+from token_adapter.errors import InputError
+from token_adapter.hosts.host import Host, idle_view, require
+from token_adapter.ops import int8
+from token_adapter.ops.backend import is_recording, without_autocast
+from token_adapter.reduction.focus import selection_steps
+from token_adapter.reduction.shrunk import Selection
+from token_adapter.reduction.span import Span
+
+Selections = dict[int, Selection]  # by the step of the span
+# By calibration and then by block, so that going back to a setting costs nothing.
+_made: WeakKeyDictionary[Calibration, WeakKeyDictionary[nn.Module, Any]] = WeakKeyDictionary()
+
+
+@dataclass(eq=False)
+class Folded(ABC):
+    model: nn.Module
+    calibration: Calibration
+    _latest: dict[torch.device, Selections] = field(default_factory=dict, init=False, repr=False)
+
+    def __call__(self, blocks: Sequence[nn.Module]) -> Selections:
+        """Return the selections for `blocks`. Training keeps those of the weights it began with."""
+        device = _first_layer(blocks[0]).weight.device
+        if device not in self._latest or not (is_recording() or blocks[0].training):
+            if is_recording():
+                raise InputError("run a model with focus once before it is compiled or exported")
+            with torch.inference_mode(False), torch.no_grad():
+                self._latest[device] = {
+                    at: self._selection(at, blocks[at:]) for at in self._steps()
+                }
+        return self._latest[device]
+
+    def _selection(self, step: int, blocks: Sequence[nn.Module]) -> Selection:
+        """Return the maps of `blocks`, from `step` on, made anew only if weights have changed."""
+        layer = _first_layer(blocks[0])
+        weight = layer.weight
+        version = 0 if weight.is_inference() else weight._version
+        state = version, weight.data_ptr(), weight.dtype, weight.device, int8.is_enabled(layer)
+        made = _made.setdefault(self.calibration, WeakKeyDictionary())
+        known, selection = made.get(blocks[0], (None, None))
+        if known != state or len(selection.changes) < len(blocks):
+            check_weights(self.model, self.calibration)
+            with without_autocast(weight), without_autocast(torch.empty(0)):
+                selection = self._fold(step, blocks, layer)
+            made[blocks[0]] = state, selection
+        return selection
+
+    def _steps(self) -> list[int]:
+        return [0]
+
+    @abstractmethod
+    def _fold(self, step: int, blocks: Sequence[nn.Module], like: nn.Linear) -> Selection: ...
+
+
+@dataclass(eq=False)
+class FoldedSpan(Folded):
+    host: Host
+    span: Span
+
+    def __post_init__(self) -> None:
+        if not self.calibration.serves(self.span):
+            raise InputError(f"the calibration does not cover {self.span}. Make one: {HOW}")
+
+    def _steps(self) -> list[int]:
+        return selection_steps(self.span)
+
+    def _fold(self, step: int, blocks: Sequence[nn.Module], like: nn.Linear) -> Selection:
+        maps = self.calibration.maps
+        width = len(maps[self._name(step, "change")])
+        ahead = torch.eye(width + 1, width)  # to a block's normalised input
+        gained, keys_values, changes = torch.zeros_like(ahead), [], []
+        for later, block in enumerate(blocks, start=step):
+            if later > step:
+                ahead = then(ahead, expand(self._name(later - 1, "next"), maps))
+            gained = gained + then(ahead, expand(self._name(later, "change"), maps))
+            keys_values.append(_layer(then(ahead, self._keys_values(block)), like))
+            changes.append(_layer(gained, like))
+        return Selection(
+            self.calibration.scorer(self._name(step, ""), like.weight.device), keys_values, changes
+        )
+
+    def _keys_values(self, block: nn.Module) -> Tensor:
+        """Return the block's own map from normalised tokens, (C + 1, 2 C)."""
+        view: Any = idle_view(self.host, block)
+        require(
+            isinstance(view.norm1, nn.LayerNorm), block, "focus needs its norms to be LayerNorm"
+        )
+        weight = _values(view.qkv.weight)
+        rows = slice(len(weight) // 3, None)
+        weight, bias = (
+            weight[rows].t(),
+            0 if view.qkv.bias is None else _values(view.qkv.bias)[rows],
+        )
+        scale, shift = view.norm1.weight, view.norm1.bias
+        bias = bias + (torch.zeros(len(weight)) if shift is None else _values(shift)) @ weight
+        return torch.cat(
+            [weight if scale is None else _values(scale)[:, None] * weight, bias[None]]
+        )
+
+    def _name(self, step: int, kind: str) -> str:
+        return f"{self.calibration.prefix(self.span.stage)}.{self.span.l_b + step}.{kind}"
+
+
+@dataclass(eq=False)
+class FoldedEncoder(Folded):
+    """Each of `changes` is that of one layer, from that layer's own normalised input."""
+
+    def __post_init__(self) -> None:
+        if f"{ENCODER}.0.kinds" not in self.calibration.maps:
+            raise InputError(f"the calibration does not cover ENCODER_R. Make one: {HOW}")
+
+    def _fold(self, step: int, blocks: Sequence[nn.Module], like: nn.Linear) -> Selection:
+        maps = self.calibration.maps
+        changes = [
+            _layer(expand(f"{ENCODER}.{index}.change", maps), like) for index in range(len(blocks))
+        ]
+        return Selection(self.calibration.scorer(f"{ENCODER}.0.", like.weight.device), [], changes)
+
+
+def _first_layer(block: nn.Module) -> nn.Linear:
+    return next(layer for layer in block.modules() if isinstance(layer, nn.Linear))
+
+
+def _values(tensor: Tensor) -> Tensor:
+    return torch.zeros(tensor.shape) if tensor.is_meta else tensor.detach().float().cpu()
+
+
+def _layer(affine: Tensor, like: nn.Linear) -> nn.Linear:
+    """Make a layer of the same device and precision as `like`."""
+    dtype = torch.float32 if int8.is_enabled(like) else like.weight.dtype
+    layer = nn.Linear(len(affine) - 1, affine.shape[1], device="meta")
+    layer.weight, layer.bias = (
+        nn.Parameter(part.contiguous().to(like.weight.device, dtype), requires_grad=False)
+        for part in (affine[:-1].t(), affine[-1].clone())
+    )
+    int8.enable(layer, int8.is_enabled(like))
+    return layer

@@ -1,1 +1,0 @@
-"""ONNX files that take a photo and return its predictions."""

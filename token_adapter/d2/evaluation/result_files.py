@@ -1,0 +1,82 @@
+"""Predictions in the formats of COCO's test server, written an image at a time."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+import numpy as np
+from detectron2.data import MetadataCatalog
+from detectron2.structures import BoxMode
+
+from token_adapter.d2.classes import Classes
+from token_adapter.d2.data.coco_json import Record, read_categories
+from token_adapter.d2.data.matching import match_classes
+from token_adapter.io.photos import encoded_picture, segment_id_image
+from token_adapter.metrics.ap import Objects
+from token_adapter.metrics.pq import Segments
+
+INSTANCE_RESULTS, PANOPTIC_RESULTS = "coco_instances_results.json", "panoptic_results.zip"
+
+
+def instance_results(objects: Objects, image_id: Any, ids: Mapping[int, Any]) -> str:
+    """Return one image's part of the list. `ids` are the dataset's, of the classes that it has."""
+    assert objects.scores is not None
+    boxes = BoxMode.convert(objects.boxes, BoxMode.XYXY_ABS, BoxMode.XYWH_ABS).tolist()
+    entries = []
+    for index, (kind, score) in enumerate(
+        zip(objects.classes.tolist(), objects.scores.tolist(), strict=True)
+    ):
+        if kind in ids:
+            entry = {"image_id": image_id, "category_id": ids[kind], "bbox": boxes[index]}
+            entries.append(entry | {"score": score})
+            if objects.masks is not None:
+                mask = objects.masks[index]
+                entries[-1]["segmentation"] = {**mask, "counts": mask["counts"].decode()}
+    return json.dumps(entries)[1:-1]
+
+
+def write_instance_results(path: Path, parts: Iterable[str]) -> None:
+    with path.open("w") as file:
+        file.write("[")
+        for index, part in enumerate(filter(None, parts)):
+            file.write(", " * bool(index) + part)
+        file.write("]\n")
+
+
+def panoptic_result(segments: Segments, classes: Classes) -> Record:
+    """Return one image's segments, of the classes that the dataset has, and their label image."""
+    ids = {key: classes[kind]["id"] for key, kind in segments.classes.items()}
+    listed = [{"id": key, "category_id": own} for key, own in ids.items() if own is not None]
+    pixels = segments.ids.numpy()
+    if len(listed) < len(ids):
+        pixels = pixels * np.isin(pixels, [one["id"] for one in listed])
+    return {"segments_info": listed, "png": encoded_picture(segment_id_image(pixels), "PNG")}
+
+
+def write_panoptic_results(path: Path, records: list[Record], results: Iterable[Record]) -> None:
+    folder, stems = Path(PANOPTIC_RESULTS).stem, [Path(one["file_name"]).stem for one in records]
+    repeats, annotations = Counter(stems), []
+    with ZipFile(path, "w") as archive:
+        for index, (record, stem, result) in enumerate(zip(records, stems, results, strict=True)):
+            name = f"{stem}.png" if repeats[stem] == 1 else f"{stem}.{index}.png"
+            archive.writestr(f"{folder}/{name}", base64.b64decode(result["png"]))
+            image = {"image_id": record.get("image_id", 0), "file_name": name}
+            annotations.append(image | {"segments_info": result["segments_info"]})
+        archive.writestr(f"{folder}.json", json.dumps({"annotations": annotations}))
+
+
+def instance_ids(dataset: str, classes: Classes) -> dict[int, Any]:
+    """Beside a panoptic file, the instance file may have ids of its own."""
+    ids = {index: c["id"] for index, c in enumerate(classes) if c["id"] is not None}
+    metadata = MetadataCatalog.get(dataset)
+    if metadata.get("json_file") and metadata.get("panoptic_json"):
+        own = read_categories(metadata.json_file)
+        places = match_classes(own, classes, (), metadata.json_file, dataset)
+        ids |= {place: own[index]["id"] for index, place in places.items()}
+    return ids

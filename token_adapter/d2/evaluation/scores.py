@@ -1,0 +1,166 @@
+"""Each task's metrics of `Annotations`, and their figures under Detectron2's names."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import torch
+from pycocotools import mask as rle
+from torch import Tensor
+
+from token_adapter.d2.classes import Classes
+from token_adapter.d2.evaluation.annotations import Annotations
+from token_adapter.errors import InputError
+from token_adapter.metrics.ap import (
+    MOST_PER_CLASS,
+    Objects,
+    ap_summary,
+    box_overlaps,
+    match_objects,
+    resampled_ap,
+)
+from token_adapter.metrics.iou import iou_summary, match_pixels
+from token_adapter.metrics.metric import Metric, Tally, class_sums, mean_of, mean_ratio
+from token_adapter.metrics.pq import Segments, match_segments, pq_summary
+
+# Where results.json has each score. The first that a model has is its headline.
+SCORES = {
+    "prompted mIoU": ("prompted", "mIoU"),
+    "PQ": ("panoptic_seg", "PQ"),
+    "mask AP": ("segm", "AP"),
+    "box AP": ("bbox", "AP"),
+    "mIoU": ("sem_seg", "mIoU"),
+}
+_OF_TASK = {
+    "instance": ("box AP", "mask AP"),
+    "detection": ("box AP",),
+    "prompted": ("mask AP", "prompted mIoU"),
+    "panoptic": ("PQ",),
+    "semantic": ("mIoU",),
+}
+
+
+def task_metrics(
+    tasks: Collection[str],
+    threshold: float = 0.0,
+    unlisted: Sequence[int] = (),
+    most: int = MOST_PER_CLASS,
+) -> list[Metric]:
+    """Without labels, the unreduced model's objects that reach `threshold` stand for them.
+
+    `unlisted` classes are not scored, and `most` detections of a class count in one image.
+    """
+
+    def confident(found: Any) -> Annotations:
+        if "prompted" in tasks:  # each prompt is an object already
+            return Annotations(found.objects)
+        return Annotations(found.objects.above(threshold))
+
+    def match_boxes(found: Any, truth: Any) -> Tally:
+        pair = found.objects, truth.objects
+        return match_objects(*pair, box_overlaps(*pair), most)
+
+    def match_masks(found: Any, truth: Any) -> Tally:
+        areas = torch.tensor([int(rle.area(mask)) for mask in found.objects.masks])
+        pair = found.objects._replace(areas=areas), truth.objects
+        return match_objects(*pair, mask_overlaps(*pair), most)
+
+    def listed(tally: Tally) -> Tally:
+        kept = ~torch.isin(tally[0], torch.tensor(unlisted))
+        return tuple(part[kept] for part in tally)
+
+    every = [
+        Metric("box AP", match_boxes, resampled_ap, confident),
+        Metric("mask AP", match_masks, resampled_ap, confident),
+        Metric("PQ", lambda a, b: listed(match_segments(a.segments, b.segments)), mean_ratio),
+        Metric("mIoU", lambda a, b: listed(match_pixels(a.classes, b.classes)), mean_ratio),
+        mean_of("prompted mIoU", lambda a, b: 100 * _prompted_overlaps(a.objects, b.objects)),
+    ]
+    return [metric for metric in every if any(metric.name in _OF_TASK[task] for task in tasks)]
+
+
+def summarise(name: str, tallies: Sequence[Tally], classes: Classes) -> dict[str, float]:
+    """Return all the figures of the score `name`. A class that the dataset lacks has no id."""
+    things = [place for place, category in enumerate(classes) if category["isthing"]]
+    if name == "PQ":
+        return pq_summary(tallies, things)
+    if name == "prompted mIoU":
+        _, total, prompts = (values.sum() for values in class_sums(tallies))
+        return {"mIoU": float(total / prompts), "prompts": int(prompts)}
+    if name == "mIoU":
+        figures, by_class = iou_summary(tallies)
+        if math.isnan(figures["pACC"]):
+            raise InputError("every pixel of the label images is unlabelled")
+    else:
+        figures, own = ap_summary(tallies)
+        by_class = {"AP": own}
+    repeats = Counter(c["name"] for c in classes if c["id"] is not None)
+    for figure, values in by_class.items():
+        for place, c in enumerate(classes):
+            if c["id"] is not None and (place in things or figure != "AP"):
+                label = c["name"] + f" (id {c['id']})" * (repeats[c["name"]] > 1)
+                figures[f"{figure}-{label}"] = values.get(place, math.nan)
+    return figures
+
+
+def headline_scores(results: Mapping[str, Any]) -> dict[str, float]:
+    """Pick each score's main figure from `results.json`."""
+    names = "box AP", "mask AP", "PQ", "mIoU", "prompted mIoU"
+    return {n: results[SCORES[n][0]][SCORES[n][1]] for n in names if SCORES[n][0] in results}
+
+
+def headline(metrics: Sequence[Metric], name: str | None = None) -> Metric:
+    """Return the metric called `name`, or else the one by which the model is usually judged."""
+    named = {metric.name.lower(): metric for metric in metrics}
+    if name is None:
+        return next((named[one.lower()] for one in SCORES if one.lower() in named), metrics[0])
+    if name.lower() not in named:
+        known = ", ".join(metric.name for metric in metrics)
+        raise InputError(f"--metric must be one of {known} here, got {name!r}")
+    return named[name.lower()]
+
+
+def mask_overlaps(found: Objects, truth: Objects) -> Tensor:
+    if not found.masks or not truth.masks:
+        return torch.zeros(len(found.classes), len(truth.classes), dtype=torch.float64)
+    return torch.from_numpy(rle.iou(found.masks, truth.masks, truth.is_crowd.int().tolist()))
+
+
+def _prompted_overlaps(found: Objects, truth: Objects) -> Tensor:
+    overlaps = mask_overlaps(found, truth)[:, ~truth.is_crowd]
+    if len(overlaps) != overlaps.shape[1]:
+        raise InputError(f"{len(overlaps)} masks came back for {overlaps.shape[1]} prompts")
+    return overlaps.diagonal()
+
+
+def agreement(first: Annotations, second: Annotations) -> float:
+    """Average over the tasks: the share of pixels with equal class, or the objects' overlap."""
+    maps = [(first.classes, second.classes)]
+    if first.segments and second.segments:
+        maps.append((_class_map(first.segments), _class_map(second.segments)))
+    shares = [float(a.eq(b).float().mean()) for a, b in maps if a is not None and b is not None]
+    if first.objects and second.objects:
+        shares.append(_weighted_overlap(first.objects, second.objects))
+    return fmean(shares)
+
+
+def _class_map(segments: Segments) -> Tensor:
+    ids = range(max(segments.classes, default=0) + 1)
+    return torch.tensor([segments.classes.get(one, -1) for one in ids])[segments.ids.long()]
+
+
+def _weighted_overlap(first: Objects, second: Objects) -> float:
+    """Average each object's best IoU in its class, both ways, weighted by its score squared."""
+    assert first.scores is not None and second.scores is not None
+    weights = torch.cat([first.scores, second.scores]).square()
+    if not weights.any():
+        return 1.0
+    iou = (box_overlaps if first.masks is None else mask_overlaps)(first, second)
+    if not iou.numel():
+        return 0.0
+    iou = iou * (first.classes[:, None] == second.classes)
+    return float((torch.cat([iou.amax(dim=1), iou.amax(dim=0)]) * weights).sum() / weights.sum())

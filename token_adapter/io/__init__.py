@@ -1,0 +1,1 @@
+"""Files: safe writing, resuming, digests, photos, videos and pictures."""

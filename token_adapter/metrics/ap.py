@@ -1,0 +1,184 @@
+"""COCO's average precision, from matches that are made once and then resampled."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from token_adapter.metrics.metric import Metric, Tally, image_numbers, joined, same
+
+IOU_THRESHOLDS = [0.5 + step * ((0.95 - 0.5) / 9) for step in range(10)]  # rounded as COCO's are
+SIZES = {"": (0, 1e10), "s": (0, 32**2), "m": (32**2, 96**2), "l": (96**2, 1e10)}  # in pixels
+# A detection's outcome has a bit for each size and IoU threshold.
+_STEPS = len(IOU_THRESHOLDS)
+_EVERY_SIZE = sum(1 << _STEPS * place for place in range(len(SIZES)))
+MOST_PER_CLASS = 100
+VALUES_AT_ONCE = 2**18  # stays in the cache
+
+
+class Objects(NamedTuple):
+    """One image's detections, which have scores, or its labels, which may have crowds."""
+
+    classes: Tensor  # (n,)
+    boxes: Tensor  # (n, 4): x0, y0, x1, y1
+    scores: Tensor | None = None
+    crowds: Tensor | None = None  # (n,), boolean
+    masks: Sequence[Any] | None = None  # in whatever form the overlap function reads
+    areas: Tensor | None = None  # (n,), where they are not the boxes'
+
+    @property
+    def is_crowd(self) -> Tensor:
+        return torch.zeros_like(self.classes).bool() if self.crowds is None else self.crowds.bool()
+
+    def size_bits(self) -> list[int]:
+        """Return, for each object, the bits of all the sizes that it counts as."""
+        sides = self.boxes[:, 2:].double() - self.boxes[:, :2]
+        areas = sides.prod(dim=1) if self.areas is None else self.areas
+        return [
+            sum(
+                (1 << _STEPS) - 1 << _STEPS * place
+                for place, (least, most) in enumerate(SIZES.values())
+                if least <= max(area, 0) <= most
+            )
+            for area in areas.tolist()
+        ]
+
+    def above(self, threshold: float) -> Objects:
+        assert self.scores is not None
+        kept = (self.scores >= threshold).nonzero()[:, 0]
+        masks = None if self.masks is None else [self.masks[index] for index in kept.tolist()]
+        areas = None if self.areas is None else self.areas[kept]
+        return Objects(self.classes[kept], self.boxes[kept], self.scores[kept], None, masks, areas)
+
+
+def box_overlaps(found: Objects, truth: Objects) -> Tensor:
+    """Return IoU (found, truth). With a crowd, it is the share of the detection inside it."""
+    first, second = found.boxes.cpu().double()[:, None], truth.boxes.cpu().double()[None]
+    sides = first[..., 2:].minimum(second[..., 2:]) - first[..., :2].maximum(second[..., :2])
+    shared = sides.clamp(min=0).prod(dim=2)
+    own, other = ((boxes[..., 2:] - boxes[..., :2]).prod(dim=2) for boxes in (first, second))
+    return (shared / torch.where(truth.is_crowd.cpu(), own, own + other - shared)).nan_to_num()
+
+
+def average_precision(
+    objects: Callable[[Any], Objects] = same,
+    threshold: float = 0.3,
+    name: str = "box AP",
+    overlaps: Callable[[Objects, Objects], Tensor] = box_overlaps,
+) -> Metric:
+    """AP of `objects(output)` against labels that are `Objects`.
+
+    Without labels, the truth is the unreduced model's detections that reach `threshold`.
+    """
+
+    def match(output: Any, truth: Objects) -> Tally:
+        found = objects(output)
+        return match_objects(found, truth, overlaps(found, truth))
+
+    return Metric(name, match, resampled_ap, lambda output: objects(output).above(threshold))
+
+
+def match_objects(
+    found: Objects, truth: Objects, overlaps: Tensor, most: int = MOST_PER_CLASS
+) -> Tally:
+    """Match greedily, best score first, at each size and IoU threshold.
+
+    Returns the detections' classes and scores, the bits at which each is a hit and at which it is
+    ignored, and then the labels' classes and the bits at which each counts.
+    """
+    assert found.scores is not None
+    classes, scores, crowds = found.classes.cpu(), found.scores.cpu(), truth.is_crowd.tolist()
+    if not scores.isfinite().all():
+        raise FloatingPointError("the model's scores are not finite")
+    close = (overlaps >= IOU_THRESHOLDS[0]) & (classes[:, None] == truth.classes.cpu())
+    options = defaultdict[int, list[tuple[float, int]]](list)
+    for (row, label), iou in zip(close.nonzero().tolist(), overlaps[close].tolist(), strict=True):
+        options[row].append((iou, label))
+    counted = [bits * (not crowd) for bits, crowd in zip(truth.size_bits(), crowds, strict=True)]
+    kinds, sizes, taken = classes.tolist(), found.size_bits(), [0] * len(crowds)
+    seen, kept, hits, ignored = Counter[int](), [], [], []
+    for row in scores.argsort(descending=True, stable=True).tolist():
+        seen[kinds[row]] += 1
+        if seen[kinds[row]] > most:
+            continue
+        hit = matched = 0
+        for counts in (True, False):  # a label that counts goes before one that does not
+            for iou, label in sorted(options[row], reverse=True):
+                reached = ((1 << sum(iou >= least for least in IOU_THRESHOLDS)) - 1) * _EVERY_SIZE
+                won = reached & ~matched & ~taken[label]
+                won &= counted[label] if counts else ~counted[label]
+                taken[label] |= won * (not crowds[label])
+                matched |= won
+                hit |= won * counts
+        kept.append(row)
+        hits.append(hit)
+        ignored.append((matched | ~sizes[row]) & ~hit & ((1 << _STEPS) - 1) * _EVERY_SIZE)
+    hit_bits, ignored_bits, label_bits = map(torch.LongTensor, (hits, ignored, counted))
+    return classes[kept], scores[kept], hit_bits, ignored_bits, truth.classes.cpu(), label_bits
+
+
+def resampled_ap(tallies: Sequence[Tally], counts: Tensor) -> Tensor:
+    """Return AP, 0 to 100, for each row of `counts` (R, images). It is NaN with no labels."""
+    return _precisions(tallies, counts, 0)[1].mean(dim=2).nanmean(dim=0)
+
+
+def ap_summary(tallies: Sequence[Tally]) -> tuple[dict[str, float], dict[int, float]]:
+    """Return COCO's six figures, and AP by class."""
+    once = torch.ones(1, len(tallies), dtype=torch.float64)
+    (classes, values), *by_size = (_precisions(tallies, once, size) for size in range(len(SIZES)))
+    parts = {"AP": values, "AP50": values[..., 0], "AP75": values[..., 5]}
+    parts |= {f"AP{size}": own for size, (_, own) in zip([*SIZES][1:], by_size, strict=True)}
+    by_class = dict(zip(classes, values.mean(dim=(1, 2)).tolist(), strict=True))
+    return {name: float(part.nanmean()) for name, part in parts.items()}, by_class
+
+
+def _precisions(tallies: Sequence[Tally], counts: Tensor, size: int) -> tuple[list[int], Tensor]:
+    """Return the labelled classes, and their AP (K, R, thresholds) at one of `SIZES`."""
+    classes, scores, hits, ignored, labels, counted = joined(tallies)
+    ranked = scores.argsort(descending=True, stable=True)
+    classes, images = classes[ranked], image_numbers(tallies)[ranked]
+    hits, ignored, counted = (
+        bits.long() >> _STEPS * size & (1 << _STEPS) - 1
+        for bits in (hits[ranked], ignored[ranked], counted)
+    )
+    labels, label_images = labels[counted > 0], image_numbers(tallies, part=4)[counted > 0]
+    kinds = labels.long().unique().tolist()
+    values = torch.empty(len(kinds), len(counts), _STEPS, dtype=torch.float64)
+    for place, kind in enumerate(kinds):
+        own = (classes == kind).nonzero()[:, 0]
+        labelled = counts[:, label_images[labels == kind]].sum(dim=1).double()
+        area = _area(counts, images[own], hits[own], ignored[own], labelled.clamp(min=1))
+        values[place] = 100 * area.where(labelled[:, None] > 0, torch.nan)
+    return kinds, values
+
+
+def _area(
+    counts: Tensor, images: Tensor, hits: Tensor, ignored: Tensor, labelled: Tensor
+) -> Tensor:
+    """Return one class's AP (R, thresholds), from its ranked detections and its label counts (R,).
+
+    Precision peaks at hits, so the other detections enter only through a running total.
+    """
+    marked = (hits | ignored).nonzero()[:, 0]
+    if not len(marked):
+        return labelled.new_zeros(len(labelled), _STEPS)
+    images, shifts = images[: int(marked[-1]) + 1], torch.arange(_STEPS)[:, None]
+    is_hit, is_ignored = ((bits[marked] >> shifts & 1).float() for bits in (hits, ignored))
+    step, areas = max(1, VALUES_AT_ONCE // is_hit.numel()), []
+    for rows, total in zip(counts.split(step), labelled.split(step), strict=True):
+        weights = rows.index_select(1, images)
+        above, weights = weights.cumsum(dim=1)[:, None, marked], weights[:, None, marked]
+        found = (weights * is_hit).cumsum(dim=2)  # (rows, thresholds, marked)
+        precision = found / (above - (weights * is_ignored).cumsum(dim=2)).clamp_(min=1)
+        best_later = precision.flip(2).cummax(dim=2).values.flip(2)
+        # How many of the recalls 0, 0.01, ..., 1 so many hits reach, with COCO's rounding.
+        recalls = torch.arange(int(found.max()) + 1) / total[:, None]
+        levels = torch.bucketize(recalls, torch.arange(101).double() * 0.01, right=True).float()
+        reached = levels.gather(1, found.flatten(1).long()).view_as(found)
+        gained = reached.diff(dim=2, prepend=torch.zeros_like(reached[..., :1]))
+        areas.append((best_later * gained).sum(dim=2).double() / 101)
+    return torch.cat(areas)

@@ -1,0 +1,216 @@
+"""Running a model's parts as graphs: compiled by torch.compile, replayed by CUDA, or both.
+
+Either kind is built at the first pass of each input size. That time is booked apart, and the
+clock of `measure.timing` leaves it out.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from token_adapter.errors import InputError
+from token_adapter.ops import backend
+
+REPLAY_DEVICE = "cuda"
+MOST_GRAPHS = 512  # one per input size and setting; torch's own limit of 8 is too few for COCO
+MOST_REPLAYS = 16  # each keeps its inputs and outputs: 0.25 GB for Swin-L MaskDINO at COCO's size
+
+_building = {"seconds": 0.0}
+_suspended: list[bool] = []
+_replaying = threading.RLock()  # a CUDA graph has one set of inputs and outputs
+
+
+def building_seconds() -> float:
+    """Return the time that this process has spent on compiling and capturing."""
+    return _building["seconds"]
+
+
+@contextmanager
+def without_graphs() -> Iterator[None]:
+    """Run every part as plain Python for a while, so that what it does can be watched."""
+    _suspended.append(True)
+    try:
+        yield
+    finally:
+        _suspended.pop()
+
+
+def _book_since(start: float, booked_before: float) -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    _building["seconds"] = booked_before + time.perf_counter() - start
+
+
+class _CompiledForward:
+    """Shadows `forward`, so that hooks such as the timers stay outside the graph."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.compiled = torch.compile(type(module).forward, fullgraph=True, dynamic=False)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if backend.is_recording() or _suspended:
+            return type(self.module).forward(self.module, *args, **kwargs)
+        limits = {"cache_size_limit": MOST_GRAPHS, "accumulated_cache_size_limit": MOST_GRAPHS}
+        counts = torch._dynamo.utils.counters["stats"]
+        graphs, start, booked = counts["unique_graphs"], time.perf_counter(), building_seconds()
+        with torch._dynamo.config.patch(limits):
+            result = self.compiled(self.module, *args, **kwargs)
+            if counts["unique_graphs"] == graphs or self.module.training:
+                return result
+            _book_since(start, booked)
+            return self.compiled(self.module, *args, **kwargs)  # the pass that a timer sees
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    outputs: Any
+
+
+class _ReplayedForward:
+    """Shadows `forward` with CUDA graphs, which cost the host one launch in all."""
+
+    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+        self.module, self.forward = module, forward
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._members: list[nn.Module] = []
+        self._state: list[Any] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ReplayedForward, (self.module, self.forward)  # a copy captures its own
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, layout = tree_flatten((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        if {tensor.device.type for tensor in tensors} != {REPLAY_DEVICE} or not _may_replay():
+            return self.forward(*args, **kwargs)
+        key = str(layout), *map(_describe, leaves), *_modes()
+        with _replaying, torch.cuda.device_of(tensors[0]):
+            self._forget_if_changed()
+            if key not in self._graphs:
+                obstacle = self._obstacle()
+                if obstacle:
+                    backend.note("CUDA graphs", f"not used {obstacle}", logging.WARNING)
+                    return self.forward(*args, **kwargs)
+                self._graphs[key] = self._capture(leaves, partial(tree_unflatten, treespec=layout))
+            backend.note("CUDA graphs", "replayed")
+            graph, inputs, outputs = self._graphs[key]
+            for static, given in zip(inputs, tensors, strict=True):
+                static.copy_(given)
+            graph.replay()
+            return tree_map_only(Tensor, Tensor.clone, outputs)
+
+    def _forget_if_changed(self) -> None:
+        if not self._members or self._state != _state_of(self._members):
+            self._graphs.clear()
+            self._members = list(self.module.modules())
+            self._state = _state_of(self._members)
+
+    def _obstacle(self) -> str:
+        if any(_is_watched(vars(member)) for member in self._members[1:]):
+            return "while inner modules have hooks"
+        if any(member.training for member in self._members):
+            return "in training mode"
+        if len(self._graphs) >= MOST_REPLAYS:
+            return f"past the first {MOST_REPLAYS} input sizes; raise TEST.PAD_MULTIPLE"
+        return ""
+
+    def _capture(self, leaves: list[Any], arrange: Callable[[list[Any]], Any]) -> _Graph:
+        start, booked = time.perf_counter(), building_seconds()
+        leaves = tree_map_only(Tensor, Tensor.clone, leaves)
+        args, kwargs = arrange(leaves)
+        self.forward(*args, **kwargs)  # kernels compile and check themselves, and tables are built
+        # Graphs share their working memory: one runs at a time, and its outputs are copied at once.
+        pool = next((earlier.graph.pool() for earlier in self._graphs.values()), None)
+        graph = torch.cuda.CUDAGraph()
+        # A data loader's thread may go on using the GPU, and the stream must be this device's.
+        with torch.cuda.graph(graph, pool, torch.cuda.Stream(), "thread_local"):
+            outputs = self.forward(*args, **kwargs)
+        graph.replay()  # the first replay uploads it
+        _book_since(start, booked)
+        return _Graph(graph, [leaf for leaf in leaves if isinstance(leaf, Tensor)], outputs)
+
+
+def _may_replay() -> bool:
+    # Autocast frees the weights that it has cast, which a graph would go on reading.
+    is_special = torch.is_grad_enabled() or torch.is_autocast_enabled("cuda")
+    return not (is_special or _suspended or backend.is_recording() or backend.is_capturing())
+
+
+def _describe(leaf: Any) -> Hashable:
+    return (leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, Tensor) else leaf
+
+
+def _modes() -> tuple[Hashable, ...]:
+    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)  # from torch 2.9
+    return backend.is_plain(), torch.is_inference_mode_enabled(), precision
+
+
+def _state_of(modules: list[nn.Module]) -> list[Any]:
+    """List what a graph has fixed: the setting, the modules, and where each weight lies."""
+    state: list[Any] = []
+    for index, own in enumerate(map(vars, modules)):
+        is_watched = index > 0 and _is_watched(own)
+        state += own.get("forward"), own.get("merged_share"), own["training"], is_watched
+        state += own["_modules"].values()
+        for tensors in (own["_parameters"], own["_buffers"]):
+            if tensors:
+                state += [_whereabouts(tensor) for tensor in tensors.values() if tensor is not None]
+    return state
+
+
+def _is_watched(own: dict[str, Any]) -> bool:
+    observer = getattr(getattr(own.get("forward"), "bound", None), "observer", None)
+    return bool(own["_forward_hooks"] or own["_forward_pre_hooks"] or observer)
+
+
+def _whereabouts(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+
+def compile_backbone(backbone: nn.Module) -> None:
+    """Run `backbone` as one compiled graph, built at the first pass of each input size."""
+    _shadow(backbone, _CompiledForward(backbone))
+
+
+def replay(module: nn.Module) -> None:
+    """Run `module` as CUDA graphs, whenever it runs on a GPU without gradients."""
+    plain = partial(type(module).forward, module)
+    _shadow(module, _ReplayedForward(module, vars(module).get("forward", plain)))
+
+
+def _shadow(module: nn.Module, forward: Callable[..., Any]) -> None:
+    vars(module).update(forward=forward, _replicate_for_data_parallel=_refuse_replica)
+
+
+def _refuse_replica() -> NoReturn:
+    raise InputError("a graph is for one device: use --num-gpus or torchrun, not DataParallel")
+
+
+def use_graphs(model: Any, compiled: bool, replayed: bool) -> None:
+    """Do so for the `backbone` of `model`, and for a `sem_seg_head` that `is_one_graph`."""
+    if not (compiled or replayed):
+        return
+    device = next(model.parameters()).device
+    if replayed and device.type != REPLAY_DEVICE:
+        raise InputError(f"MODEL.CUDA_GRAPHS needs a GPU, not {device}: set it to False")
+    parts = [model.backbone]
+    # On a CPU, a compiled head would lose the tuned sampling, which is several times faster.
+    if getattr(model.sem_seg_head, "is_one_graph", False) and device.type != backend.TUNED_DEVICE:
+        parts.append(model.sem_seg_head)
+    for part in parts:
+        if compiled:
+            compile_backbone(part)
+        if replayed:
+            replay(part)

@@ -1,0 +1,1 @@
+"""Giving a model a setting, and taking it away."""

@@ -1,0 +1,130 @@
+"""Running an unreduced model on a few photos, to learn what `focus` and int8 need."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from token_adapter.blocks.modules import MergesQueries
+from token_adapter.calibration.collecting import BlockCollector, Collector, EncoderCollector
+from token_adapter.calibration.file import Calibration, named_weights, signature
+from token_adapter.errors import InputError, UnsupportedModelError
+from token_adapter.hosts.discovery import Backbone, find_backbone
+from token_adapter.ops import int8
+from token_adapter.patch.apply import applied_to, apply_setting
+from token_adapter.patch.taps import plain
+
+logger = logging.getLogger(__name__)
+
+FEWEST_PHOTOS = 40
+
+
+def calibrate(
+    model: nn.Module,
+    inputs: Iterable[Any],
+    importance: Callable[[Any], Tensor] | None = None,
+    stage: int | Iterable[int] = 3,
+) -> Calibration:
+    """Fit, with no labels and no gradients, what every span of `stage` needs.
+
+    `importance` takes one of `inputs`, runs the model on it once, and maps how much of the result
+    depends on each place: (h, w) or (B, h, w), 0 or more, over the whole of the backbone's input.
+    By default it is the model's own method of that name.
+    """
+    importance = importance or getattr(model, "importance", None)
+    if not callable(importance):
+        raise InputError(
+            f"say what in the output of {type(model).__name__} matters: pass importance"
+        )
+    photos, found = 0, False
+    with ExitStack() as context:
+        backbone = context.enter_context(_unreduced(model))
+        stacks = _collectors(model, backbone, [stage] if isinstance(stage, int) else stage, context)
+        ranges = context.enter_context(int8.observing(model))
+        for one in inputs:
+            maps = plain(importance(one)).float()
+            if maps.dim() not in (2, 3) or not (maps.isfinite().all() and maps.min() >= 0):
+                raise InputError("an importance is a map (h, w) of finite values, 0 or more")
+            maps = maps.reshape(-1, 1, *maps.shape[-2:])
+            photos, found = photos + len(maps), found or bool(maps.any())
+            for stack in stacks:
+                stack.learn(maps)
+    if not found:
+        raise InputError(f"the model finds nothing in these {photos} photos: calibrate on others")
+    if photos < FEWEST_PHOTOS:
+        logger.warning("calibrated on %d photos; %d to 100 lose less", photos, FEWEST_PHOTOS)
+    fitted = {name: value for stack in stacks for name, value in stack.solve()}
+    if not all(value.isfinite().all() for value in fitted.values()):
+        raise InputError("the model's features are not finite: calibrate in fp32")
+    signatures = {name: signature(weight) for name, weight in named_weights(model).items()}
+    staged = backbone is not None and backbone.host.layout.most_stages > 1
+    return Calibration(fitted, dict(ranges), signatures, type(model).__name__, photos, staged)
+
+
+@contextmanager
+def _unreduced(model: nn.Module) -> Iterator[Backbone | None]:
+    """Every block runs on our operations, where int8's ranges are seen."""
+    try:
+        backbone = find_backbone(model)
+    except UnsupportedModelError:
+        if not any(isinstance(module, MergesQueries) for module in model.modules()):
+            raise
+        backbone = None
+    before = applied_to(model)
+    unreduced = replace(before.setting.unreduced(), every_block=backbone is not None)
+    try:
+        with evaluating(apply_setting(model, unreduced)):
+            yield backbone
+    finally:
+        apply_setting(model, *before)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Run in eval mode and without gradients, and then give each module its mode back."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _collectors(
+    model: nn.Module, backbone: Backbone | None, stages: Iterable[int], context: ExitStack
+) -> list[Collector]:
+    stacks: list[Collector] = []
+    if backbone is not None:
+        places = {backbone.host.layout.place(stage): backbone.stack(stage) for stage in stages}
+        stacks += [BlockCollector(f"stack{at}", blocks, backbone) for at, blocks in places.items()]
+    for module in model.modules():
+        if isinstance(module, MergesQueries) and module.stack():
+            stacks.append(EncoderCollector(module))
+    for stack in stacks:
+        stack.watch(context)
+    return stacks
+
+
+def random_calibration(
+    model: nn.Module, one_pass: Callable[[], object], stages: Iterable[int]
+) -> Calibration:
+    """Fit one pass of `model` over one image to a random importance."""
+
+    def importance(_: None) -> Tensor:
+        one_pass()
+        return torch.rand(8, 8, generator=torch.Generator().manual_seed(0))
+
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # more photos would not help
+    try:
+        return calibrate(model, [None], importance, stages)
+    finally:
+        logger.setLevel(level)

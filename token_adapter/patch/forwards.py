@@ -1,0 +1,240 @@
+"""What shadows the `forward` of a host's modules."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import threading
+from abc import ABC
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from token_adapter.blocks.hooks import has_hooks
+from token_adapter.blocks.span import SpanState, first_tile
+from token_adapter.blocks.view import View
+from token_adapter.calibration.folding import Folded
+from token_adapter.errors import InputError, UnsupportedModelError
+from token_adapter.hosts.host import Call, Host, require
+from token_adapter.ops.backend import is_recording, note
+from token_adapter.ops.windows import Size
+from token_adapter.patch.taps import Embedded, Tap, carry_gradient, grid_of, plain
+from token_adapter.reduction.shrunk import Site, TokenMap
+from token_adapter.reduction.span import Span
+
+MOST_PREFIX_TOKENS = 16
+
+# A graph cannot be captured through carriers. Its sizes are constants, so a note does as well.
+_capturing = threading.local()
+
+
+class _Cargo(NamedTuple):
+    """What a block of a span hands to the next."""
+
+    receiver: nn.Module
+    state: SpanState
+    ahead: tuple[SpanState, ...]  # after each later block, if they have run already
+    result: Tensor | None  # and then the span's output
+
+
+class Shadow(ABC):
+    """Stands in for the `forward` of one module."""
+
+    module: nn.Module
+
+    def install(self) -> None:
+        # A replica, as DataParallel makes them, would copy this shadow with the attributes.
+        vars(self.module).update(forward=self, _replicate_for_data_parallel=self._replicate)
+
+    def uninstall(self) -> None:
+        del self.module.forward, self.module._replicate_for_data_parallel
+
+    def _replicate(self) -> nn.Module:
+        replica = type(self.module)._replicate_for_data_parallel(self.module)
+        self.on_replica(replica).install()
+        return replica
+
+    def on_replica(self, replica: nn.Module) -> Shadow:
+        shadow = copy.copy(self)
+        shadow.module = replica
+        return shadow
+
+
+@dataclass(eq=False)
+class BoundSpan:
+    """A span, with the blocks that it covers."""
+
+    span: Span
+    blocks: list[nn.Module]
+    fitted: Folded | None = None  # what its method knows from a calibration
+    hands_on_grid: bool = False  # another span follows
+    observer: Callable[[SpanState], None] | None = field(default=None, repr=False)
+    replicas: list[BoundSpan] = field(default_factory=list, repr=False)  # that still lack blocks
+
+    def inject(self, tokens: Tensor, size: Size, views: Iterable[View]) -> SpanState:
+        """Shrink `tokens` (B, P + N, C), whose grid has `size`, for the blocks of `views`."""
+        fitted = None if self.fitted is None else self.fitted(self.blocks)
+        return SpanState.inject(tokens, Site(size, self.span, first_tile(views), fitted))
+
+    def eject(self, state: SpanState) -> Tensor:
+        """Restore all the tokens, (B, P + N, C)."""
+        if self.observer:
+            self.observer(state)
+        return state.eject()
+
+    def has_hooks(self) -> bool:
+        return any(has_hooks(block) for block in self.blocks)
+
+
+@dataclass(eq=False)
+class SpanForward(Shadow):
+    """One block of a span, in a loop that is not ours.
+
+    It returns a `Tap`, which the next block takes without reading it.
+    """
+
+    host: Host
+    module: nn.Module
+    bound: BoundSpan
+    step: int  # its place in the span
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = self.host.unpack(self.module, *args, **kwargs)
+        return self.host.pack(self._recorded(call) if is_recording() else self._eager(call))
+
+    def on_replica(self, replica: nn.Module) -> SpanForward:
+        """Blocks are replicated in order, each for one device after the other."""
+        waiting = self.bound.replicas
+        if not self.step:
+            waiting.append(replace(self.bound, blocks=[], replicas=[]))
+        bound = next(one for one in waiting if len(one.blocks) == self.step)
+        bound.blocks.append(replica)
+        if not self.later:
+            waiting.remove(bound)
+        return replace(self, module=replica, bound=bound)
+
+    @property
+    def later(self) -> list[nn.Module]:
+        return self.bound.blocks[self.step + 1 :]
+
+    def _eager(self, call: Call) -> Tensor:
+        tokens, size, shape = call.tokens, self._size(call), call.tokens.shape
+        cargo = tokens.cargo if isinstance(tokens, Tap) and not tokens.is_edited else None
+        if cargo is not None and cargo.receiver is not self.module:
+            cargo = None
+        if cargo is not None and cargo.result is not None:
+            (state, *ahead), result = cargo.ahead, carry_gradient(tokens, cargo.result)
+        else:
+            state, ahead, result = self._advance(cargo and cargo.state, call), [], None
+            # A checkpoint replays each block alone. So with gradients the first does all the work.
+            if torch.is_grad_enabled() or tokens.requires_grad or not self.later:
+                for block in self.later:
+                    ahead.append([state, *ahead][-1].through(self.host.view(block, call)))
+                result = self.host.unflatten(self.bound.eject([state, *ahead][-1]), shape)
+        if not self.later:
+            assert result is not None
+            is_wanted = self.bound.hands_on_grid and not self.host.is_told_grid
+            return Embedded.of(result, size, shape[-1]) if is_wanted else result
+
+        def restore() -> Tensor:
+            return self.host.unflatten(state.eject(), shape)
+
+        cargo = _Cargo(self.later[0], state, tuple(ahead), result)
+        return Tap.of(tokens, restore, None if self.host.is_told_grid else size, cargo, result)
+
+    def _recorded(self, call: Call) -> Tensor:
+        """Restore after every block, since a graph drops what nothing reads."""
+        shape = call.tokens.shape
+        if not (self.host.layout.is_tapped or self.bound.has_hooks()):  # spare the tracer that work
+            if self.step:
+                return call.tokens
+            state = self._advance(None, call)
+            for block in self.later:
+                state = state.through(self.host.view(block, call))
+            return self.host.unflatten(state.eject(), shape)
+        earlier = getattr(call.tokens, "span_state", None) if self.step else None
+        state = self._advance(earlier, call)
+        restored = self.host.unflatten(state.eject(), shape)
+        if self.later:
+            restored.span_state = state  # type: ignore[attr-defined]
+        return restored
+
+    def _advance(self, state: SpanState | None, call: Call) -> SpanState:
+        """Run this block. Tokens that the host changed within the span are shrunk anew."""
+        if state is None:
+            reason = f"its input changes inside a span of {self.bound.span.method}"
+            require(not self.step or self.bound.fitted is None, self.module, reason)
+            views = (self.host.view(block, call) for block in (self.module, *self.later))
+            tokens = self.host.flatten(plain(call.tokens))
+            state = self.bound.inject(tokens, self._size(call), views)
+        return state.through(self.host.view(self.module, call))
+
+    def _size(self, call: Call) -> Size:
+        size = call.size or grid_of(call.tokens) or getattr(_capturing, "size", None) or (0, 0)
+        if call.size is None:
+            fits = size[0] and 0 <= call.tokens.shape[1] - size[0] * size[1] <= MOST_PREFIX_TOKENS
+            require(bool(fits), self.module, "its tokens are not the grid of the patch embedding")
+        return size
+
+
+@dataclass(eq=False)
+class TunedForward(Shadow):
+    """An unreduced block of another library, on our operations."""
+
+    host: Host
+    module: nn.Module
+    hands_on_grid: bool = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            call = self.host.unpack(self.module, *args, **kwargs)
+            view = self.host.view(self.module, call)
+        except UnsupportedModelError as reason:
+            note(type(self.module).__name__, f"its library's own code ({reason})", logging.WARNING)
+            return type(self.module).forward(self.module, *args, **kwargs)
+        tokens = self.host.flatten(plain(call.tokens))
+        tokens = view.on_grid(tokens, call.size or (1, int(tokens.shape[1])))
+        tokens = self.host.unflatten(tokens, call.tokens.shape)
+        if self.hands_on_grid and (grid := grid_of(call.tokens)):
+            tokens = Embedded.of(tokens, grid, tokens.shape[-1])
+        return self.host.pack(tokens)
+
+
+@dataclass(eq=False)
+class EmbeddingForward(Shadow):
+    """A patch embedding that sends the size of its grid along with its tokens."""
+
+    module: nn.Module
+
+    def __call__(self, images: Tensor) -> Tensor:
+        grid = type(self.module).forward(self.module, images)
+        size = int(grid.shape[2]), int(grid.shape[3])
+        if is_recording():
+            _capturing.size = size
+            return grid
+        return Embedded.of(grid, size, grid.shape[1])
+
+
+def spans_in(modules: Iterable[nn.Module]) -> list[BoundSpan]:
+    """List the spans that start at any of `modules`, in their order."""
+    forwards = [module.forward for module in modules]
+    return [one.bound for one in forwards if isinstance(one, SpanForward) and not one.step]
+
+
+def token_map(model: nn.Module, run: Callable[[], object]) -> TokenMap:
+    """Call `run`, and return the first image's groups at the end of the earliest span."""
+    spans, seen = spans_in(model.modules()), list[SpanState]()
+    if not spans:
+        raise InputError("the model has no span to show")
+    spans[0].observer = seen.append
+    try:
+        with torch.no_grad():
+            run()
+    finally:
+        spans[0].observer = None
+    if not seen:
+        raise InputError("the span did not run, or ran in a compiled graph")
+    return seen[0].shrunk.token_map()

@@ -1,1 +1,0 @@
-"""Drawing predictions and tokens."""

@@ -1,1 +1,0 @@
-METHODS = ("paper", "lines", "adaptive")

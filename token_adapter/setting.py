@@ -1,0 +1,125 @@
+"""All that we change in a model, to and from a config and JSON. `patch/apply.py` applies it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from operator import attrgetter
+from typing import Any
+
+from token_adapter.errors import InputError
+from token_adapter.ops.precision import PRECISIONS
+from token_adapter.reduction.methods import is_calibrated
+from token_adapter.reduction.span import Span, check_ratio
+
+UNREDUCED, SMALLER_INPUT = "unreduced", "smaller input"
+SECTION = "MODEL.TOKEN_ADAPTER"
+# The fields that a config keeps outside `SECTION`. Another one needs only its line here.
+CONFIG_KEYS = {"precision": "MODEL.PRECISION", "scale": "INPUT.SCALE_TEST"}
+
+
+@dataclass(frozen=True)
+class Setting:
+    spans: tuple[Span, ...] = ()
+    encoder_r: float = 0.0  # share of the finest queries that MaskDINO's encoder does without
+    precision: str = "fp32"  # which leaves the weights as they are
+    scale: float = 1.0  # of the input's sides
+    encoder_method: str = ""  # only where the encoder does not follow the first span
+    every_block: bool = False  # another library's unreduced blocks run on our operations too
+
+    def __post_init__(self) -> None:
+        check_ratio("ENCODER_R", self.encoder_r)
+        object.__setattr__(self, "precision", str(self.precision).lower())
+        if self.precision not in PRECISIONS:
+            known = " or ".join(PRECISIONS)
+            raise InputError(f"MODEL.PRECISION must be {known}, got {self.precision!r}")
+        if not 0 < self.scale <= 1:
+            raise InputError(f"the input's scale must be above 0 and at most 1, got {self.scale}")
+        for span in self.spans:
+            is_calibrated(span.method)
+        object.__setattr__(self, "spans", tuple(span for span in self.spans if span.l_m))
+        follows = bool(self.spans) and is_calibrated(self.spans[0].method)
+        if not self.encoder_r or self.stops_queries == follows:
+            object.__setattr__(self, "encoder_method", "")
+
+    @property
+    def reduces(self) -> bool:
+        return bool(self.spans or self.encoder_r)
+
+    @property
+    def stops_queries(self) -> bool:
+        """Whether the encoder stops its queries, as `focus` does, and does not merge them."""
+        method = self.encoder_method or next((span.method for span in self.spans), "")
+        return bool(self.encoder_r and method) and is_calibrated(method)
+
+    @property
+    def calibrated_spans(self) -> list[Span]:
+        return [span for span in self.spans if is_calibrated(span.method)]
+
+    @property
+    def needs_calibration(self) -> bool:
+        return bool(self.calibrated_spans) or self.stops_queries
+
+    def unreduced(self) -> Setting:
+        """Return the same precision and input size, with all the tokens."""
+        return replace(self, spans=(), encoder_r=0.0)
+
+    @property
+    def name(self) -> str:
+        return self.name_beside(Setting())
+
+    @property
+    def reduction(self) -> str:
+        return self.name_beside(self.unreduced())
+
+    def name_beside(self, base: Setting) -> str:
+        """Name the reduction, and what else differs from `base`."""
+        encoder = f"encoder r {self.encoder_r:g}" + " by focus" * self.stops_queries
+        parts = [*map(str, self.spans), encoder * bool(self.encoder_r)]
+        parts.append(f"input x {self.scale:g}" * (self.scale != base.scale))
+        parts.append(self.precision * (self.precision != base.precision))
+        parts.append("our operations" * (not any(parts) and self.every_block > base.every_block))
+        return "; ".join(filter(None, parts)) or UNREDUCED
+
+    def family_beside(self, base: Setting) -> str:
+        """Like `name_beside`, without the numbers: a series of a plot."""
+        parts = [span.method for span in self.spans[:1]] + ["encoder"] * bool(self.encoder_r)
+        parts += [SMALLER_INPUT] * (self.scale != base.scale)
+        parts += [self.precision] * (self.precision != base.precision)
+        return " + ".join(parts) or UNREDUCED
+
+    def with_keys(self, keys: Mapping[str, Any]) -> Setting:
+        """Return the reduction that `keys` describe, as `apply` or `SECTION` spells them.
+
+        They may name a `precision` and a `scale`. Otherwise those stay.
+        """
+        keys = {key.lower(): value for key, value in keys.items()}
+        others = {name: keys.pop(name) for name in CONFIG_KEYS if name in keys}
+        more, encoder_r = keys.pop("more_spans", ()), keys.pop("encoder_r", 0.0)
+        first = Span().updated(keys)
+        spans = first, *map(first.updated, more)
+        return replace(
+            self, spans=spans, encoder_r=encoder_r, encoder_method=first.method, **others
+        )
+
+    @classmethod
+    def from_config(cls, cfg: Any) -> Setting:
+        others = {name: attrgetter(key)(cfg) for name, key in CONFIG_KEYS.items()}
+        return cls().with_keys({**attrgetter(SECTION)(cfg), **others})
+
+    def to_config(self) -> dict[str, Any]:
+        """Return the dotted keys, and their values, from which `from_config` makes this."""
+        spans = list(self.spans)
+        if self.encoder_method:  # a config's encoder follows METHOD, even that of no blocks
+            spans.insert(0, Span(self.encoder_method))
+        first, *more = [span.as_keys() for span in spans] or [{"METHOD": "paper", "L_M": 0}]
+        section = {**first, "MORE_SPANS": more, "ENCODER_R": self.encoder_r}
+        others = {key: getattr(self, name) for name, key in CONFIG_KEYS.items()}
+        return {f"{SECTION}.{key}": value for key, value in section.items()} | others
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Setting:
+        return cls(**{**values, "spans": tuple(Span(**span) for span in values["spans"])})
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)

@@ -1,0 +1,213 @@
+"""Measuring a search's candidates: each pass at most once, and common blocks once per image."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from token_adapter.hosts.discovery import find_backbone
+from token_adapter.io.resume import ResumeLog
+from token_adapter.measure import timer
+from token_adapter.metrics.intervals import FEWEST_IMAGES, speed_up
+from token_adapter.metrics.metric import Metric
+from token_adapter.setting import Setting
+from token_adapter.study.trial import Entrant, Pass, Result, Trial
+from token_adapter.study.variants import Variants
+
+logger = logging.getLogger(__name__)
+
+# Wraps the images of one step, which the text describes.
+Progress = Callable[[Sequence[int], str], Iterable[int]]
+_FIDELITY = "against the unreduced model"  # the metric's name where it ignores the labels
+
+
+def logged(images: Sequence[int], text: str) -> Iterable[int]:
+    logger.info("%s, on %d images", text, len(images))
+    return images
+
+
+class Screening(Trial):
+    """A trial that grows as a search asks. Images are places in `inputs`."""
+
+    def __init__(
+        self,
+        variants: Variants,
+        inputs: Sequence[Any],
+        metric: Metric,
+        label: Callable[[Any], Any] | None = None,
+        log: ResumeLog | None = None,
+        progress: Progress = logged,
+    ) -> None:
+        fidelity = [replace(metric, name=_FIDELITY, ignores_labels=True)] if label else []
+        super().__init__([metric, *fidelity], log)
+        self.variants, self.inputs, self.metric, self.label = variants, inputs, metric, label
+        self.base, self.progress = variants.base, progress
+        self.screened: Sequence[int] = ()  # with labels, these are held against both truths
+        self.deadline, self.ran_out = math.inf, False
+        self.running = self.base  # in the latest pass
+        self._sign = -1 if metric.higher_is_better else 1
+        self._unreduced: dict[int, dict[str, Any]] = {}  # the truths that its outputs give
+        self._shared = SharedBlocks()
+        self._entrants: dict[Setting, Entrant] = {}
+
+    @property
+    def shown(self) -> list[str]:
+        return [self.metric.name]
+
+    def key(self, setting: Setting) -> str:
+        calibration = self.variants.calibration_for(setting)
+        return f"{setting!r}, calibrated on {calibration.photos if calibration else 0}"
+
+    def is_late(self) -> bool:
+        late = timer.clock() > self.deadline
+        self.ran_out |= late
+        return late
+
+    def measure(self, settings: Sequence[Setting], images: Sequence[int], text: str) -> list[int]:
+        """Return the images that all of `settings` have now seen: all, unless time ran out."""
+        # Those that share their blocks follow each other.
+        others = sorted(settings, key=lambda one: (one.precision, -one.scale, one.reduces))
+        passes = {one: self.passes[self.key(one)] for one in (self.base, *others)}
+        self._entrants = {one: self._entrants[one] for one in passes if one in self._entrants}
+        left = [image for image in images if not all(image in own for own in passes.values())]
+        for done, image in enumerate(self.progress(left, text) if left else ()):
+            if len(images) - len(left) + done >= FEWEST_IMAGES // 2 and self.is_late():
+                break
+            source = self.inputs[image]
+            labels = {self.metric.name: self.label(source)} if self.label else {}
+            self._shared.new_image()
+            for setting, own in passes.items():
+                # After resuming, the unreduced model's predictions have to be made again.
+                lacks_truth = self._without_labels(image) and image not in self._unreduced
+                if image not in own or lacks_truth:
+                    self._run(setting, image, source, labels)
+        return [image for image in images if all(image in own for own in passes.values())]
+
+    def _without_labels(self, image: int) -> list[Metric]:
+        """List the metrics that hold this image against the unreduced model."""
+        metrics = [one for one in self.metrics.values() if one.ignores_labels or not self.label]
+        return [one for one in metrics if one.name != _FIDELITY or image in self.screened]
+
+    def _run(self, setting: Setting, image: int, source: Any, labels: Mapping[str, Any]) -> None:
+        if setting not in self._entrants:
+            model = self.variants.model_in(setting)
+            self._shared.install(model, setting)
+            entrant = self._entrants[setting] = self.variants.entrant(setting, model)
+            # The first pass of a precision packs its weights. Medians absorb what else is slow.
+            entrant.is_cold = not setting.reduces and setting.scale == self.base.scale
+        self.running = setting
+        self._shared.new_pass(setting)
+        output, seconds = self._entrants[setting].timed(source)
+        if setting == self.base:
+            metrics = self._without_labels(image)
+            self._unreduced[image] = {one.name: one.as_truth(output) for one in metrics}
+        if image not in self.passes[key := self.key(setting)]:
+            tallies = self.tally(output, {**labels, **self._unreduced.get(image, {})})
+            self.record(key, image, Pass(seconds + self._shared.seconds_saved, tallies))
+
+    def median_seconds(self, images: Sequence[int]) -> float:
+        """Run the unreduced model on `images`, and return its time."""
+        seen = self.measure([], images, "Running the model")
+        return median(self.seconds(self.key(self.base), seen))
+
+    def speed(self, setting: Setting, images: Sequence[int]) -> float:
+        before, after = (self.seconds(self.key(one), images) for one in (self.base, setting))
+        return speed_up(before, after).median
+
+    def damage(self, setting: Setting, images: Sequence[int]) -> float:
+        """Rank by the metric against the unreduced predictions, which few images can tell.
+
+        Where there are none, the labels have to do.
+        """
+        for name in [_FIDELITY] * bool(self.label) + [self.metric.name]:
+            tallies = self.tallies(self.key(setting), name, images)
+            score = float(self.metric.score(tallies, torch.ones(1, len(images))))
+            if not math.isnan(score):
+                return self._sign * score
+        return 0.0
+
+    def drop(self, setting: Setting, images: Sequence[int]) -> tuple[float, float]:
+        """Return how much of the score that counts is lost, and half of that figure's interval."""
+        change = self.change(self.key(setting), self.key(self.base), self.metric.name, images)
+        return self._sign * change.change, change.margin
+
+    def result_of(self, setting: Setting, images: Sequence[int]) -> Result:
+        names = setting.name_beside(self.base), setting.family_beside(self.base)
+        return self.result(*names, self.key(setting), self.key(self.base), images)
+
+    def timed_afresh(self, setting: Setting, images: Sequence[int]) -> Result:
+        """Time whole passes in turns: a search's times are pieced together, and may be old."""
+        entrants = [self.variants.entrant(one) for one in dict.fromkeys((self.base, setting))]
+        shown = self.progress(images, f"Timing {setting.name}")
+        return Trial().run(entrants, (self.inputs[image] for image in shown))[-1]
+
+
+class _Kept(NamedTuple):
+    output: Any
+    seconds: float
+    versions: list[int]
+
+
+class SharedBlocks:
+    """Holds one image's outputs of the leading blocks, for one precision and input size."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[object, ...], _Kept] = {}
+        self._calls = Counter[int]()  # a sliding window calls each block several times
+        self.seconds_saved = 0.0  # in this pass
+
+    def install(self, module: nn.Module, setting: Setting) -> None:
+        """Change `module`, which has `setting` applied, to read and write what is kept here."""
+        if not setting.reduces:  # its time is what the others are held against
+            return
+        backbone = find_backbone(module)
+        firsts = {backbone.stack(span.stage)[span.l_b] for span in setting.spans}
+        for place, block in enumerate(block for stage in backbone.stages for block in stage):
+            if block in firsts:
+                break
+            block.forward = partial(self._forward, block.forward, setting, place)
+
+    def new_image(self) -> None:
+        self._kept.clear()
+
+    def new_pass(self, setting: Setting) -> None:
+        """What another precision or size left is dropped, and so is all of it after an edit."""
+        if any(
+            key[:2] != (setting.precision, setting.scale) or _versions(kept.output) != kept.versions
+            for key, kept in self._kept.items()
+        ):
+            self._kept.clear()
+        self._calls.clear()
+        self.seconds_saved = 0.0
+
+    def _forward(
+        self,
+        forward: Callable[..., Any],
+        setting: Setting,
+        place: int,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        self._calls[place] += 1
+        key = setting.precision, setting.scale, place, self._calls[place]
+        if key in self._kept:
+            self.seconds_saved += self._kept[key].seconds
+        else:
+            output, seconds = timer.timed(partial(forward, *args, **kwargs))
+            self._kept[key] = _Kept(output, seconds, _versions(output))
+        return self._kept[key].output
+
+
+def _versions(output: Any) -> list[int]:
+    return [leaf._version for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]

@@ -1,0 +1,237 @@
+"""Narrowing many candidates down to a short list, for an accuracy budget or for a speed.
+
+Candidates race on a few images, ranked by speed and by their metric against the unreduced
+predictions. Only those that last are scored in full, and only that score decides.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from token_adapter.setting import Setting
+from token_adapter.study.candidates import Candidates
+from token_adapter.study.screening import Screening
+
+logger = logging.getLogger(__name__)
+
+ROUNDS = ((4, 20), (12, 10), (32, 6))  # images, and how many candidates go on at least
+WORTHWHILE = 1.03  # the smallest ratio of times that counts as a gain
+WORTH_SCORING = 1.06  # over the best so far: scoring in full is most of a search's time
+SURE_IMAGES = 12  # from here on an interval is trusted to rule a candidate out
+REFINEMENTS, FINALISTS = 2, 3
+PROBED = 0.25  # of the grid
+
+
+class Search:
+    """`effort`, up to 1, thins the candidates and the images when time is short."""
+
+    def __init__(
+        self, trial: Screening, candidates: Candidates, images: Sequence[int], effort: float = 1.0
+    ) -> None:
+        self.trial, self.candidates, self.images, self.effort = trial, candidates, images, effort
+        self.base = trial.base
+        self.rounds = [
+            (images[: max(3, round(count * effort))], max(3, round(kept * effort)))
+            for count, kept in ROUNDS
+        ]
+        self.seen: dict[Setting, Sequence[int]] = {}  # every candidate, and its images
+        self.scored: list[Setting] = []  # those that lasted
+
+    def measure(
+        self, settings: Sequence[Setting], images: Sequence[int], verb: str
+    ) -> Sequence[int]:
+        what = settings[0].name if len(settings) == 1 else f"{len(settings)} settings"
+        images = self.trial.measure(settings, images, f"{verb} {what}")
+        for setting in settings:
+            self.seen[setting] = max(self.seen.get(setting, ()), images, key=len)
+        return images
+
+    def _scoring_images(self) -> tuple[Sequence[int], Sequence[int]]:
+        """Return those of a first look, and all."""
+        count = max(SURE_IMAGES, round(len(self.images) * self.effort))
+        return self.images[: max(SURE_IMAGES, count // 3)], self.images[:count]
+
+    def speed(self, setting: Setting) -> float:
+        return 1.0 if setting == self.base else self.trial.speed(setting, self.seen[setting])
+
+    def damages(self, settings: Sequence[Setting]) -> dict[Setting, float]:
+        """Measure all on the screening images that all have seen."""
+        images = min([self.rounds[-1][0], *(self.seen[setting] for setting in settings)], key=len)
+        return {setting: self.trial.damage(setting, images) for setting in settings}
+
+    def race(self, settings: Sequence[Setting]) -> list[Setting]:
+        settings = list(dict.fromkeys(settings))
+        for images, kept in self.rounds:
+            if settings:
+                self.measure(settings, images, "Screening")
+                settings = self.promising(settings, kept)
+        self.scored += settings
+        return settings
+
+    def promising(self, settings: Sequence[Setting], kept: int) -> list[Setting]:
+        raise NotImplementedError
+
+    def frontier(self, settings: Sequence[Setting]) -> list[Setting]:
+        """Return those that no faster one beats, slowest first."""
+        found: list[Setting] = []
+        damages = self.damages(settings)
+        for setting in sorted(settings, key=self.speed, reverse=True):
+            if not found or damages[setting] < damages[found[-1]]:
+                found.append(setting)
+        return found[::-1]
+
+    def precisions(self) -> list[Setting]:
+        """Return those that gain, fastest first. Of two about as fast, the gentler leads."""
+        settings = [replace(self.base, precision=name) for name in self.candidates.precisions]
+        while settings:
+            try:
+                self.measure(settings, self.rounds[1][0], "Screening")
+                break
+            except FloatingPointError as error:
+                if self.trial.running not in settings:
+                    raise
+                logger.warning("%s is left out: %s", self.trial.running.name, error)
+                settings.remove(self.trial.running)
+        settings = [setting for setting in settings if self.speed(setting) > WORTHWHILE]
+        self.scored += settings
+        damages, fastest = self.damages(settings), max(map(self.speed, settings), default=1.0)
+        return sorted(settings, key=lambda c: (-min(self.speed(c), fastest / 1.1), damages[c]))
+
+
+class WithinBudget(Search):
+    """The fastest setting that loses at most `budget`."""
+
+    def run(self, budget: float, suggested: Sequence[Setting]) -> list[Setting]:
+        """Return the winner, and then what to fall back on."""
+        self.budget = budget
+        self.best = base = next(filter(self._leaves_room, self.precisions()), self.base)
+        accepted = [base]
+        pool = [*on_base(suggested, base), *self._grid(base)]
+        frontier = self._climb(pool, accepted)
+        for setting in self._smaller_inputs(base):
+            if self.speed(setting) > self.speed(self.best) * WORTH_SCORING:
+                if not self.keeps_budget(setting):
+                    break
+                accepted.append(setting)
+                self.best = setting
+        for _ in range(REFINEMENTS):
+            earlier = self.best
+            beyond = [one for one in frontier if self.speed(one) > self.speed(earlier)]
+            pool = [one for near in (earlier, *beyond[:1]) for one in self.candidates.near(near)]
+            frontier = self._climb([one for one in pool if one not in self.seen], accepted)
+            if self.best == earlier:
+                break
+        return list(dict.fromkeys([*accepted[::-1], self.base]))
+
+    def _leaves_room(self, precision: Setting) -> bool:
+        """A third of the images will do if it loses little: what is built on it is scored too."""
+        self.measure([precision], self._scoring_images()[0], "Scoring")
+        drop, _ = self.trial.drop(precision, self.seen[precision])
+        return drop <= self.budget / 2 or self.keeps_budget(precision)
+
+    def _grid(self, base: Setting) -> list[Setting]:
+        """Probe each method at a few points. One that is always far behind gets no more."""
+        probes, grid = (self.candidates.first(base, share) for share in (PROBED, self.effort))
+        if len(self.candidates.methods) < 2 or self.trial.is_late():
+            return grid
+        self.measure(probes, self.rounds[0][0], "Screening")
+        leading = self.frontier(probes)
+        leading += self.frontier([one for one in probes if one not in leading])[1:-1]
+        families = {one.family_beside(self.base) for one in leading}
+        return [one for one in grid if one.family_beside(self.base) in families or not one.spans]
+
+    def _smaller_inputs(self, base: Setting) -> list[Setting]:
+        """They skip the race: a smaller input changes predictions more than it harms them."""
+        settings = [] if self.trial.is_late() else self.candidates.smaller_inputs(base)
+        if settings:
+            self.measure(settings, self.rounds[0][0], "Screening")
+        return settings
+
+    def _climb(self, pool: Sequence[Setting], accepted: list[Setting]) -> list[Setting]:
+        """Bisect the pool's frontier for the last setting that keeps the budget."""
+        frontier = [] if self.trial.is_late() else self.frontier(self.race(pool))
+        left = frontier
+        while left and not self.trial.is_late():
+            middle = len(left) // 2
+            if self.keeps_budget(left[middle]):
+                self.best = left[middle]
+                accepted.append(self.best)
+                least = self.speed(self.best) * WORTH_SCORING
+                left = [one for one in left[middle + 1 :] if self.speed(one) > least]
+            else:
+                left = left[:middle]
+        return frontier
+
+    def promising(self, settings: Sequence[Setting], kept: int) -> list[Setting]:
+        least = self.speed(self.best) * WORTH_SCORING
+        left = [one for one in settings if self.speed(one) > least]
+        found: list[Setting] = []
+        while left and len(found) < kept:
+            layer = self.frontier(left)
+            found += [one for one in layer if not self._is_ruled_out(one)]
+            left = [one for one in left if one not in layer]
+        return found
+
+    def _is_ruled_out(self, setting: Setting) -> bool:
+        if len(self.seen[setting]) < SURE_IMAGES:
+            return False
+        drop, margin = self.trial.drop(setting, self.seen[setting])
+        return drop - margin > self.budget
+
+    def keeps_budget(self, setting: Setting) -> bool:
+        """Leave a standard error to spare, since the best of many looks better than it is."""
+        self.scored.append(setting)
+        first, images = self._scoring_images()
+        drop, margin = self.trial.drop(setting, self.measure([setting], first, "Scoring"))
+        if drop - margin / 4 > self.budget:  # the other images would seldom make up for that
+            return False
+        self.measure([setting], images, "Scoring")
+        drop, margin = self.trial.drop(setting, self.seen[setting])
+        return drop + min(margin / 2, self.budget / 2) <= self.budget
+
+
+class AtSpeed(Search):
+    """The setting with the best score of those that reach `target`."""
+
+    def run(self, target: float, suggested: Sequence[Setting]) -> list[Setting]:
+        """Return the finalists, best first, and then faster ones in case those fall short."""
+        self.target = target
+        pool, smaller = list[Setting](), list[Setting]()
+        for base in (self.base, *self.precisions()[:1]):
+            if self.speed(base) < target:
+                pool += [*on_base(suggested, base), *self.candidates.first(base, self.effort)]
+                smaller += self.candidates.smaller_inputs(base)
+        if smaller:
+            self.measure(smaller, self.rounds[0][0], "Screening")
+        reaching = [one for one in (*self.scored, *smaller) if self.speed(one) >= target]
+        # The gentlest of each kind is scored whatever the race says, as `WithinBudget` explains.
+        controls = [*{one.family_beside(self.base): one for one in reaching[::-1]}.values()]
+        lasting = self.race(pool)
+        for _ in range(REFINEMENTS):
+            fastest = sorted(self.seen, key=self.speed)[-1:]
+            near = [one for best in lasting[:2] or fastest for one in self.candidates.near(best)]
+            if not self.trial.is_late():
+                lasting = self.race([*lasting, *(one for one in near if one not in self.seen)])
+
+        finalists = list(dict.fromkeys([*lasting[:FINALISTS], *controls]))
+        if finalists:
+            self.scored += finalists
+            images = self.measure(finalists, self._scoring_images()[1], "Scoring")
+            finalists.sort(key=lambda one: _or_zero(self.trial.drop(one, images)[0]))
+        spare = [one for one in self.seen if self.speed(one) >= target and one not in finalists]
+        return finalists + sorted(spare, key=self.damages(spare).__getitem__)
+
+    def promising(self, settings: Sequence[Setting], kept: int) -> list[Setting]:
+        enough = [one for one in settings if self.speed(one) >= self.target]
+        return sorted(enough, key=self.damages(enough).__getitem__)[:kept]
+
+
+def on_base(settings: Sequence[Setting], base: Setting) -> list[Setting]:
+    return [replace(one, precision=base.precision) for one in settings if one.reduces]
+
+
+def _or_zero(value: float) -> float:
+    return 0.0 if math.isnan(value) else value

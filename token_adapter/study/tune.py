@@ -1,0 +1,219 @@
+"""From a goal to a proven setting: calibrate, search, and confirm on images kept aside."""
+
+from __future__ import annotations
+
+import logging
+import math
+import random
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any
+
+from token_adapter.calibration.file import Calibration
+from token_adapter.errors import InputError
+from token_adapter.measure import timer
+from token_adapter.patch.apply import Model, apply_setting
+from token_adapter.reduction.methods import METHODS, is_calibrated
+from token_adapter.setting import Setting
+from token_adapter.study.candidates import AXES, Candidates
+from token_adapter.study.screening import Screening
+from token_adapter.study.search import ROUNDS, AtSpeed, Search, WithinBudget
+from token_adapter.study.trial import Result
+
+logger = logging.getLogger(__name__)
+
+KEPT_ASIDE = 0.4  # of the images
+CALIBRATION_IMAGES, TIMED_IMAGES, FEWEST_TIMINGS, ENOUGH_IMAGES = 48, 12, 5, 20
+FULL_SEARCH_PASSES = 1000  # about what a search costs, in passes of the unreduced model
+SEARCH_SHARE, MOST_TIMED = 0.7, 6  # of the time limit; settings whose speed is checked
+
+
+@dataclass(frozen=True)
+class Goal:
+    """One of the first three, and what may be searched. The time limit is in seconds."""
+
+    max_drop: float | None = None
+    speedup: float | None = None
+    latency_ms: float | None = None
+    time_limit: float | None = None
+    axes: Collection[str] = AXES
+    methods: Sequence[str] | None = None  # all
+    left_out: Collection[str] = ()  # axes and precisions that the model cannot have
+
+    def __post_init__(self) -> None:
+        if [self.max_drop, self.speedup, self.latency_ms].count(None) != 2:
+            raise InputError("give exactly one of --max-drop, --speedup and --latency-ms")
+        if self.max_drop is not None and not 0 <= self.max_drop < math.inf:
+            raise InputError(f"--max-drop must be 0 or more, got {self.max_drop}")
+        for name, least in {"speedup": 1, "latency_ms": 0, "time_limit": 0}.items():
+            if (value := getattr(self, name)) is not None and not least < value < math.inf:
+                raise InputError(f"--{name.replace('_', '-')} must be above {least}, got {value}")
+        for given, known in ((self.axes, AXES), (self.methods or (), METHODS)):
+            if unknown := [name for name in given if name not in known]:
+                raise InputError(f"{unknown[0]!r} is not one of {', '.join(known)}")
+
+    def is_fast_enough(self, timed: Result) -> bool:
+        if self.latency_ms:
+            return 1000 * timed.seconds <= self.latency_ms
+        return timed.speed_up.median >= (self.speedup or 1)
+
+
+@dataclass(frozen=True)
+class Tuned:
+    choice: Setting
+    calibration: Calibration | None  # what that setting needs
+    confirmed: Result  # its score on images that the search did not see, and its time in turns
+    images: int  # that it was confirmed on
+    frontier: list[tuple[Result, int]]  # what lasted in the search, and on how many images
+    warnings: list[str]
+
+    def apply(self, model: Model) -> Model:
+        """Give `model` the setting, in place. Scaling its inputs by `choice.scale` is up to you."""
+        return apply_setting(model, self.choice, self.calibration)
+
+
+def find_setting(
+    trial: Screening, goal: Goal, stage: int, suggested: Sequence[Setting] = ()
+) -> Tuned:
+    """Spans are searched in `stage`. `suggested` are tried beside the search's own candidates."""
+    if not len(trial.inputs):
+        raise InputError("tuning needs at least one input")
+    start, limit, warnings = timer.clock(), goal.time_limit or math.inf, list[str]()
+    images = random.Random(0).sample(range(len(trial.inputs)), len(trial.inputs))
+    aside = math.ceil(KEPT_ASIDE * len(images)) if len(images) > 1 else 0
+    searched, unseen = images[aside:], images[:aside]
+    trial.screened = searched[: ROUNDS[-1][0]]
+    seconds = trial.median_seconds(searched[:3])
+    effort = min(1.0, limit / seconds / FULL_SEARCH_PASSES) ** 0.75  # some costs go by its square
+    trial.deadline = start + SEARCH_SHARE * limit
+    _require_a_score(trial, searched)
+
+    methods = list(goal.methods or METHODS)
+    candidates = Candidates(trial.variants, stage, {*goal.axes} - {*goal.left_out}, methods)
+    candidates.precisions = [one for one in candidates.precisions if one not in goal.left_out]
+    calibrated = [name for name in candidates.methods if is_calibrated(name)]
+    if calibrated or "int8" in candidates.precisions:
+        # The last images, which the screening reaches least. Their labels play no part.
+        count = 8 * math.ceil(CALIBRATION_IMAGES * effort / 8)
+        if (failure := _calibrate(trial, searched[-count:], stage)) and calibrated:
+            warnings.append(f"{' and '.join(calibrated)} was not tried: {failure}")
+            candidates.methods = [name for name in candidates.methods if name not in calibrated]
+    suggested = [
+        one
+        for one in suggested
+        if all(span.method in candidates.methods for span in one.spans)
+        and (not one.encoder_r or candidates.encoder_ratios)
+        and not (one.needs_calibration and {s.stage for s in one.spans} != {stage})
+    ]
+
+    confirming = unseen or searched
+    timed_on = list(islice(cycle(confirming), max(FEWEST_TIMINGS, round(TIMED_IMAGES * effort))))
+    search: Search
+    if goal.max_drop is not None:
+        search = WithinBudget(trial, candidates, searched, effort)
+        ranked = search.run(goal.max_drop, suggested)
+        trial.deadline = start + limit
+        choice, timed, used = _first_in_budget(trial, goal, ranked, confirming, timed_on, warnings)
+    else:
+        search = AtSpeed(trial, candidates, searched, effort)
+        milliseconds = 1000 * trial.median_seconds(searched[:TIMED_IMAGES])
+        needed = goal.speedup or milliseconds / (goal.latency_ms or 1)
+        ranked = search.run(needed, suggested) if needed > 1 else [trial.base]
+        trial.deadline = start + limit
+        choice, timed = _first_fast_enough(search, goal, ranked, timed_on)
+        used = trial.measure([choice], confirming, f"Confirming {choice.name}")
+
+    confirmed = timed._replace(scores=trial.result_of(choice, used).scores)
+    warnings += _doubts(trial, goal, choice, used, bool(unseen))
+    for warning in warnings:
+        logger.warning("%s", warning)
+    lasting = sorted(dict.fromkeys(search.scored), key=search.speed)
+    frontier = [(trial.result_of(one, search.seen[one]), len(search.seen[one])) for one in lasting]
+    calibration = trial.variants.calibration_for(choice)
+    calibration = calibration and calibration.for_setting(choice)
+    return Tuned(choice, calibration, confirmed, len(used), frontier, warnings)
+
+
+def _require_a_score(trial: Screening, images: Sequence[int]) -> None:
+    for count in (3, ROUNDS[-1][0], len(images)):
+        seen = trial.measure([], images[:count], "Running the model")
+        if not math.isnan(trial.drop(trial.base, seen)[0]):
+            return
+    cause = "they have no labels" if trial.label else "the model finds nothing in them"
+    raise InputError(f"{len(seen)} images give no {trial.metric.name} to tune by: {cause}")
+
+
+def _calibrate(trial: Screening, images: Sequence[int], stage: int) -> str | None:
+    """Return the reason if it fails."""
+
+    def inputs() -> Iterator[Any]:
+        yield from (trial.inputs[image] for image in trial.progress(images, "Calibrating"))
+
+    try:
+        trial.variants.calibrate(inputs(), stage)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def _first_in_budget(
+    trial: Screening,
+    goal: Goal,
+    ranked: Sequence[Setting],
+    images: Sequence[int],
+    timed_on: Sequence[int],
+    warnings: list[str],
+) -> tuple[Setting, Result, Sequence[int]]:
+    for choice in ranked:
+        timed = trial.timed_afresh(choice, timed_on)
+        if not goal.is_fast_enough(timed):
+            warnings.append(f"{choice.name} was no faster when timed in turns")
+            continue
+        used = trial.measure([choice], images, f"Confirming {choice.name}")
+        drop, _ = trial.drop(choice, used)
+        if choice == trial.base or not drop > (goal.max_drop or 0):
+            return choice, timed, used
+        warnings.append(
+            f"{choice.name} lost {drop:.2f} on the unseen images, so they picked a gentler setting"
+        )
+    raise AssertionError("the unreduced model ends the list")
+
+
+def _first_fast_enough(
+    search: Search, goal: Goal, ranked: Sequence[Setting], timed_on: Sequence[int]
+) -> tuple[Setting, Result]:
+    """After one that falls short, only those that seemed faster than it are worth timing."""
+    fastest = max(search.seen, key=search.speed, default=search.base)
+    least, tried = 0.0, list[Result]()
+    for choice in dict.fromkeys([*ranked, fastest]):
+        if search.speed(choice) > least and (len(tried) < MOST_TIMED or choice == fastest):
+            tried.append(search.trial.timed_afresh(choice, timed_on))
+            if goal.is_fast_enough(tried[-1]):
+                return choice, tried[-1]
+            least = search.speed(choice)
+    best = min(tried, key=lambda timed: timed.seconds)
+    asked = f"{goal.speedup:g}x" if goal.speedup else f"{goal.latency_ms:g} ms"
+    raise InputError(
+        f"{asked} is out of reach here: the fastest setting gives {best.speed_up.median:.2f}x, "
+        f"or {1000 * best.seconds:.0f} ms ({best.name})"
+    )
+
+
+def _doubts(
+    trial: Screening, goal: Goal, choice: Setting, used: Sequence[int], unseen: bool
+) -> list[str]:
+    doubts, (_, margin) = [], trial.drop(choice, used)
+    if trial.ran_out:
+        doubts.append("the time limit cut the work short; run it again to go on")
+    if not unseen:
+        doubts.append("one image is too few to tell: nothing was confirmed on unseen images")
+    elif len(used) < ENOUGH_IMAGES or not math.isfinite(margin):
+        doubts.append(f"{len(used)} unseen images are too few to tell what a setting loses")
+    elif goal.max_drop and margin > goal.max_drop:
+        needed = len(used) * (margin / goal.max_drop) ** 2 / KEPT_ASIDE
+        doubts.append(
+            f"{len(used)} unseen images are too few to tell a drop of {goal.max_drop:g} from none: "
+            f"that takes about {math.ceil(needed)} images in all"
+        )
+    return doubts
