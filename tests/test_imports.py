@@ -75,7 +75,7 @@ def test_no_modules_import_each_other():
 def test_with_torch_alone_apply_works_and_commands_say_what_to_install():
     script = """
 import sys
-absent = "detectron2 fvcore timm transformers scipy cv2 PIL yaml tabulate matplotlib tqdm"
+absent = "detectron2 fvcore timm transformers scipy cv2 yaml tabulate matplotlib tqdm"
 sys.modules.update(dict.fromkeys(absent.split()))  # importing these now fails
 import torch, token_adapter, token_adapter.cli
 from token_adapter.projects.maskdino.swin import Swin

@@ -14,6 +14,7 @@ from token_adapter.ops.backend import large_shape_cache, without_autocast
 from token_adapter.ops.levels import Levels
 from token_adapter.ops.linear import Dense, in_pieces, linear
 from token_adapter.ops.norms import layer_norm
+from token_adapter.ops.sizes import at_most, length
 from token_adapter.projects.maskdino.boxes import enclose, inverse_sigmoid
 from token_adapter.projects.maskdino.layers import DeformableAttention, Mlp, sine_embedding
 from token_adapter.projects.maskdino.pixel_decoder import Encoded
@@ -55,7 +56,7 @@ class DecoderLayer(nn.Module):
     ) -> Tensor:
         x = layer_norm(x, self.norm2, self.dropout(self._attend_to_queries(x, position, visible)))
         # The decoder's weights expect the levels in the reverse of the encoder's order.
-        attend = self.cross_attn.bind(encoded.memory, encoded.levels[::-1], int(x.shape[1]))
+        attend = self.cross_attn.bind(encoded.memory, encoded.levels[::-1], length(x.shape[1]))
         x = layer_norm(x, self.norm1, self.dropout(attend(x + position, boxes)))
         hidden = self.dropout(linear(x, self.linear1, "relu"))
         return layer_norm(x, self.norm3, self.dropout(linear(hidden, self.linear2)))
@@ -144,7 +145,7 @@ class Decoder(nn.Module):
 
         with _untracked():
             scores = in_pieces(score, memory, usable[None])
-        index = scores.topk(min(self.queries, int(memory.shape[1])), dim=1).indices
+        index = scores.topk(at_most(length(memory.shape[1]), self.queries), dim=1).indices
         chosen = memory.gather(1, index[..., None].expand(-1, -1, memory.shape[2]))
         return Proposals(index, embed(chosen, usable[index]), anchors[index])
 

@@ -16,6 +16,7 @@ from token_adapter.ops.levels import Level, Levels
 from token_adapter.ops.linear import PIECE_ROWS, in_pieces, linear, two_layers
 from token_adapter.ops.norms import layer_norm
 from token_adapter.ops.rows import Members, flat_index, list_members, take_rows
+from token_adapter.ops.sizes import length, share_of
 from token_adapter.projects.maskdino.layers import (
     BoundAttention,
     DeformableAttention,
@@ -71,7 +72,7 @@ class EncoderLayer(nn.Module):
         canvas: Canvas | None = None,
     ) -> Tensor:
         """Update tokens (B, S, C), given their position embeddings and centres (B, S, 2)."""
-        attend = self.self_attn.bind(tokens, levels, int(tokens.shape[1]), canvas)
+        attend = self.self_attn.bind(tokens, levels, length(tokens.shape[1]), canvas)
         return in_pieces(partial(self.update, attend), tokens, positions, centres, reuse=True)
 
     def update(
@@ -97,7 +98,7 @@ class EncoderLayer(nn.Module):
         The values keep their full size, and each token keeps its own residual stream and norms.
         """
         groups = queries.groups
-        attend = self.self_attn.bind(tokens, levels, int(groups.sizes.shape[1]))
+        attend = self.self_attn.bind(tokens, levels, length(groups.sizes.shape[1]))
 
         def updates(means: Tensor, positions: Tensor, centres: Tensor) -> Tensor:
             attended = self.dropout(attend(means + positions, centres))
@@ -158,13 +159,13 @@ class DeformableEncoder(MergesQueries):
         self, tokens: Tensor, positions: Tensor, centres: Tensor, levels: Levels, maps: Selection
     ) -> Tensor:
         """Stop the finest level's least important queries. Each layer predicts their change."""
-        finest, (batch, total, width) = _finest(levels), map(int, tokens.shape)
+        finest, (batch, total, width) = _finest(levels), map(length, tokens.shape)
         area = finest.height * finest.width
-        count = max(1, round(area * (1 - self.merged_share)))
+        count = share_of(area, 1 - self.merged_share)
         with reduction_work(), without_autocast(tokens):
             order = ranked(standardise(finest.grid(tokens).flatten(1, 2)), maps.scorer)
             stops = torch.zeros_like(tokens[..., 0], dtype=torch.long)
-            stops = stops.scatter(1, order[:, count:] + finest.start, total)
+            stops = stops.scatter(1, order[:, count:] + finest.start, 1) * total
             # Back in raster order, neighbouring queries read neighbouring values.
             keys = stops + torch.arange(total, device=tokens.device)
             cells = keys.topk(total, dim=1, largest=False).indices
@@ -176,7 +177,7 @@ class DeformableEncoder(MergesQueries):
         for layer, change in zip(layers, maps.changes, strict=True):
             assert isinstance(layer, EncoderLayer)
             attend = layer.self_attn.bind(
-                table.view(tokens.shape), levels, int(own.shape[1]), canvas
+                table.view(tokens.shape), levels, length(own.shape[1]), canvas
             )
             own = in_pieces(partial(layer.update, attend), own, positions, centres, reuse=True)
             rest = in_pieces(partial(_predicted, change), rest, reuse=True)
@@ -209,7 +210,7 @@ class DeformableEncoder(MergesQueries):
         others = [rows for rows in (slice(start), slice(end, None)) if tokens[:, rows].numel()]
         layers: Any = self.encoder.layers
         for layer in layers:
-            attend = layer.self_attn.bind(tokens, levels, int(groups.sizes.shape[1]), canvas)
+            attend = layer.self_attn.bind(tokens, levels, length(groups.sizes.shape[1]), canvas)
             for piece in pieces:
                 layer.update_merged(attend, tokens[0], piece)
             for rows in others:
@@ -230,13 +231,13 @@ def _group_finest(tokens: Tensor, levels: Levels, merged_share: float) -> Groups
     """Group the finest level's tokens. Every other token is a group of its own."""
     finest = _finest(levels)
     size, area = (finest.height, finest.width), finest.height * finest.width
-    count = max(1, round(area * (1 - merged_share)))
+    count = share_of(area, 1 - merged_share)
     with without_autocast(tokens):
         normalised = normalise(finest.grid(tokens).flatten(1, 2))
         leaders = adaptive_leaders(normalised, size, count, GROUPING_RADIUS) + finest.start
     own = torch.arange(tokens.shape[1], device=tokens.device).expand(tokens.shape[0], -1)
     leaders = torch.cat([own[:, : finest.start], leaders, own[:, finest.start + area :]], dim=1)
-    return Groups.from_leaders(leaders, int(tokens.shape[1]) - area + count)
+    return Groups.from_leaders(leaders, length(tokens.shape[1]) - area + count)
 
 
 def _positions(levels: Levels, embeddings: Tensor) -> Tensor:
@@ -248,7 +249,7 @@ def _positions(levels: Levels, embeddings: Tensor) -> Tensor:
             steps = torch.arange(size, device=half.device)
             lines.append(sine_embedding((steps + 1) / (size + 1e-6), len(half)) + half)
             numbers.append(steps + start)
-            start += size
+            start = start + size
         pairs.append(torch.stack(torch.broadcast_tensors(numbers[0][:, None], numbers[1]), dim=2))
     # One half of the channels depends on the row alone, and the other on the column.
     index = torch.cat([pair.flatten() for pair in pairs])

@@ -35,12 +35,12 @@ class Masks:
         one linear map, so the padded size is never built.
         """
         logits = self.logits(queries)
-        across = Dense(self._resize_matrix(1).to(logits.device))
+        across = Dense(self.resize_matrix(1).to(logits.device))
         per_row = len(logits) * self.output[1]
-        for rows, source, down in row_bands(self._resize_matrix(0), per_row, logits.device):
+        for rows, source, down in row_bands(self.resize_matrix(0), per_row, logits.device):
             yield rows, down @ linear(logits[:, source], across)
 
-    def _resize_matrix(self, axis: int) -> Tensor:
+    def resize_matrix(self, axis: int) -> Tensor:
         """Return the map (output lines, feature lines) of both resizes and the crop."""
         lines = resize_matrix(self.features.shape[axis], self.padded[axis])[: self.unpadded[axis]]
         return F.interpolate(lines.t()[None], self.output[axis], mode="linear")[0].t().contiguous()

@@ -14,11 +14,10 @@ from torch.nn import functional as F
 from torch.utils.data import default_collate
 
 from token_adapter.d2.config.overrides import require_choice
-from token_adapter.d2.export.cores import Core
+from token_adapter.d2.export.ready import Ready
 from token_adapter.d2.meta_arch import Found, MetaArch
-from token_adapter.errors import InputError
 from token_adapter.projects.maskdino.boxes import from_corners
-from token_adapter.projects.maskdino.export import InstanceCore
+from token_adapter.projects.maskdino.export import ReadyMaskDINO
 from token_adapter.projects.maskdino.from_config import (
     build_head,
     build_postprocessor,
@@ -84,6 +83,17 @@ class TokenAdapterMaskDINO(MetaArch):
             backbone.NAME = _BACKBONES.get(backbone.NAME, backbone.NAME)
 
     @classmethod
+    def trained_keys(cls, cfg: CfgNode) -> list[str]:
+        is_swin = cfg.MODEL.BACKBONE.NAME == "TokenAdapterSwin"
+        keys = ["SWIN.QK_SCALE" if is_swin else "RESNETS.STRIDE_IN_1X1"]
+        keys += [
+            "SEM_SEG_HEAD.FEATURE_ORDER",
+            "SEM_SEG_HEAD.DEFORMABLE_TRANSFORMER_ENCODER_IN_FEATURES",
+        ]
+        keys += ["MaskDINO.NUM_OBJECT_QUERIES", "MaskDINO.NHEADS", "MaskDINO.INITIALIZE_BOX_TYPE"]
+        return [f"MODEL.{key}" for key in keys]
+
+    @classmethod
     def check_training(cls, cfg: CfgNode) -> None:
         require_choice(cfg, "MODEL.MaskDINO.SEMANTIC_CE_LOSS", [False])
         require_choice(cfg, "MODEL.MaskDINO.BOX_LOSS", [True])
@@ -93,10 +103,8 @@ class TokenAdapterMaskDINO(MetaArch):
     def low_precision_parts(self, precision: str) -> list[nn.Module]:
         return self.network().low_precision_parts(precision)
 
-    def export_core(self) -> Core:
-        if not self.instance_on:
-            raise InputError("--scope ready needs this model's instances: set INSTANCE_ON")
-        return InstanceCore(self.network(), self.postprocessor)
+    def ready(self) -> Ready:
+        return ReadyMaskDINO(self)
 
     def train(self, mode: bool = True) -> TokenAdapterMaskDINO:
         super().train(mode)

@@ -81,7 +81,7 @@ class Postprocessor:
         count = len(queries)
         if not count:
             return logits.new_zeros(masks.output, dtype=torch.int32), []
-        weights, classes = self._class_weights(logits[queries]).max(dim=1)
+        weights, classes = self.class_weights(logits[queries]).max(dim=1)
 
         owner = queries.new_empty(masks.output)  # `count` where the winner does not cover the pixel
         won, covered = queries.new_zeros(2, count)
@@ -119,15 +119,14 @@ class Postprocessor:
             unresized = self.semantic(logits, replace(masks, output=masks.unpadded))
             yield from resized_bands(unresized, masks.output)
             return
-        if self.no_object_class:
-            weights = logits.softmax(dim=1)[:, :-1]
-        else:
-            weights = self._class_weights(logits)
-        layer = Dense(weights.t().contiguous())
+        layer = Dense(self.semantic_weights(logits).t().contiguous())
         for rows, band in masks.bands(slice(None)):
             yield rows, linear(band.sigmoid_().permute(1, 2, 0), layer)
 
-    def _class_weights(self, logits: Tensor) -> Tensor:
+    def semantic_weights(self, logits: Tensor) -> Tensor:
+        return logits.softmax(dim=1)[:, :-1] if self.no_object_class else self.class_weights(logits)
+
+    def class_weights(self, logits: Tensor) -> Tensor:
         if self.temperature is None:
             return logits.sigmoid()
         return (logits.sigmoid() / self.temperature).softmax(dim=1)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from token_adapter.blocks.modules import PatchEmbedding, SwinBlock
 from token_adapter.blocks.span import SpanState
 from token_adapter.ops.linear import Dense, in_pieces, linear
+from token_adapter.ops.sizes import are_free, length
 from token_adapter.patch.forwards import spans_in
 
 
@@ -25,7 +26,7 @@ class PatchMerging(nn.Module):
 
     def forward(self, grid: Tensor) -> Tensor:
         """Map (B, H, W, C) to (B, H / 2, W / 2, 2 C)."""
-        if grid.shape[1] % 2 or grid.shape[2] % 2:
+        if are_free() or grid.shape[1] % 2 or grid.shape[2] % 2:
             grid = F.pad(grid, (0, 0, 0, grid.shape[2] % 2, 0, grid.shape[1] % 2))
         # The weights expect each 2 x 2 cell column by column.
         cells = grid.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).permute(0, 1, 3, 4, 2, 5)
@@ -44,7 +45,7 @@ class Stage(nn.Module):
     def forward(self, grid: Tensor, run: Callable[..., Any]) -> Tensor:
         """Map (B, H, W, C) to the same shape. `run(function, *arguments)` calls each block."""
         blocks: list[Any] = list(self.blocks)
-        size, done = (int(grid.shape[1]), int(grid.shape[2])), 0
+        size, done = (length(grid.shape[1]), length(grid.shape[2])), 0
         for bound in spans_in(blocks):
             if bound.has_hooks():  # they must see each block's tokens, as in another library
                 continue

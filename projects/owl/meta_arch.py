@@ -10,11 +10,13 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Boxes, Instances
-from torch import Tensor, nn
+from torch import Tensor
 
 from token_adapter.d2.config.overrides import require_choice
-from token_adapter.d2.export.cores import Core
+from token_adapter.d2.export.ready import Ready, best_first, in_pixels
+from token_adapter.d2.export.tracing import resize_pixels, sides_of
 from token_adapter.d2.meta_arch import Found, MetaArch
+from token_adapter.ops.sizes import free_sizes, share_of
 from token_adapter.projects.owl.inputs import OwlInputs, class_prompts
 from token_adapter.projects.owl.network import Network, load_network
 from token_adapter.projects.owl.postprocess import (
@@ -52,8 +54,8 @@ class TokenAdapterOwl(MetaArch):
     def usual_side(cls, cfg: CfgNode) -> int:
         return cfg.INPUT.MAX_SIZE_TEST
 
-    def export_core(self) -> Core:
-        return DetectionCore(self.network(), self.detections)
+    def ready(self) -> Ready:
+        return ReadyOwl(self)
 
     def network(self) -> Network:
         return Network(self.backbone, self.sem_seg_head)
@@ -101,19 +103,18 @@ class TokenAdapterOwl(MetaArch):
         return Instances(size, pred_boxes=boxes, scores=found.scores, pred_classes=found.classes)
 
 
-class DetectionCore(Core):
-    def __init__(self, network: nn.Module, detections: int) -> None:
-        super().__init__(network)
-        self.detections = detections
+class ReadyOwl(Ready):
+    outputs = ("scores", "classes", "boxes")
 
-    def forward(self, images: Tensor) -> dict[str, Tensor]:
-        raw = self.network(images)
-        scores, classes, corners = distinct_objects(
-            raw["pred_logits"][0], raw["pred_boxes"][0], self.detections
-        )
-        scores, order = torch.where(scores > 0, scores, -1.0).topk(len(scores))
-        return raw | {
-            "top_classes": classes[order],
-            "top_boxes": corners[order],
-            "top_scores": scores,
-        }
+    def resized(self, pixels: Tensor) -> Tensor:
+        prepare = self.prepare
+        side = prepare.patch * share_of(prepare.side, prepare.scale, 1 / prepare.patch)
+        return resize_pixels(pixels, (side, side), prepare.mode).view(3, side, side)
+
+    def predict(self, image: Tensor, size: Any, threshold: Tensor) -> list[Tensor]:
+        with free_sizes(False):
+            raw = self.model.network()(image[None])
+        found = distinct_objects(raw["pred_logits"][0], raw["pred_boxes"][0], self.model.detections)
+        order = best_first(found.scores.where(found.scores > 0, -1), threshold)
+        boxes = in_pixels(found.boxes[order], sides_of(size), size)
+        return [found.scores[order], found.classes[order], boxes]

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from token_adapter.d2.config.overrides import require_choice
-from token_adapter.d2.export.cores import Core
+from token_adapter.d2.export.ready import Ready
 from token_adapter.d2.meta_arch import Found, MetaArch
 from token_adapter.errors import InputError
 from token_adapter.ops.bands import resized_bands
 from token_adapter.projects.boundaries import region_importance
 from token_adapter.projects.segmenter.encoder import Vit
+from token_adapter.projects.segmenter.export import ReadySegmenter
 from token_adapter.projects.segmenter.inputs import SegmenterInputs
 from token_adapter.projects.segmenter.network import LinearDecoder, MaskDecoder, Network
 from token_adapter.projects.segmenter.sliding import sliding_logits
@@ -55,8 +56,12 @@ class TokenAdapterSegmenter(MetaArch):
     def low_precision_parts(self, precision: str) -> list[nn.Module]:
         return [self.encoder if precision == "int8" else self]
 
-    def export_core(self) -> Core:
-        return SemanticCore(self.network())
+    def ready(self) -> Ready:
+        return ReadySegmenter(self)
+
+    @classmethod
+    def trained_keys(cls, cfg: CfgNode) -> list[str]:
+        return ["MODEL.SEGMENTER.HEADS", "MODEL.SEGMENTER.IMAGE_SIZE"]
 
     @classmethod
     def translate_config(cls, values: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
@@ -152,9 +157,3 @@ def _check(cfg: CfgNode) -> None:
     ends = [span.end for span in Setting.from_config(cfg).spans]
     if own.KEEP_REDUCED and ends and max(ends) < own.DEPTH:
         raise InputError(f"KEEP_REDUCED needs L_B + L_M to be {own.DEPTH}, the last block")
-
-
-class SemanticCore(Core):
-    def forward(self, images: Tensor) -> dict[str, Tensor]:
-        raw = self.network(images)
-        return raw | {"top_labels": raw["logits"].argmax(dim=1, keepdim=True).int()}

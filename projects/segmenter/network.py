@@ -62,12 +62,15 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """Map normalised (B, 3, H, W) to `logits` (B, K, H, W)."""
+        size = [side * self.encoder.patch for side in self.encoder.grid_size(images)]
+        logits = F.interpolate(self.patch_logits(images), size, mode="bilinear")
+        return {"logits": logits[:, :, : images.shape[2], : images.shape[3]]}
+
+    def patch_logits(self, images: Tensor) -> Tensor:
+        """Return (B, K, h, w), for the grid of patches."""
         encoded = self.encoder(images, self.keep_reduced)
         if isinstance(encoded, Reduced):
             logits = encoded.spread(self.decoder(encoded.tokens, encoded.log_sizes))
         else:
             logits = self.decoder(encoded[:, self.encoder.prefixed :])
-        size, patch = self.encoder.grid_size(images), self.encoder.patch
-        logits = logits.unflatten(1, size).permute(0, 3, 1, 2)
-        logits = F.interpolate(logits, (size[0] * patch, size[1] * patch), mode="bilinear")
-        return {"logits": logits[:, :, : images.shape[2], : images.shape[3]]}
+        return logits.unflatten(1, self.encoder.grid_size(images)).permute(0, 3, 1, 2)

@@ -120,9 +120,9 @@ def test_export_checks_the_whole_network(any_config, tmp_path, capsys):
         "--output",
         tmp_path / "m.onnx",
     ]
-    with pytest.raises(SystemExit, match="PRECISION bf16 cannot be exported"):
+    with pytest.raises(SystemExit, match="onnxruntime has no bf16"):
         command(*arguments, "MODEL.PRECISION", "bf16")
-    command(*arguments, *options)
+    command(*arguments, *options, "MODEL.CUDA_GRAPHS", True)
     assert "logits: relative error" in capsys.readouterr().out and (tmp_path / "m.onnx").exists()
 
 

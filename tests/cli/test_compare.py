@@ -99,6 +99,14 @@ def test_compare_without_labels(config, request, scenes, tmp_path, modelled_time
     assert "feature error" not in (tmp_path / "compare.md").read_text()
     assert Image.open(tmp_path / "compare.png").width > 500
     assert (tmp_path / "compare.pdf").read_bytes().startswith(b"%PDF")
+    assert Image.open(tmp_path / "compare.worst.jpg").width > 300
+    if "objects" in reduced:
+        assert plain["objects"]["lost"] == plain["objects"]["gained"] == 0
+        assert (
+            reduced["objects"]["lost"]
+            == sum(one["lost"] for one in reduced["objects"]["by_class"])
+            > 0
+        )
 
 
 def check_against_evaluation(result, cfg):

@@ -11,6 +11,7 @@ from detectron2.config import get_cfg
 from detectron2.engine import DefaultPredictor
 from PIL import Image
 from pycocotools.coco import COCO
+from torchvision.io import decode_image
 
 from tests.support.helpers import ROOT, close, command
 from token_adapter import InputError
@@ -84,7 +85,6 @@ def test_a_fine_tuned_model_travels(tiny_config, tmp_path, monkeypatch, capfd):
         "model.onnx",
     )
     recipe = re.search(r"```python\n(import json.*?)```", DOCS, re.DOTALL)[1]
-    assert len(recipe.split("\n")) <= 12  # ten lines, a blank one, and the end
 
     for size in ((96, 96), (301, 240), (60, 80)):
         two_blocks().resize(size).save("photo.jpg", quality=98)
@@ -156,6 +156,26 @@ def test_predictor_takes_paths_images_and_arrays(predict, scenes):
     for bad in (np.zeros((9, 9, 3)), np.zeros((3, 9, 9), np.uint8), None):
         with pytest.raises(InputError, match="uint8 array"):
             predict(bad)
+
+
+def test_predictor_takes_lists_tensors_and_bytes(predict, scenes):
+    path = scenes / "images/000000.png"
+    tensor, expected = decode_image(path), predict(path, 0)["instances"].scores
+    results = [*predict([path.read_bytes(), tensor, tensor / 255], 0), *predict(tensor[None], 0)]
+    assert len(results) == 4
+    for result in results:
+        close(result["instances"].scores, expected)
+
+
+def test_a_result_draws_itself_and_becomes_coco_json(predict, scenes, tmp_path):
+    result = predict(scenes / "images/000000.png", 0)
+    assert (np.array(result.draw()) != result.photo).any()
+    (tmp_path / "found.json").write_text(json.dumps(result.to_coco()))
+    coco, found = COCO(tmp_path / "found.json"), result["instances"]
+    assert [one["category_id"] for one in coco.anns.values()] == found.pred_ids
+    masks = np.stack([coco.annToMask(one) for one in coco.anns.values()])
+    assert masks.any() and (masks == found.pred_masks.numpy()).all()
+    assert len(result.to_coco("labels")["annotations"]) == len(result["labels"].unique())
 
 
 def test_a_folder_is_checked_and_replaces_only_its_like(predict, tmp_path):

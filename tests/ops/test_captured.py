@@ -5,10 +5,11 @@ import runpy
 
 import numpy as np
 import pytest
+import timm
 import torch
 
 import token_adapter
-from tests.support.helpers import METHODS, close, reduce, small_network, small_swin
+from tests.support.helpers import METHODS, close, reduce, shake, small_network, small_swin
 from token_adapter.projects.maskdino.decoder import Decoder
 from token_adapter.projects.maskdino.network import Head, Network
 from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
@@ -57,14 +58,25 @@ def test_the_head_compiles_as_one_graph():
 @pytest.mark.parametrize("method", METHODS)
 def test_the_exported_file_regroups_each_image(method, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    from token_adapter.d2.export.onnx_file import export_onnx
-
     blocks = torch.nn.Sequential(*small_swin().layers[2].blocks[:2])
-    first, second, third = torch.randn(3, 1, 6, 9, 32)
+    first, second = torch.randn(2, 1, 6, 9, 32)
     reduce(blocks, method, lambda: blocks(first), stage=1, l_m=2)
-    assert export_onnx(blocks, first, second, tmp_path / "span.onnx")["tokens"] < 1e-4
+    torch.onnx.export(blocks.eval(), (first,), tmp_path / "span.onnx", input_names=["images"])
     session = onnxruntime.InferenceSession(tmp_path / "span.onnx")
-    close(torch.from_numpy(session.run(None, {"images": third.numpy()})[0]), blocks(third))
+    close(torch.from_numpy(session.run(None, {"images": second.numpy()})[0]), blocks(second))
+
+
+def test_torch_exports_a_reduced_timm_vit_with_its_defaults(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model = shake(timm.models.VisionTransformer(48, 8, embed_dim=16, depth=2, num_heads=2))
+    first, second = torch.randn(2, 1, 3, 48, 48)
+    with torch.enable_grad():
+        torch.onnx.export(
+            token_adapter.apply(model, "adaptive", l_m=1), (first,), tmp_path / "m.onnx"
+        )
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    (logits,) = session.run(None, {session.get_inputs()[0].name: second.numpy()})
+    close(torch.from_numpy(logits), model(second), 1e-3)
 
 
 @needs_gpu

@@ -8,10 +8,13 @@ import pytest
 import torch
 from detectron2.structures import BoxMode
 
-from tests.support.helpers import close, evaluate
+import token_adapter
+from tests.support.helpers import close, evaluate, reduce
 from token_adapter import InputError, cli
 from token_adapter.d2 import load_config
+from token_adapter.d2.hook import attach
 from token_adapter.d2.models import build_untrained
+from token_adapter.d2.predict.predictor import Predictor
 from token_adapter.projects.boundaries import region_importance
 from token_adapter.projects.owl.postprocess import distinct_objects
 from token_adapter.sample.scenes import draw_scene
@@ -179,3 +182,24 @@ def test_the_real_owl_scores_as_transformers_does(test_data, tmp_path):
     )
     # transformers' own processor, model and post-processing, scored by pycocotools
     assert results["bbox"]["AP"] == pytest.approx(51.46, abs=0.1)
+
+
+def test_the_fast_owl_adds_no_burst_of_people(test_data):
+    photo, name = test_data / "data/things/coco/val2017/000000057597.jpg", "coco/owl/vit_base"
+    pipeline = transformers.pipeline(
+        "zero-shot-object-detection", "google/owlvit-base-patch32", device="cpu"
+    )
+    before = len(pipeline(str(photo), ["a photo of a person"], threshold=0.1))
+    attach(pipeline.model, load_config(f"{name}_fast"))
+    assert 3 <= len(pipeline(str(photo), ["a photo of a person"], threshold=0.1)) <= before + 3
+    fast = Predictor(f"{name}_fast", ["MODEL.CLASSES", ["person"]])
+    assert 3 <= len(fast(photo, 0.1)["instances"]) <= before + 3
+
+
+@torch.no_grad()
+def test_a_stopped_token_is_no_detection(folder):
+    model = transformers.OwlViTForObjectDetection.from_pretrained(folder / "owl")
+    inputs = {"pixel_values": torch.randn(1, 3, 64, 64), "input_ids": torch.tensor([[53, 30, 54]])}
+    reduce(model, "focus", lambda: model(**inputs), l_b=2, l_m=2, r=0.5)
+    assert (model(**inputs).logits.sigmoid() > 1e-9).sum() == 16  # of 64
+    assert (token_adapter.remove(model)(**inputs).logits.sigmoid() > 1e-9).sum() == 64

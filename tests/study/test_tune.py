@@ -17,13 +17,15 @@ from token_adapter.d2 import load_config, load_model
 from token_adapter.d2.meta_arch import MetaArch
 from token_adapter.io.photos import read_photo
 from token_adapter.measure import timer
+from token_adapter.metrics.changes import object_changes
 from token_adapter.ops import int8
-from token_adapter.patch.apply import setting_of
+from token_adapter.patch.apply import applied_to, setting_of
 from token_adapter.reduction import methods
 from token_adapter.reduction.span import Span
 from token_adapter.setting import Setting
 from token_adapter.study import candidates, search
 from token_adapter.study.screening import Screening, SharedBlocks
+from token_adapter.study.tune import Goal, find_setting
 from token_adapter.study.variants import Variants
 
 modelled_time = fake_time.modelled_time
@@ -237,7 +239,6 @@ def test_int8_and_focus_travel_in_a_model_folder(scenes, tmp_path, small_search,
     config, folder = hub_models.write_owl(tmp_path), tmp_path / "tuned"
     arguments = ["--config", config, "--max-drop", 100, "--methods", "focus", "--output", folder]
     command("tune", *arguments, "--search", "tokens,precision", "DATASETS.TEST", ["tiny_scenes"])
-    (tmp_path / "tuned.calibration.safetensors").unlink()
     model = load_model(load_config(folder))
     assert int8.is_enabled(model) and setting_of(model).spans[0].method == "focus"
     assert len(model([model.prepare(read_photo(scenes / "images/000000.png"))])[0]["instances"])
@@ -273,7 +274,7 @@ def test_the_manual_leads_from_a_checkpoint_to_a_proven_setting(
             train_net.main(words[1:])
         else:
             assert program == "export"
-    assert "Confirmed on 2 images, against the labels" in capsys.readouterr().out
+    assert "Not confirmed: on only 2 images, against the labels" in capsys.readouterr().out
     _, tuned, *_ = json.loads(Path("output/compare/compare.json").read_text())["results"]
     (evaluated,) = (json.loads(path.read_text()) for path in Path().rglob("results.json"))
     assert tuned["family"] == "focus" and tuned["speed_up"] > 2
@@ -291,3 +292,58 @@ def test_a_search_does_not_resume_on_files_that_have_changed(tmp_path):
         tuned = study.tune(model, paths, total, max_drop=1, axes=[], **options)
         scores.append(tuned.confirmed.scores["sum"].score)
     assert scores == [1, 7]
+
+
+def test_each_output_is_whole_and_can_be_moved(tiny_segmenter, scenes, tmp_path, small_search):
+    arguments = ["tune", scenes / "images", "--config", tiny_segmenter, "--max-drop", 100]
+    arguments += ["--methods", "focus", "--search", "tokens"]
+    names = {"model-v1.2": 2, "model-v1.3": 3, "tuned.yaml": 5}
+    for name, limit in names.items():
+        command(*arguments, "--limit", limit, "--output", tmp_path / "first" / name)
+    with pytest.raises(SystemExit, match="is neither"):
+        command(*arguments, "--output", tmp_path / "first/tuned.json")
+    moved = (tmp_path / "first").rename(tmp_path / "moved")
+    photos = [
+        applied_to(load_model(load_config(moved / name))).calibration.photos for name in names
+    ]
+    assert photos == [1, 1, 3]
+    assert len(list(moved.glob("*.worst.jpg"))) == len(list(moved.glob("*.search.jsonl"))) == 3
+
+
+def test_a_search_that_ran_out_of_time_says_what_it_did_not_reach(
+    tiny_segmenter, scenes, tmp_path, small_search, capsys
+):
+    arguments = [
+        scenes / "images",
+        "--config",
+        tiny_segmenter,
+        "--max-drop",
+        2,
+        "--methods",
+        "lines",
+    ]
+    command("tune", *arguments, "--time-limit", 0.001, "--output", tmp_path / "t.yaml")
+    printed, report = capsys.readouterr().out, json.loads((tmp_path / "t.json").read_text())
+    assert "No verdict" in printed and "best answer" not in printed and "Confirmed" not in printed
+    assert "before any setting of fewer tokens" in report["warnings"][0]
+    assert not report["is_searched"] and not report["is_confirmed"]
+
+
+def test_a_burst_counts_against_a_setting_whatever_its_score(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(timer, "clock", lambda: now[0])
+
+    def call(_, source):
+        """Below a scale of 0.8, every fifth image gets nine more boxes."""
+        image, scale = source
+        now[0] += scale
+        corners = 20.0 * torch.arange(10 if scale < 0.8 and image % 5 == 0 else 1)[:, None]
+        return study.Objects(
+            corners[:, 0].long(), corners + torch.tensor([0, 0, 9, 9]), corners[:, 0] + 1
+        )
+
+    variants = Variants.of_module(vit(1), call, lambda source, scale: (source[0], scale))
+    blind, inputs = study.mean_of("score", lambda *_: 50), [(image, 1) for image in range(40)]
+    for changes, scale in ((None, 0.4), (object_changes(lambda found: found, 0.5), 0.8)):
+        trial = Screening(variants, inputs, blind, changes=changes)
+        assert find_setting(trial, Goal(1, axes=["size"]), 3).choice.scale == scale

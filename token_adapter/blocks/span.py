@@ -36,7 +36,7 @@ class SpanState(NamedTuple):
     @classmethod
     def inject(cls, tokens: Tensor, site: Site) -> SpanState:
         """Start a span on `tokens` (B, P + N, C)."""
-        prefixed = int(tokens.shape[1]) - site.size[0] * site.size[1]
+        prefixed = int(tokens.shape[1] - site.size[0] * site.size[1])
         with reduction_work(), without_autocast(tokens):
             shrunk = METHODS[site.span.method].shrink(tokens[:, prefixed:], site)
         return cls(tokens[:, :prefixed], shrunk)

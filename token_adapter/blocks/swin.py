@@ -13,6 +13,7 @@ from token_adapter.blocks.view import View, in_grid_order
 from token_adapter.ops.backend import is_tuned_cpu, note
 from token_adapter.ops.linear import PIECE_ROWS
 from token_adapter.ops.rows import take_rows
+from token_adapter.ops.sizes import length
 from token_adapter.ops.window_attention import WindowAttention
 from token_adapter.ops.windows import Size, Tiling, grid_parts
 from token_adapter.reduction.groups import Groups
@@ -56,7 +57,7 @@ class SwinView(View):
 
 def run_block(grid: Tensor, block: SwinView) -> Tensor:
     """Map (B, H, W, C) to the same shape."""
-    batch, height, width, _ = map(int, grid.shape)
+    batch, height, width, _ = map(length, grid.shape)
     tokens, attention = grid.flatten(1, 2), block.attention((height, width))
     if not is_tuned_cpu(grid) or not block.divisible:
         attended = attention(block.before_attention(tokens))

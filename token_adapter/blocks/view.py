@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from token_adapter.ops.backend import is_exporting
 from token_adapter.ops.linear import Activation, Dense, Joined, Layer, in_pieces, linear, two_layers
 from token_adapter.ops.norms import layer_norm
 from token_adapter.ops.rows import flat_index
+from token_adapter.ops.sizes import length
 from token_adapter.ops.windows import Size
 from token_adapter.reduction.groups import Groups
 
@@ -107,10 +109,17 @@ class View(BlockView, ABC):
 
 def in_grid_order(qkv: Tensor, cells: Tensor, others: Sequence[Tensor]) -> Tensor:
     """Lay the arguments of `on_chosen` out as (B, N, 3 C). The others' queries are zero."""
-    batch, count, width = int(qkv.shape[0]), int(cells.shape[1]), int(qkv.shape[2])
+    batch, count, width = length(qkv.shape[0]), length(cells.shape[1]), int(qkv.shape[2])
+    if is_exporting():  # the tracer does not see a write through a view
+        rows = torch.cat(
+            [qkv, *(F.pad(one.to(qkv.dtype), (width // 3, 0)) for one in others)], dim=1
+        )
+        return torch.zeros_like(rows).scatter(1, cells[..., None].expand_as(rows), rows)
     table = qkv.new_zeros(batch * count, width)
     parts = qkv, *others
-    for part, own in zip(parts, cells.split([int(p.shape[1]) for p in parts], dim=1), strict=True):
+    for part, own in zip(
+        parts, cells.split([length(p.shape[1]) for p in parts], dim=1), strict=True
+    ):
         channels = table[:, width - int(part.shape[2]) :]
         channels.index_copy_(0, flat_index(own, batch, count), part.flatten(0, 1).to(qkv.dtype))
     return table.view(batch, count, width)

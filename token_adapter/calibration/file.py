@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from token_adapter.errors import InputError, UnsupportedModelError
 from token_adapter.hosts.discovery import find_backbone
+from token_adapter.io.digest import tensors_digest
 from token_adapter.io.writing import Outputs
 from token_adapter.reduction.focus import selection_steps
 from token_adapter.reduction.methods import is_calibrated
@@ -26,7 +27,7 @@ from token_adapter.reduction.shrunk import Scorer
 from token_adapter.reduction.span import Span
 from token_adapter.setting import Setting
 
-FORMAT, VERSION = "token-adapter calibration", 1
+FORMAT, VERSION = "token-adapter calibration", 2
 SAMPLES, _BLOCK = 8, "block "  # values in a weight's signature; how a block's are named
 ENCODER = "encoder"
 HOW = "token-adapter calibrate PHOTOS --config CONFIG --output FILE.safetensors"
@@ -56,6 +57,10 @@ class Calibration:
     def serves(self, span: Span) -> bool:
         return not is_calibrated(span.method) or self.maps.keys() >= {*self._needed(span)}
 
+    def covers(self, setting: Setting) -> bool:
+        has_encoder = f"{ENCODER}.0.kinds" in self.maps
+        return all(map(self.serves, setting.spans)) and (has_encoder or not setting.stops_queries)
+
     def _needed(self, span: Span) -> list[str]:
         blocks = [f"{self.prefix(span.stage)}.{span.l_b + i}." for i in range(span.l_m)]
         scorers = [blocks[i] + part for i in selection_steps(span) for part in Scorer._fields]
@@ -71,6 +76,10 @@ class Calibration:
     def for_setting(self, setting: Setting) -> Calibration:
         return self.trimmed(setting.calibrated_spans, setting.stops_queries)
 
+    def following(self, model: nn.Module) -> Calibration:
+        """Return the same maps for weights that have been trained with them."""
+        return replace(self, signatures=signatures_of(model))
+
     def to_bytes(self) -> bytes:
         from safetensors.torch import save
 
@@ -79,6 +88,7 @@ class Calibration:
         tensors["signatures"] = torch.stack(list(self.signatures.values()))
         facts = {"model": self.model, "photos": self.photos, "staged": self.staged}
         facts |= {"version": VERSION, "weights": list(self.signatures)}
+        facts["digest"] = tensors_digest(tensors)
         return save(tensors, {FORMAT: json.dumps(facts)})
 
     def save(self, path: str | Path) -> None:
@@ -98,6 +108,8 @@ def load_calibration(path: str | Path) -> Calibration:
         raise InputError(f"{path} is cut short or not a calibration. Make one: {HOW}") from error
     if facts["version"] > VERSION:
         raise InputError(f"{path} has format {facts['version']}: update Token Adapter to read it")
+    if facts["version"] > 1 and facts["digest"] != tensors_digest(tensors):  # format 1 had none
+        raise InputError(f"{path} is damaged. Copy it again, or make one: {HOW}")
     maps, ranges = (
         {name.removeprefix(part): value for name, value in tensors.items() if name.startswith(part)}
         for part in ("maps/", "ranges/")
@@ -125,14 +137,21 @@ def named_weights(model: nn.Module) -> dict[str, Tensor]:
     return {names[id(weight)]: weight for weight in model.parameters() if weight.numel()}
 
 
+def signatures_of(model: nn.Module) -> dict[str, Tensor]:
+    return {name: signature(weight) for name, weight in named_weights(model).items()}
+
+
 def signature(weight: Tensor) -> Tensor:
     """Return the rounding of the weight's type, its length, and some of its values."""
     values = weight.detach().flatten()
     some = values[torch.arange(SAMPLES, device=values.device) * len(values) // SAMPLES].float()
     length = torch.linalg.vector_norm(values, dtype=torch.float32)
-    return torch.cat(
-        [torch.tensor([torch.finfo(weight.dtype).eps]), length[None].cpu(), some.cpu()]
-    )
+    # Values that were stored in a low precision have its rounding, whatever holds them now.
+    types = [
+        one for one in (torch.bfloat16, torch.float16) if torch.equal(some.to(one).float(), some)
+    ]
+    rounding = max(torch.finfo(one).eps for one in (weight.dtype, *types))
+    return torch.cat([torch.tensor([rounding]), length[None].cpu(), some.cpu()])
 
 
 def first_difference(model: nn.Module, signatures: dict[str, Tensor]) -> str | None:

@@ -86,8 +86,8 @@ def add_photo_arguments(parser: argparse.ArgumentParser, usual_limit: str) -> No
     parser.add_argument(
         "--threshold",
         type=share,
-        help="without labels, the unreduced model's objects from this score on stand for them "
-        "(default: the model's usual one)",
+        help="the working threshold, from which objects count as lost or gained and, without "
+        "labels, stand for them (default: the model's usual one)",
     )
     parser.add_argument(
         "--metric", help="the score that counts, such as 'box AP' (default: the model's main one)"

@@ -13,7 +13,8 @@ from detectron2.config import CfgNode
 
 from token_adapter.cli.arguments import add_photo_arguments, load_command
 from token_adapter.cli.console import format_table, logging_to
-from token_adapter.d2.evaluation.scores import headline
+from token_adapter.d2.data.classes import class_names
+from token_adapter.d2.evaluation.scores import changes_metric, headline
 from token_adapter.d2.models import load_model
 from token_adapter.d2.study.comparison import Comparison, Row, shown_metrics
 from token_adapter.d2.study.examples import Photos, StudyData
@@ -26,7 +27,7 @@ from token_adapter.study import reports
 from token_adapter.study.controls import PILOT_PASSES
 from token_adapter.study.plot import Point, plot_points
 
-FORMAT = 2
+FORMAT, SHEET = 2, "compare.worst.jpg"
 FILES = [f"compare.{suffix}" for suffix in ("md", "json", "csv", "png", "pdf")]
 
 
@@ -62,19 +63,24 @@ def run(args: argparse.Namespace) -> None:
     if args.peer and not whole_model:
         raise InputError("--peer needs a whole model")
     with Outputs(args.output, inputs) as outputs, logging_to(args.output / "log.txt"):
-        outputs.check(*FILES)
+        outputs.check(*FILES, SHEET)
         data = StudyData(cfg, named, args.limit, whole_model)
         metric = headline(data.metrics(), args.metric).name
         comparison = Comparison(cfg, whole_model)
         _add_contenders(comparison, cfg, args, overrides)
-        model, examples = comparison.unreduced, data.examples(comparison.unreduced, args.size)
-        scales = {one.cfg.INPUT.SCALE_TEST for one in comparison.members if one.cfg}
-        if not args.no_control and len(scales) == 1:
+        model, members = comparison.unreduced, comparison.members
+        has_files = any(one.model and one.model.is_sealed for one in members)
+        if has_files and (args.size or not whole_model):
+            raise InputError("an ONNX file runs whole, on the photo: leave --size and --scope out")
+        examples = data.examples(model, args.size, keeps_size=has_files)
+        scales = {one.cfg.INPUT.SCALE_TEST for one in members if one.cfg}
+        if not args.no_control and len(scales) == 1 and members[0].is_open:
             comparison.add_controls(list(islice(examples, PILOT_PASSES)))
+        threshold = model.usual_threshold if args.threshold is None else args.threshold
         if data.evaluation:
-            rows = comparison.with_labels(data.evaluation)
+            changes = changes_metric(data.tasks, threshold)
+            rows = comparison.with_labels(data.evaluation, more=changes)
         else:
-            threshold = model.usual_threshold if args.threshold is None else args.threshold
             others = readable_photos([args.statistics] if args.statistics else [])
             rows = comparison.without_labels(examples, threshold, Photos(model, others, args.size))
         report = {
@@ -84,11 +90,16 @@ def run(args: argparse.Namespace) -> None:
             "environment": describe_environment(cfg.MODEL.DEVICE),
             "images": len(examples),
             "scored_against": data.scored_against,
+            "classes": class_names(cfg),
         }
         text = _save(outputs, report, rows, metric)
+        outputs.remove(SHEET)
+        if has_sheet := whole_model and len(rows) > 1:
+            with outputs.writing(SHEET) as scratch:
+                comparison.worst_sheet(metric, threshold).save(scratch, quality=90)
         if not args.no_gflops:  # last, so that a model that cannot be traced loses no result
             text = _save(outputs, report, comparison.with_gflops(rows, examples[0]), metric)
-    print(f"{text}\nSaved {', '.join(FILES)} in {args.output}")
+    print(f"{text}\nSaved {', '.join(FILES + [SHEET] * has_sheet)} in {args.output}")
 
 
 def _add_contenders(
@@ -98,7 +109,14 @@ def _add_contenders(
         return stack_depth(own, comparison.variants(own).model)
 
     chosen = [one for text in args.setting for one in parse_grid(cfg, text, depth, overrides)]
-    for contender in chosen or usual_contenders(cfg, comparison.unreduced):
+    if not (chosen or args.peer or comparison.members[0].is_open):
+        raise InputError("name what to hold the ONNX file against, as --setting")
+    usual = (
+        usual_contenders(cfg, comparison.unreduced)
+        if comparison.members[0].is_open and not chosen
+        else []
+    )
+    for contender in chosen + usual:
         comparison.add(contender)
     if len({name.rpartition(":")[2] for name in args.peer}) < len(args.peer):
         raise InputError("the functions of --peer need different names")
@@ -128,7 +146,10 @@ def _save(outputs: Outputs, report: dict[str, Any], rows: Sequence[Row], metric:
         f"{report['images']} images, scored against {report['scored_against']}\n\n"
         f"{format_table(table)}\n\n{reports.LEGEND}\n"
     )
-    outputs.write_json("compare.json", report | {"results": [row.as_json() for row in rows]})
+    if objects := reports.object_rows(results[1:], report["classes"]):
+        text += f"\n{format_table(objects)}\n\n{reports.OBJECTS_LEGEND}\n"
+    listed = [row.as_json(report["classes"]) for row in rows]
+    outputs.write_json("compare.json", report | {"results": listed})
     outputs.write_text("compare.md", text)
     outputs.write_text("compare.csv", reports.format_csv(sheet))
     label = f"{metric}, against {report['scored_against']}"

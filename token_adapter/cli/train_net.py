@@ -33,7 +33,7 @@ from token_adapter.io.writing import Outputs
 
 logger = logging.getLogger(__name__)
 
-MODEL_FOLDER = "model"
+MODEL_FOLDER, CALIBRATION = "model", "model_final.calibration.safetensors"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -59,9 +59,10 @@ def run(args: argparse.Namespace) -> None:
     if args.eval_only and not cfg.DATASETS.TEST:
         raise InputError("DATASETS.TEST is empty: name a dataset, or set DATASETS.TEST_FILES")
     expected_results(cfg)
-    is_resumed = args.resume and last_checkpoint(output)
     inputs = input_files(args.config_file, cfg)
-    outputs = Outputs(output, [one for one in inputs if not (is_resumed and one.suffix == ".pth")])
+    if args.resume and last_checkpoint(output):  # it is asked to replace its own checkpoints
+        inputs = [path for path in inputs if path.suffix != ".pth" and path.name != CALIBRATION]
+    outputs = Outputs(output, inputs)
     with ExitStack() as stack:
         if rank == 0:
             stack.enter_context(outputs).adopt(_files_of_an_earlier_release(output))
@@ -116,6 +117,8 @@ def _config_name(outputs: Outputs, eval_only: bool) -> str:
 def _use_last_checkpoint(cfg: CfgNode) -> None:
     if last := last_checkpoint(Path(cfg.OUTPUT_DIR)):
         cfg.MODEL.WEIGHTS = str(last)
+        if cfg.MODEL.CALIBRATION and last.with_name(CALIBRATION).exists():
+            cfg.MODEL.CALIBRATION = str(last.with_name(CALIBRATION))
 
 
 def _evaluations(cfg: CfgNode, outputs: Outputs) -> list[Evaluation]:
@@ -138,7 +141,7 @@ def _train(cfg: CfgNode, outputs: Outputs, resume: bool) -> list[Evaluation]:
     if last_checkpoint(output) and not resume:
         raise InputError(f"{output} holds an earlier run: pass --resume, or set another OUTPUT_DIR")
     if is_main:
-        outputs.check(*(path.name for path in _checkpoints(output)))
+        outputs.check(CALIBRATION, *(path.name for path in _checkpoints(output)))
         check_model_folder(output / MODEL_FOLDER, outputs.inputs)
     trainer = Trainer(cfg, outputs, evaluate)
     evaluations = _evaluations(trainer.cfg, outputs)
@@ -148,6 +151,9 @@ def _train(cfg: CfgNode, outputs: Outputs, resume: bool) -> list[Evaluation]:
         if is_main:
             outputs.write_text(name, cfg.dump())
         trainer.train()
+    comm.synchronize()
+    if (calibration := trainer.follow_weights()) and is_main:
+        outputs.write_bytes(CALIBRATION, calibration.to_bytes())
     comm.synchronize()
     for own in (cfg, trainer.cfg):
         _use_last_checkpoint(own)
@@ -163,7 +169,8 @@ def _report(outputs: Outputs, results: list[dict[str, Any]]) -> None:
     output, (first, *others) = outputs.folder, results
     outputs.write_json("results.json", {**first, "more_datasets": others} if others else first)
     settings, hardware = first["settings"], first["environment"]["hardware"]
-    print(f"\n{settings['reduction']}; {settings['PRECISION']} on {hardware}")
+    runs_in = "onnxruntime" if settings["WEIGHTS"].endswith(".onnx") else settings["PRECISION"]
+    print(f"\n{settings['reduction']}; {runs_in} on {hardware}")
     print_table([_row(result) for result in results])
     print(f"Times are per image. Results: {output / 'results.json'}  Log: {output / 'log.txt'}")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import inspect
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +15,14 @@ from tqdm import tqdm
 
 from token_adapter.cli.arguments import add_photo_arguments, load_command
 from token_adapter.cli.console import logging_to, print_table
-from token_adapter.d2.evaluation.scores import headline
+from token_adapter.d2.data.classes import class_names
+from token_adapter.d2.evaluation.scores import changes_metric, headline
 from token_adapter.d2.hook import without_reduction
+from token_adapter.d2.meta_arch import architecture
 from token_adapter.d2.models import config_digest
 from token_adapter.d2.study.examples import StudyData, config_variants
 from token_adapter.d2.study.tuned_files import TunedFiles
+from token_adapter.d2.study.worst import MOST_ROWS, worst_sheet
 from token_adapter.errors import InputError
 from token_adapter.io.digest import digest
 from token_adapter.io.resume import ResumeLog
@@ -26,9 +30,18 @@ from token_adapter.measure.environment import describe_environment
 from token_adapter.reduction.methods import METHODS
 from token_adapter.setting import Setting
 from token_adapter.study.candidates import AXES
-from token_adapter.study.reports import LEGEND, show_change, show_spread
+from token_adapter.study.reports import (
+    LEGEND,
+    OBJECTS_LEGEND,
+    object_rows,
+    show_change,
+    show_spread,
+)
 from token_adapter.study.screening import Screening
+from token_adapter.study.trial import Result
 from token_adapter.study.tune import Goal, Tuned, find_setting
+
+logger = logging.getLogger(__name__)
 
 MOST_IMAGES, MOST_FOR_FEATURES = 250, 50  # the unreduced model's features are kept for each
 
@@ -66,6 +79,8 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("--size is for photos, not for a dataset")
     left_out = ["encoder"] * (not whole_model) + ["int8"] * cfg.MODEL.COMPILE
     goal = replace(goal, left_out=left_out)
+    if architecture(cfg).is_sealed:
+        raise InputError("an ONNX file's setting is fixed: tune the config that it was made from")
     files = TunedFiles(args.output, cfg, inputs)
     with files.outputs, logging_to(files.log):
         usual = MOST_IMAGES if whole_model else MOST_FOR_FEATURES
@@ -78,29 +93,40 @@ def run(args: argparse.Namespace) -> None:
         hardware = describe_environment(cfg.MODEL.DEVICE)["hardware"]
         scope = f"the {'model' if whole_model else 'backbone'} on {hardware}"
         lines = _verdict(tuned, trial.base, data.scored_against, scope)
-        notes = [*lines, *tuned.warnings]
-        written = files.save(cfg, trial.variants.model, tuned, notes, data.scored_against)
+        for warning in tuned.warnings:
+            logger.warning("%s", warning)
+        files.save_setting(cfg, trial.variants.model, tuned, [*lines, *tuned.warnings])
+        sheet, names = None, class_names(cfg)
+        if whole_model and tuned.choice != trial.base:
+            unreduced, chosen = map(trial.variants.entrant, (trial.base, tuned.choice))
+            picks = [(chosen, trial.inputs[image]) for image in tuned.worst[:MOST_ROWS]]
+            sheet = worst_sheet(unreduced, picks, names, _threshold(args, trial.variants.model))
+        files.save_report(tuned, data.scored_against, names, sheet)
 
     if tuned.frontier:
-        print_table(
-            [
-                {
-                    "setting": result.name,
-                    "images": images,
-                    "speed-up": show_spread(result.speed_up),
-                    f"change of {trial.metric.name}": show_change(result.scores[trial.metric.name]),
-                }
-                for result, images in tuned.frontier
-            ]
-        )
+        print_table([_row(*one) for one in tuned.frontier])
         print(f"{LEGEND}\nThose figures are the search's own, and flatter the best of them.\n")
-    print(*lines, f"Saved {', '.join(map(str, written))}", sep="\n")
+    print(*lines, sep="\n")
+    if sheet and (objects := object_rows([tuned.confirmed], names)):
+        print_table(objects)
+        print(f"{OBJECTS_LEGEND}\n")
+    print(f"Saved {', '.join(map(str, files.written()))}")
+
+
+def _row(result: Result, images: int) -> dict[str, Any]:
+    row = {"setting": result.name, "images": images, "speed-up": show_spread(result.speed_up)}
+    row |= {f"change of {name}": show_change(change) for name, change in result.scores.items()}
+    return row | ({"bursts": result.objects.bursts} if result.objects else {})
+
+
+def _threshold(args: argparse.Namespace, model: Any) -> float:
+    return model.usual_threshold if args.threshold is None else args.threshold
 
 
 def _screening(args: argparse.Namespace, cfg: CfgNode, data: StudyData, log: Path) -> Screening:
     variants, evaluation = config_variants(cfg, bool(data.tasks)), data.evaluation
     model: Any = variants.model
-    threshold = model.usual_threshold if args.threshold is None else args.threshold
+    threshold = _threshold(args, model)
     metric, examples = (
         headline(data.metrics(threshold), args.metric),
         data.examples(model, args.size),
@@ -114,7 +140,9 @@ def _screening(args: argparse.Namespace, cfg: CfgNode, data: StudyData, log: Pat
     if passes := ResumeLog(log, key):
         print(f"Resuming with {len(passes)} passes from {log}")
     label = (lambda example: evaluation.labels(example.record)) if evaluation else None
-    return Screening(variants, examples, metric, label, passes, _shown)
+    return Screening(
+        variants, examples, metric, label, passes, _shown, *changes_metric(data.tasks, threshold)
+    )
 
 
 def _shown(images: Sequence[int], text: str) -> Iterable[int]:
@@ -124,17 +152,20 @@ def _shown(images: Sequence[int], text: str) -> Iterable[int]:
 
 def _verdict(tuned: Tuned, base: Setting, against: str, scope: str) -> list[str]:
     choice, result = tuned.choice, tuned.confirmed
+    best = "The best answer" if tuned.is_searched else "The best so far"
+    lines = [] if tuned.is_searched else ["No verdict, as time ran out. Run it again to go on."]
     if choice == base:
-        return ["The best answer is to change nothing: the config is the unreduced model's."]
+        return [*lines, f"{best} is to change nothing: the config is the unreduced model's."]
     ((metric, change),) = result.scores.items()
-    lines = [
+    lines += [
         f"{choice.name}: {show_spread(result.speed_up)} times as fast, "
         f"{1000 * result.seconds:.0f} ms, for {scope}.",
-        f"Confirmed on {tuned.images} images, against {against}: {metric} "
-        f"{change.score - change.change:.2f} becomes {change.score:.2f} ({show_change(change)}).",
+        f"{'Confirmed on' if tuned.is_confirmed else 'Not confirmed: on only'} {tuned.images} "
+        f"images, against {against}: {metric} {change.score - change.change:.2f} becomes "
+        f"{change.score:.2f} ({show_change(change)}).",
     ]
     if not choice.reduces:
         means = ["a smaller picture"] * (choice.scale != base.scale)
         means += [choice.precision] * (choice.precision != base.precision)
-        lines.append(f"The best answer is {' in '.join(means)}, with all its tokens.")
+        lines.append(f"{best} is {' in '.join(means)}, with all its tokens.")
     return lines

@@ -16,7 +16,7 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import ImageList, Instances
 from torch import Tensor, nn
 
-from token_adapter.d2.export.cores import Core
+from token_adapter.d2.export.ready import Ready
 from token_adapter.d2.hook import attach
 from token_adapter.d2.inputs import InputMaker
 from token_adapter.errors import InputError
@@ -51,6 +51,7 @@ class MetaArch(nn.Module, ABC):
     loads_own_weights = False  # MODEL.WEIGHTS is a hub model or a folder, which building it loads
     pretrained_keys: tuple[str, ...] = ()  # all the keys that name such models
     has_unused_weights = False  # that a step of training may leave without a gradient
+    is_sealed = False  # it only predicts: it has no features, and results have the photo's size
     open_vocabulary = False  # it takes any classes, by their names
     usual_threshold = 0.5  # the lowest score of an instance that is worth showing
 
@@ -91,6 +92,11 @@ class MetaArch(nn.Module, ABC):
         """If `cfg` names the model's original classes, make it name ours."""
 
     @classmethod
+    def trained_keys(cls, cfg: CfgNode) -> list[str]:
+        """List the model's own config keys that its weights depend on, though no shape shows it."""
+        return []
+
+    @classmethod
     def check_training(cls, cfg: CfgNode) -> None:
         """Refuse a config whose recipe the model does not have."""
         raise InputError(f"{cfg.MODEL.META_ARCHITECTURE} cannot be trained here")
@@ -128,8 +134,8 @@ class MetaArch(nn.Module, ABC):
         """
         raise InputError(f"{type(self).__name__} does not say what in its output is important")
 
-    def export_core(self) -> Core:
-        """Return what a ready ONNX file runs between resizing the photo and its results."""
+    def ready(self) -> Ready:
+        """Return the form in which it goes into an ONNX file that takes any photo."""
         raise InputError(f"{type(self).__name__} has no ready form: try --scope backbone")
 
     def scaled(self, item: dict[str, Any], scale: float) -> dict[str, Any]:
@@ -146,10 +152,13 @@ class MetaArch(nn.Module, ABC):
 
     def preprocess(self, batched_inputs: list[dict[str, Any]]) -> ImageList:
         images = [self.normalise(item["image"]) for item in batched_inputs]
-        multiple = self.size_divisibility
-        if self.pad_multiple and not self.training:  # few sizes mean few compiled graphs
-            multiple = math.lcm(max(1, multiple), self.pad_multiple)
-        return ImageList.from_tensors(images, multiple)
+        return ImageList.from_tensors(images, self.padded_multiple)
+
+    @property
+    def padded_multiple(self) -> int:
+        """`TEST.PAD_MULTIPLE` counts too: few sizes mean few compiled graphs."""
+        further = 1 if self.training else max(1, self.pad_multiple)
+        return math.lcm(max(1, self.size_divisibility), further)
 
     @staticmethod
     def output_size(item: dict[str, Any]) -> tuple[int, int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shutil
 from collections.abc import Iterable
 from functools import reduce
 from pathlib import Path
@@ -11,19 +10,24 @@ from typing import Any
 
 import yaml
 from detectron2.config import CfgNode, get_cfg
-from torch import nn
+from torch import Tensor, nn
 
+from token_adapter.calibration.file import Calibration, check_weights
+from token_adapter.d2.checkpoints.files import RECORD_KEY
 from token_adapter.d2.checkpoints.hub import copy_pretrained
-from token_adapter.d2.checkpoints.locating import locate
-from token_adapter.d2.config.folder import CONFIG, FORMAT, MANIFEST, read_manifest
+from token_adapter.d2.checkpoints.record import config_record
 from token_adapter.d2.config.loading import add_token_adapter_config
-from token_adapter.d2.config.overrides import flatten
+from token_adapter.d2.config.overrides import flatten, with_overrides
+from token_adapter.d2.config.stored import CONFIG, FORMAT, MANIFEST, read_manifest
 from token_adapter.d2.data.classes import model_classes
+from token_adapter.d2.hook import config_calibration, with_setting
 from token_adapter.d2.meta_arch import architecture
+from token_adapter.d2.models import load_model
 from token_adapter.errors import InputError
-from token_adapter.io.digest import file_digest
+from token_adapter.io.digest import file_digest, tensors_digest
 from token_adapter.io.writing import Outputs, json_text, replacing, save_tensors
 from token_adapter.ops.precision import unrounded
+from token_adapter.setting import Setting
 
 WEIGHTS, CALIBRATION = "weights.pth", "calibration.safetensors"
 # Keys that belong to one machine or one run.
@@ -32,6 +36,7 @@ _LEFT_OUT = (
     "OUTPUT_DIR",
     "MODEL.DEVICE",
     "MODEL.BACKBONE.WEIGHTS",
+    "MODEL.CALIBRATION",
     "TEST.MAX_IMAGES",
     "TEST.EXPECTED_RESULTS",
 )
@@ -42,11 +47,19 @@ def save_model_folder(model: nn.Module, cfg: CfgNode, folder: str | Path) -> Non
 
     An earlier model folder at that place stays whole until the new one is.
     """
-    folder = Path(folder).resolve()
+    write_model_folder(model, cfg, config_calibration(cfg), Path(folder))
+
+
+def write_model_folder(
+    model: nn.Module, cfg: CfgNode, calibration: Calibration | None, folder: Path
+) -> None:
+    folder = folder.resolve()
     check_model_folder(folder)
+    if calibration is not None:
+        check_weights(model, calibration)
     with replacing(folder) as scratch:
         scratch.mkdir()
-        _fill(scratch, model, cfg)
+        _fill(scratch, model, cfg, calibration)
 
 
 def check_model_folder(folder: Path, inputs: Iterable[Path] = ()) -> None:
@@ -59,7 +72,11 @@ def check_model_folder(folder: Path, inputs: Iterable[Path] = ()) -> None:
     Outputs(folder, inputs, recorded).check(*_files(folder))
 
 
-def _fill(folder: Path, model: nn.Module, cfg: CfgNode) -> None:
+def _fill(folder: Path, model: nn.Module, cfg: CfgNode, calibration: Calibration | None) -> None:
+    if architecture(cfg).is_sealed:
+        raise InputError("an ONNX file is whole already: copy it")
+    with unrounded(model):
+        weights = {key: tensor.cpu() for key, tensor in model.state_dict().items()}
     parts = {}
     for key in architecture(cfg).pretrained_keys:
         parts[key] = key.rpartition(".")[2].lower()
@@ -67,16 +84,21 @@ def _fill(folder: Path, model: nn.Module, cfg: CfgNode) -> None:
     if "MODEL.WEIGHTS" not in parts:
         parts["MODEL.WEIGHTS"] = WEIGHTS
         # Detectron2's own checkpointer reads this too.
-        with unrounded(model):
-            weights = {key: tensor.cpu() for key, tensor in model.state_dict().items()}
-        save_tensors({"model": weights}, folder / WEIGHTS)
-    if cfg.MODEL.CALIBRATION:
+        save_tensors({"model": weights, RECORD_KEY: config_record(cfg)}, folder / WEIGHTS)
+    elif tensors_digest(weights) != tensors_digest(_as_loaded(cfg)):
+        raise InputError("the weights differ from MODEL.WEIGHTS: save them with save_pretrained")
+    if calibration is not None:
         parts["MODEL.CALIBRATION"] = CALIBRATION
-        shutil.copyfile(locate(cfg.MODEL.CALIBRATION, "MODEL.CALIBRATION"), folder / CALIBRATION)
+        (folder / CALIBRATION).write_bytes(calibration.to_bytes())
     settings = _settings(cfg, (*_LEFT_OUT, *parts))
     (folder / CONFIG).write_text(yaml.safe_dump(settings, default_flow_style=None))
     files = {name: file_digest(path) for name, path in _files(folder).items()}
     (folder / MANIFEST).write_text(json_text({"format": FORMAT, "parts": parts, "files": files}))
+
+
+def _as_loaded(cfg: CfgNode) -> dict[str, Tensor]:
+    plain = with_overrides(with_setting(cfg, Setting()), {"MODEL.CALIBRATION": ""})
+    return load_model(plain).state_dict()
 
 
 def _settings(cfg: CfgNode, left_out: tuple[str, ...]) -> dict[str, Any]:

@@ -13,9 +13,10 @@ from detectron2.modeling import BACKBONE_REGISTRY, build_model
 from torch import Tensor, nn
 
 from token_adapter.blocks.modules import SwinBlock
-from token_adapter.d2.checkpoints.files import read_checkpoint
+from token_adapter.d2.checkpoints.files import RECORD_KEY, read_checkpoint
 from token_adapter.d2.checkpoints.locating import locate
 from token_adapter.d2.checkpoints.pretrained import official_backbone_names, read_backbone_weights
+from token_adapter.d2.checkpoints.record import check_record
 from token_adapter.d2.checkpoints.weights import first_few, load_weights
 from token_adapter.d2.config.loading import load_config
 from token_adapter.d2.config.overrides import require_choice
@@ -45,9 +46,14 @@ def load_model(cfg: CfgNode | str | Path) -> MetaArch:
     model = build_untrained(cfg)
     if not architecture(cfg).loads_own_weights:
         path = locate(cfg.MODEL.WEIGHTS)
-        weights = _pretrained_backbone(model, cfg) | read_checkpoint(path)["model"]
-        load_weights(model, weights, str(path))
-        del weights  # folding a calibration needs memory of its own
+        contents = read_checkpoint(path)
+        weights, record = (
+            _pretrained_backbone(model, cfg) | contents["model"],
+            contents.get(RECORD_KEY),
+        )
+        check_record(record or {}, cfg, weights, path)
+        load_weights(model, weights, str(path), is_ours=bool(record))
+        del weights, contents  # folding a calibration needs memory of its own
     check_calibration(model)
     return model
 
@@ -142,9 +148,7 @@ def configure_torch(cfg: CfgNode) -> ExitStack:
 def config_digest(cfg: CfgNode, model: nn.Module) -> str:
     """Hash all that a model's outputs depend on but its input: settings, weights and code."""
     test = {k: v for k, v in cfg.TEST.items() if k not in ("EXPECTED_RESULTS", "EVAL_PERIOD")}
-    # The model has the weights, so their file need not be read again.
-    own = {key: value for key, value in cfg.MODEL.items() if key != "WEIGHTS"}
-    return digest(own, cfg.INPUT, test, cfg.FLOAT32_PRECISION, model_digest(model))
+    return digest(cfg.MODEL, cfg.INPUT, test, cfg.FLOAT32_PRECISION, model_digest(model))
 
 
 def free_memory(model: MetaArch) -> MetaArch:

@@ -56,7 +56,7 @@ def _pieces(value: Any, within: tuple[int, ...]) -> Iterator[Any]:
         yield "]"
     elif isinstance(value, Tensor):
         yield f"{value.dtype}{value.shape}"
-        yield value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+        yield _bytes_of(value)
     elif hasattr(value, "tobytes"):  # an array or a picture
         yield repr([getattr(value, fact, None) for fact in ("shape", "dtype", "size", "mode")])
         yield value.tobytes()
@@ -78,3 +78,15 @@ def model_digest(model: nn.Module) -> str:
 def _package_digest() -> list[str]:
     files = {*PACKAGE.rglob("*.py"), *(PACKAGE / "projects").rglob("*.py")}
     return [file_digest(file) for file in sorted(files)]
+
+
+def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
+    """Hash values alone, in the order of their names. Files record it, so it never changes."""
+    hashed = hashlib.sha256()
+    for name in sorted(tensors):
+        hashed.update(_bytes_of(tensors[name]))
+    return hashed.hexdigest()
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import os
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,9 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
+from torch import Tensor
 
 from token_adapter.errors import InputError
 
+PACKAGED_PHOTOS = Path(__file__).parents[1] / "sample/photos"  # its README credits them
+Photo = str | os.PathLike[str] | bytes | Image.Image | NDArray[np.uint8] | Tensor
 MAX_PIXELS = 260_000_000  # above the 200 to 250 million of the largest camera sensors
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm"}
 _DIM = 2**14  # sensors of 10 to 14 bits save to 16-bit files, which do not say so
@@ -24,7 +28,7 @@ MAX_LABEL = 2**16 - 1  # of a class in a semantic label image
 
 
 @contextmanager
-def opened(path: str | Path) -> Iterator[Image.Image]:
+def opened(path: str | Path | io.BytesIO) -> Iterator[Image.Image]:
     """Open a photo or a label image, refusing one of over `MAX_PIXELS` from its header."""
     # Pillow's own limit is global, and lower than what cameras produce.
     limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
@@ -34,7 +38,8 @@ def opened(path: str | Path) -> Iterator[Image.Image]:
                 raise ValueError(f"{stored.width} x {stored.height} is over {MAX_PIXELS:,} pixels")
             yield stored
     except (OSError, ValueError, SyntaxError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
+        name = "the photo's bytes" if isinstance(path, io.BytesIO) else path
+        raise InputError(f"cannot read {name}: {error}") from error
     finally:
         Image.MAX_IMAGE_PIXELS = limit
 
@@ -48,7 +53,7 @@ def photo_size(path: str | Path) -> tuple[int, int]:
         return stored.size if is_turned else (stored.height, stored.width)
 
 
-def read_photo(path: str | Path) -> NDArray[np.uint8]:
+def read_photo(path: str | Path | io.BytesIO) -> NDArray[np.uint8]:
     """Return RGB (H, W, 3) as a viewer shows it: upright, and transparency on white."""
     with opened(path) as stored:
         pixels = pixels_of(stored)
@@ -56,8 +61,9 @@ def read_photo(path: str | Path) -> NDArray[np.uint8]:
         if stored.format in ("PNG", "TIFF") and 0 < pixels.max() < _DIM >> 8:
             import cv2
 
+            file = path.getvalue() if isinstance(path, io.BytesIO) else Path(path).read_bytes()
             values = cv2.imdecode(
-                np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR
+                np.frombuffer(file, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR
             )
             if values is not None and values.dtype == np.uint16:
                 _from_16_bits(values)
@@ -143,3 +149,37 @@ def readable_photos(sources: Iterable[Path], limit: int | None = None) -> list[P
     if paths and not readable:
         raise InputError("none of the photos can be read")
     return readable
+
+
+def as_pixels(photo: Photo) -> NDArray[np.uint8]:
+    """Like `read_photo`, for a photo in any form."""
+    if isinstance(photo, str | os.PathLike):
+        return read_photo(Path(photo))
+    if isinstance(photo, bytes | bytearray | memoryview):
+        return read_photo(io.BytesIO(photo))
+    if isinstance(photo, Tensor):
+        photo = _from_tensor(photo.detach().cpu())
+    if not isinstance(photo, Image.Image):
+        array = np.asarray(photo)
+        is_picture = array.ndim == 2 or array.shape[2:] in ((3,), (4,))
+        if array.dtype != np.uint8 or not (is_picture and array.size):
+            raise InputError(
+                "a photo is a path, a file's bytes, a PIL image, a tensor (3, H, W) or a uint8 "
+                f"array (H, W, 3) in RGB, got {array.dtype} of shape {array.shape}"
+            )
+        photo = Image.fromarray(array)
+    try:
+        return pixels_of(photo)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the photo: {error}") from error
+
+
+def _from_tensor(photo: Tensor) -> NDArray[Any]:
+    """As in torchvision, channels come first, and floats run from 0 to 1."""
+    if photo.is_floating_point():
+        if not (photo.numel() and photo.min() >= 0 and photo.max() <= 1):
+            raise InputError("a photo of floats runs from 0 to 1, and is not normalised")
+        photo = (255 * photo.float()).round().byte()
+    if photo.dim() == 3 and len(photo) in (1, 3, 4):
+        photo = photo[0] if len(photo) == 1 else photo.permute(1, 2, 0)
+    return photo.numpy()

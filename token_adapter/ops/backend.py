@@ -35,6 +35,22 @@ def is_recording() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
+def is_exporting() -> bool:
+    """Whether the tracer is writing an ONNX file."""
+    return torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Compute what the traced graph is to hold as a constant."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
 def is_capturing() -> bool:
     """Whether launches go into a CUDA graph."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
@@ -62,7 +78,7 @@ def is_tuned_cpu(tensor: Tensor) -> bool:
 
 def wants_triton(tensor: Tensor) -> bool:
     """Whether to try a kernel. It then still has to pass its check against PyTorch."""
-    # Not `is_exporting()`: inside torch.compile that is true as well.
+    # Not `torch.compiler.is_exporting()`: inside torch.compile that is true as well.
     is_plain_graph = is_recording() and not torch.compiler.is_dynamo_compiling()
     usable = (
         tensor.device.type == _kernel_device() and tensor.dtype != torch.float64 and _HAS_TRITON
@@ -131,6 +147,11 @@ def uses_onednn(weight: Tensor) -> bool:
         and weight.dtype != torch.float16
         and _x86_support().get(weight.dtype, False)
     )
+
+
+def outruns_mkl(x: Tensor) -> bool:
+    """Whether oneDNN is worth unfusing an operation for. Its lead over MKL comes from AVX-512."""
+    return uses_onednn(x) and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def fuses_relu(x: Tensor) -> bool:

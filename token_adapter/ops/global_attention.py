@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from token_adapter.ops.backend import note, uses_onednn
+from token_adapter.ops.backend import note, outruns_mkl
 from token_adapter.ops.linear import Dense, linear
 
 FEWEST_LOGITS_BY_HEAD = 256**2  # below this, the calls cost more than they save
@@ -22,7 +22,7 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None = None, scale: float | None = None
 ) -> Tensor:
     """Map queries (B, heads, Q, E) to (B, Q, C), given keys (.., T, E) and values (.., T, D)."""
-    if uses_onednn(v) and q.shape[2] * k.shape[2] >= FEWEST_LOGITS_BY_HEAD:
+    if outruns_mkl(v) and q.shape[2] * k.shape[2] >= FEWEST_LOGITS_BY_HEAD:
         return head_by_head(q, k, v, key_bias, scale or q.shape[3] ** -0.5)
     note("global attention", "PyTorch")
     mask = None if key_bias is None else key_bias[:, None, None].to(q.dtype)

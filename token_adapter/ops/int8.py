@@ -109,7 +109,7 @@ def quantised(layers: Sequence[Any]) -> QuantisedWeight | None:
         return None
     if torch.compiler.is_dynamo_compiling():
         raise InputError("int8 cannot be compiled: use fp32 or bf16 with torch.compile")
-    if backend.is_recording():  # FLOPs and exports are those of the float32 model
+    if backend.is_recording():  # FLOPs are those of the float32 model
         return None
     if torch.is_grad_enabled():
         backend.note("int8 layers", "float32, since gradients are on", logging.WARNING)
@@ -172,15 +172,8 @@ class QuantisedWeight:
     """
 
     def __init__(self, weight: Tensor, ranges: Tensor | None = None) -> None:
-        self.gain = _balancing_gain(weight, ranges)
-        self.shift = self.centre_output = None
-        if self.gain is not None:
-            if ranges is not None and not _reads_activations(weight):
-                self.shift, self.centre_output = -ranges[2] * self.gain, torch.mv(weight, ranges[2])
-            weight.div_(self.gain)
-        largest = torch.maximum(weight.amax(dim=1), -weight.amin(dim=1))
-        self.steps = (largest / largest_weight()).clamp(min=_LEAST_STEP)
-        whole = weight.div_(self.steps[:, None]).round_()
+        balanced = _quantise(weight, ranges, largest_weight())
+        whole, self.steps, self.gain, self.shift, self.centre_output = balanced
         self.packed = torch.ops.onednn.qlinear_prepack(whole.to(torch.int8), None)
         self.per_zero = -whole.sum(dim=1) * self.steps  # undoes a zero point of 1
         # A whole row, since addcmul is slow when two of its operands are single values.
@@ -218,6 +211,49 @@ class QuantisedWeight:
             rounded = torch.addcmul(rounder, x, step.reciprocal(), out=scratch)
             y = _product(_low_bytes(rounded), self.packed, self.steps, offset)
         return y.mul_(step) if bias is None else torch.addcmul(bias, y, step, out=y)
+
+
+def _quantise(weight: Tensor, ranges: Tensor | None, most: int) -> tuple[Any, ...]:
+    """Use up `weight`. Returns it in whole steps, each row's step, and how to balance the input.
+
+    That is a gain, a shift to add after it, and what the shift takes from the output, or None.
+    """
+    gain, shift, centre_output = _balancing_gain(weight, ranges), None, None
+    if gain is not None:
+        if ranges is not None and not _reads_activations(weight):
+            shift, centre_output = -ranges[2] * gain, torch.mv(weight, ranges[2])
+        weight.div_(gain)
+    steps = (torch.maximum(weight.amax(dim=1), -weight.amin(dim=1)) / most).clamp(min=_LEAST_STEP)
+    return weight.div_(steps[:, None]).round_(), steps, gain, shift, centre_output
+
+
+def exported(x: Tensor, layers: Sequence[Any]) -> Tensor | None:
+    """Like `quantised`, but multiply, in ONNX's integer operations."""
+    if not all(_mark(layer).enabled for layer in layers):
+        return None
+    with backend.untraced():  # 7 bits, since the file may meet a processor without VNNI
+        weight = torch.cat([layer.weight for layer in layers]).float()
+        whole, steps, gain, shift, centre_output = _quantise(weight, _mark(layers[0]).ranges, 63)
+        whole = whole.t().contiguous().to(torch.int8)
+        biases = [torch.zeros(len(one.weight)) if one.bias is None else one.bias for one in layers]
+        bias = torch.cat(biases) + (0 if centre_output is None else centre_output)
+    x = x if gain is None else x * gain
+    x = x if shift is None else x + shift
+    # ONNX finds one scale for all the tokens, so they are first made equally large.
+    sizes = x.abs().amax(dim=-1, keepdim=True) + _LEAST_STEP
+    return _IntegerProduct.apply(x / sizes, whole, steps) * sizes + bias
+
+
+class _IntegerProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, whole: Tensor, steps: Tensor) -> Tensor:
+        return x @ (whole * steps)
+
+    @staticmethod
+    def symbolic(graph: Any, x: Any, whole: Any, steps: Any) -> Any:
+        rounded, step, zero = graph.op("DynamicQuantizeLinear", x, outputs=3)
+        sums = graph.op("Cast", graph.op("MatMulInteger", rounded, whole, zero), to_i=1)
+        return graph.op("Mul", sums, graph.op("Mul", step, steps))
 
 
 def _low_bytes(rounded: Tensor) -> Tensor:

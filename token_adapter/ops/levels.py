@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from token_adapter.ops.backend import shape_cache
+from token_adapter.ops.sizes import length
 
 
 class Level(NamedTuple):
@@ -34,8 +35,8 @@ Levels = tuple[Level, ...]
 def stack_levels(sizes: Sequence[Sequence[int]]) -> Levels:
     levels, start = [], 0
     for height, width in sizes:
-        levels.append(Level(int(height), int(width), start))
-        start += int(height) * int(width)
+        levels.append(Level(length(height), length(width), start))
+        start = start + length(height) * length(width)
     return tuple(levels)
 
 
@@ -43,6 +44,10 @@ def stack_levels(sizes: Sequence[Sequence[int]]) -> Levels:
 def point_levels(levels: Levels, heads: int, points: int, device: torch.device) -> Tensor:
     """Return the height, width and start of each point's level, (3, H, L * P)."""
     # Filled on the device, since a CUDA graph cannot hold a copy from the host.
-    numbers = [torch.full((1,), number, device=device) for level in levels for number in level]
+    numbers = [
+        torch.zeros(1, dtype=torch.long, device=device) + number
+        for level in levels
+        for number in level
+    ]
     table = torch.cat(numbers).view(-1, 3).t()
     return table[:, None, :, None].expand(-1, heads, -1, points).flatten(2).contiguous()

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from token_adapter.ops import int8
 from token_adapter.ops.backend import (
     fuses_relu,
+    is_exporting,
     is_tuned_cpu,
     multiplies_in_float32,
     note,
@@ -62,7 +63,10 @@ Layer = nn.Linear | Dense | Joined
 
 def linear(x: Tensor, layer: Layer, activation: Activation = "none") -> Tensor:
     """Map (..., in) to (..., out)."""
-    quantised = int8.quantised(layer.parts if isinstance(layer, Joined) else [layer])
+    parts = layer.parts if isinstance(layer, Joined) else [layer]
+    if is_exporting() and (y := int8.exported(x, parts)) is not None:
+        return activate(y, activation)
+    quantised = int8.quantised(parts)
     if quantised is not None and x.numel():
         y = quantised.multiply(_float_rows(x), layer.bias)
         return activate(y, activation, in_place=True).view(*x.shape[:-1], -1)

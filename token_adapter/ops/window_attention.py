@@ -13,11 +13,13 @@ from torch.nn import functional as F
 from token_adapter.ops import backend, self_check
 from token_adapter.ops.backend import is_tuned_cpu
 from token_adapter.ops.rows import flat_index, sum_rows, take_rows
+from token_adapter.ops.sizes import are_free, length
 from token_adapter.ops.windows import (
     Run,
     Size,
     Tiling,
     Windows,
+    any_grid,
     grid_parts,
     relative_position_index,
     whole_grid,
@@ -60,8 +62,11 @@ class WindowAttention:
 
     def with_pytorch(self, qkv: Tensor, groups: Tensor | None) -> Tensor:
         tokens = qkv if groups is None else take_rows(qkv, groups)
-        attended = self.within(whole_grid(self.tiling, qkv.device), tokens, self.position_bias())
-        return attended if groups is None else sum_rows(attended.float(), groups, int(qkv.shape[1]))
+        windows = (any_grid if are_free() else whole_grid)(self.tiling, qkv.device)
+        attended = self.within(windows, tokens, self.position_bias())
+        return (
+            attended if groups is None else sum_rows(attended.float(), groups, length(qkv.shape[1]))
+        )
 
     def with_kernel(self, qkv: Tensor, groups: Tensor | None) -> Tensor:
         from token_adapter.ops.kernels import window_attention as kernel
@@ -92,19 +97,21 @@ class WindowAttention:
                 self._runs = RunAttention(bias, self.padding, self.scale)
             return self._runs(windows.runs, qkv)
         batch, tokens, width = qkv.shape
-        heads, slots, _ = bias.shape
+        heads, slots, _ = map(int, bias.shape)
         if not windows.in_order:
-            if windows.source.numel() > tokens:
+            if are_free() or windows.source.numel() > tokens:
                 row = qkv.new_zeros(width) if self.padding is None else self.padding.to(qkv.dtype)
                 qkv = torch.cat([qkv, row.expand(batch, 1, width)], dim=1)
             qkv = take_rows(qkv, windows.source.flatten())
 
         outputs = []
-        pieces = qkv.split([run.windows * slots for run in windows.runs], dim=1)
+        lengths = [run.windows * slots for run in windows.runs]
+        pieces = qkv.split(lengths, dim=1) if len(lengths) > 1 else [qkv]
         for run, piece in zip(windows.runs, pieces, strict=True):
             q, k, v = piece.reshape(batch * run.windows, slots, 3, heads, -1).permute(2, 0, 3, 1, 4)
             mask = (bias if run.mask is None else bias + run.mask).to(qkv.dtype)
-            attended = F.scaled_dot_product_attention(q, k, v, mask[None], scale=self.scale)
+            mask = mask if mask.dim() == 4 else mask[None]
+            attended = F.scaled_dot_product_attention(q, k, v, mask, scale=self.scale)
             outputs.append(attended.transpose(1, 2).reshape(batch, run.windows * slots, -1))
         result = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
         return result if windows.in_order else take_rows(result, windows.slot)

@@ -30,7 +30,7 @@ class Run(NamedTuple):
     """Consecutive windows with the same shift mask."""
 
     windows: int
-    mask: Tensor | None  # (S, S)
+    mask: Tensor | None  # (S, S), or from `any_grid` (n, 1, S, S)
     # In a part, a run's windows also share their padding, and runs of one kind share both.
     filled: tuple[Tensor, Tensor] | None = None  # the slots with a token and without, if any are
     kind: int = 0
@@ -53,17 +53,37 @@ class Part(NamedTuple):
 
 @shape_cache
 def whole_grid(tiling: Tiling, device: torch.device) -> Windows:
-    (height, width), tokens = tiling.grid, tiling.grid[0] * tiling.grid[1]
     sources, runs = [], []
     for rows, row_side in _axis_runs(tiling, 0, device):
         for columns, column_side in _axis_runs(tiling, 1, device):
-            y, x = rows[:, None, :, None], columns[None, :, None, :]
-            source = torch.where((y < height) & (x < width), y * width + x, tokens)
-            sources.append(source.flatten(2).flatten(0, 1))
+            sources.append(_sources(rows, columns, tiling.grid))
             mask = _shift_mask(tiling.window, (row_side, column_side), device)
             runs.append(Run(int(sources[-1].shape[0]), mask))
-    source = torch.cat(sources)
-    slots = torch.arange(source.numel(), device=device)
+    return _windows(torch.cat(sources), tiling.grid, runs)
+
+
+def any_grid(tiling: Tiling, device: torch.device) -> Windows:
+    """Like `whole_grid`, for one image whose sizes are free: one run, with a mask per window."""
+    lines, wrapped = [_lines(tiling, axis, device) for axis in (0, 1)], []
+    for own, shift in zip(lines, tiling.shift, strict=True):
+        places = torch.arange(own.numel(), device=device)
+        wrapped.append((places >= own.numel() - shift).long().view_as(own))
+    source, mask = _sources(lines[0], lines[1], tiling.grid), None
+    if any(tiling.shift):
+        region = (2 * wrapped[0][:, None, :, None] + wrapped[1][None, :, None, :]).view_as(source)
+        mask = (region[:, None, :, None] != region[:, None, None]) * SHIFT_PENALTY
+    return _windows(source, tiling.grid, [Run(source.shape[0], mask)])
+
+
+def _sources(rows: Tensor, columns: Tensor, grid: Size) -> Tensor:
+    """Return the tokens (n, S) of the windows that have these lines, each (windows, side)."""
+    (height, width), y, x = grid, rows[:, None, :, None], columns[None, :, None, :]
+    source = torch.where((y < height) & (x < width), y * width + x, height * width)
+    return source.flatten(2).flatten(0, 1)
+
+
+def _windows(source: Tensor, grid: Size, runs: list[Run]) -> Windows:
+    tokens, slots = grid[0] * grid[1], torch.arange(source.numel(), device=source.device)
     slot = slots.new_zeros(tokens + 1).scatter(0, source.flatten(), slots)[:tokens]
     return Windows(source, slot, tuple(runs))
 
@@ -110,17 +130,20 @@ def _part(runs: list[tuple[Run, Tensor]], tokens: int) -> Part:
     return Part(source[real], windows)
 
 
-def _axis_runs(tiling: Tiling, axis: int, device: torch.device) -> list[tuple[Tensor, int]]:
-    """List runs of windows along one axis: their lines (n, side), and how many wrapped around."""
+def _lines(tiling: Tiling, axis: int, device: torch.device) -> Tensor:
+    """Return the lines of each window along one axis, (n, side)."""
     size, side, shift = tiling.grid[axis], tiling.window[axis], tiling.shift[axis]
     padded = size + -size % side
     position = torch.arange(padded, device=device)
     if tiling.rolls_first:
-        lines = torch.where(position < size, (position + shift) % size, size)
-    else:
-        lines = (position + shift) % padded
-    lines = lines.view(-1, side)
-    if not shift or padded == side:
+        return torch.where(position < size, (position + shift) % size, size).view(-1, side)
+    return ((position + shift) % padded).view(-1, side)
+
+
+def _axis_runs(tiling: Tiling, axis: int, device: torch.device) -> list[tuple[Tensor, int]]:
+    """List runs of windows along one axis: their lines (n, side), and how many wrapped around."""
+    lines, shift = _lines(tiling, axis, device), tiling.shift[axis]
+    if not shift or len(lines) == 1:
         return [(lines, shift)]
     return [(lines[:-1], 0), (lines[-1:], shift)]
 

@@ -20,6 +20,7 @@ from token_adapter.hosts.discovery import Backbone, find_backbone
 from token_adapter.hosts.host import idle_view, require
 from token_adapter.ops import int8
 from token_adapter.ops.precision import PRECISIONS, check_precision, require_whole, set_precision
+from token_adapter.patch.detectors import ClassHeadForward, blank, class_heads
 from token_adapter.patch.forwards import (
     BoundSpan,
     EmbeddingForward,
@@ -191,6 +192,8 @@ def _shadows(model: nn.Module, setting: Setting, calibration: Calibration | None
         bound = BoundSpan(span, _blocks_of(span, backbone), hands_on_grid=span.l_b < last_start)
         if is_calibrated(span.method):
             bound.fitted = FoldedSpan(model, _needed(calibration), host, span)
+            for head in class_heads(model) if span.end == len(backbone.stages[-1]) else ():
+                bound.blank, plan[head] = blank, ClassHeadForward(head)
         for step, block in enumerate(bound.blocks):
             if block in plan:
                 raise InputError(f"two spans overlap in stage {span.stage}")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from token_adapter.blocks.modules import MergesQueries
 from token_adapter.calibration.collecting import BlockCollector, Collector, EncoderCollector
-from token_adapter.calibration.file import Calibration, named_weights, signature
+from token_adapter.calibration.file import Calibration, signatures_of
 from token_adapter.errors import InputError, UnsupportedModelError
 from token_adapter.hosts.discovery import Backbone, find_backbone
 from token_adapter.ops import int8
@@ -62,7 +62,7 @@ def calibrate(
     fitted = {name: value for stack in stacks for name, value in stack.solve()}
     if not all(value.isfinite().all() for value in fitted.values()):
         raise InputError("the model's features are not finite: calibrate in fp32")
-    signatures = {name: signature(weight) for name, weight in named_weights(model).items()}
+    signatures = signatures_of(model)
     staged = backbone is not None and backbone.host.layout.most_stages > 1
     return Calibration(fitted, dict(ranges), signatures, type(model).__name__, photos, staged)
 

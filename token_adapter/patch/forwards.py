@@ -71,6 +71,7 @@ class BoundSpan:
     blocks: list[nn.Module]
     fitted: Folded | None = None  # what its method knows from a calibration
     hands_on_grid: bool = False  # another span follows
+    blank: Callable[[Tensor, Tensor], Tensor] | None = None  # predicted tokens, for a detector
     observer: Callable[[SpanState], None] | None = field(default=None, repr=False)
     replicas: list[BoundSpan] = field(default_factory=list, repr=False)  # that still lack blocks
 
@@ -83,6 +84,8 @@ class BoundSpan:
         """Restore all the tokens, (B, P + N, C)."""
         if self.observer:
             self.observer(state)
+        if self.blank and (predicted := state.shrunk.predicted()) is not None:
+            return self.blank(state.eject(), predicted)
         return state.eject()
 
     def has_hooks(self) -> bool:
@@ -157,7 +160,9 @@ class SpanForward(Shadow):
             return self.host.unflatten(state.eject(), shape)
         earlier = getattr(call.tokens, "span_state", None) if self.step else None
         state = self._advance(earlier, call)
-        restored = self.host.unflatten(state.eject(), shape)
+        restored = self.host.unflatten(
+            state.eject() if self.later else self.bound.eject(state), shape
+        )
         if self.later:
             restored.span_state = state  # type: ignore[attr-defined]
         return restored

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from token_adapter.ops.backend import is_tuned_cpu, large_shape_cache, shape_cache
 from token_adapter.ops.rows import take_rows
+from token_adapter.ops.sizes import are_free, length
 from token_adapter.ops.windows import Size
 from token_adapter.reduction.groups import Groups
 from token_adapter.reduction.merging import Merged, merge
@@ -30,6 +31,7 @@ from token_adapter.reduction.shrunk import Site
 RADIUS = 3
 CHEAP_PER_MERGE = 1.5  # groups that may merge in a round, per merge that is still to be made
 LEFT_PER_ROUND = 0.87  # about the share of the groups that a round leaves, on photos
+MOST_HOPS = 22  # log2 of the most tokens, for a graph that does not know their number
 TIE_BREAK = 1e-4
 _NEVER = 1e9  # a cost beyond any real one
 
@@ -50,7 +52,7 @@ def adaptive_leaders(normalised: Tensor, size: Size, count: int, radius: int) ->
     batch, tokens, device = normalised.shape[0], size[0] * size[1], normalised.device
     distances = 1 - local_cosines(normalised, size, radius).nan_to_num()
     merger = _Merger(distances + _tie_breaks(size, radius, device), size, radius)
-    remaining = torch.full((batch, 1), tokens - count, device=device)
+    remaining = torch.zeros(batch, 1, dtype=torch.long, device=device) + (tokens - count)
     for _ in range(math.ceil(math.log(count / tokens) / math.log(LEFT_PER_ROUND))):
         remaining = remaining - merger.merge_mutual_pairs(remaining)
     merger.merge_exactly(remaining)
@@ -92,14 +94,16 @@ class _Merger:
         cost, _, partner = self._cheapest(costs[..., : costs.shape[2] // 2])
         alive = self.sizes > 0
         rank = alive.long().cumsum(dim=1)
-        by_rank = torch.zeros_like(rank).scatter(1, rank * alive % int(rank.shape[1]), self.parents)
+        by_rank = torch.zeros_like(rank).scatter(
+            1, rank * alive % length(rank.shape[1]), self.parents
+        )
         partner = torch.where(cost < _NEVER, partner, by_rank.gather(1, (rank - 1).clamp(min=0)))
         joins = self._cheapest_cells(cost, alive & (rank > 1), count)
         self.parents = torch.where(joins, partner, self.parents)
 
     def leaders(self) -> Tensor:
         leaders = self.parents
-        for _ in range(math.ceil(math.log2(self.size[0] * self.size[1]))):
+        for _ in range(MOST_HOPS if are_free() else math.ceil(math.log2(len(self.cells)))):
             leaders = leaders.gather(1, leaders)
         return leaders
 
@@ -117,13 +121,13 @@ class _Merger:
     def _cheapest_cells(self, cost: Tensor, eligible: Tensor, count: Tensor) -> Tensor:
         """Mark up to `count` (B, 1) cheapest eligible cells. Ties go to the earlier cell."""
         steps = torch.where(eligible, (cost.clamp(0, 2**10) * 2**20).long(), 2**31)
-        keys = steps * int(self.cells.shape[0]) + self.cells
+        keys = steps * length(self.cells.shape[0]) + self.cells
         if is_tuned_cpu(keys):  # where `count` is free to read, and selecting beats sorting
             pairs = zip(F.pad(keys, (0, 1), value=2**62), count[:, 0].tolist(), strict=True)
             bounds = [row.kthvalue(min(most + 1, len(row))).values for row, most in pairs]
             return eligible & (keys < torch.stack(bounds)[:, None])
         limits = F.pad(keys.sort(dim=1).values, (0, 1), value=2**62)
-        return eligible & (keys < limits.gather(1, count.clamp(max=int(keys.shape[1]))))
+        return eligible & (keys < limits.gather(1, count.clamp(max=length(keys.shape[1]))))
 
     def _average_distances(self, share: Tensor, choice: Tensor, partner: Tensor) -> None:
         """Move each growing group's distances towards its partner's, by the partner's `share`."""

@@ -13,6 +13,7 @@ from token_adapter.errors import InputError
 from token_adapter.ops.backend import reduction_work, without_autocast
 from token_adapter.ops.linear import linear
 from token_adapter.ops.rows import take_rows
+from token_adapter.ops.sizes import length, share_of
 from token_adapter.reduction.paper import NORMAL, UNIQUE
 from token_adapter.reduction.shrunk import Block, Scorer, Shrunk, Site, TokenMap
 from token_adapter.reduction.span import Span
@@ -44,7 +45,7 @@ def score(scorer: Scorer, normalised: Tensor) -> Tensor:
 def ranked(normalised: Tensor, scorer: Scorer) -> Tensor:
     """Order tokens (B, n, C) by their predicted importance, highest first. Returns (B, n)."""
     scores = score(scorer, normalised.detach())
-    return scores.topk(int(scores.shape[1]), dim=1).indices
+    return scores.topk(length(scores.shape[1]), dim=1).indices
 
 
 @dataclass(eq=False)
@@ -60,8 +61,8 @@ class Focused(Shrunk):
             return replace(self, step=step)
         assert fitted is not None
         # Each selection keeps the same share, and the last leaves what the ratios ask for.
-        total, going = int(self.cells.shape[1]), int(self.tokens.shape[1])
-        count = round(total * (self.site.kept / total) ** ((steps.index(step) + 1) / len(steps)))
+        total, going = length(self.cells.shape[1]), length(self.tokens.shape[1])
+        count = share_of(total, (self.site.kept / total) ** ((steps.index(step) + 1) / len(steps)))
         with reduction_work(), without_autocast(self.tokens):
             normalised = standardise(self.tokens)
             order = ranked(normalised, fitted[step].scorer)
@@ -92,6 +93,9 @@ class Focused(Shrunk):
 
     def spread(self, values: Tensor) -> Tensor:
         raise InputError("KEEP_REDUCED is not for focus: the tokens that stop are in no group")
+
+    def predicted(self) -> Tensor:
+        return self._rows() >= self.tokens.shape[1]
 
     def token_map(self) -> TokenMap:
         rows = self._rows()[0].view(self.site.size)

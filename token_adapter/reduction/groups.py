@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from token_adapter.ops.rows import sum_rows, take_rows
+from token_adapter.ops.sizes import length
 
 
 class Groups(NamedTuple):
@@ -26,11 +27,11 @@ class Groups(NamedTuple):
     def cells(self) -> Tensor:
         """Return the token that leads each group, (B, M)."""
         own = torch.arange(self.leads.shape[1], device=self.leads.device) * self.leads
-        return sum_rows(own[..., None], self.of_token, int(self.sizes.shape[1]))[..., 0]
+        return sum_rows(own[..., None], self.of_token, length(self.sizes.shape[1]))[..., 0]
 
     def mean(self, tokens: Tensor) -> Tensor:
         """Map (B, N, C) to (B, M, C), in float32."""
-        return sum_rows(tokens.float(), self.of_token, int(self.sizes.shape[1])) / self.sizes
+        return sum_rows(tokens.float(), self.of_token, length(self.sizes.shape[1])) / self.sizes
 
     def spread(self, values: Tensor) -> Tensor:
         """Map (B, M, C) to (B, N, C)."""

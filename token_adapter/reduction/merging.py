@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from token_adapter.ops.backend import reduction_work, without_autocast
 from token_adapter.ops.linear import Dense, linear
+from token_adapter.ops.sizes import length
 from token_adapter.ops.windows import Size
 from token_adapter.reduction.groups import Groups
 from token_adapter.reduction.neighbours import normalise
@@ -72,7 +73,7 @@ def share_change(
     with torch.no_grad():
         # Groups that change very much are outliers, and would dominate the fit and the blend.
         norms = torch.linalg.vector_norm(change, dim=2)
-        middle = norms.topk((int(norms.shape[1]) + 1) // 2, dim=1).values[:, -1:]
+        middle = norms.topk((length(norms.shape[1]) + 1) // 2, dim=1).values[:, -1:]
         weights = (middle / norms.clamp(min=1e-12)).clamp(max=1)[..., None]
         pairs = zip((means * weights).unbind(), (change * weights).unbind(), strict=True)
         maps = [Dense(RIDGE_SHARE * _fit_ridge(inputs, targets)) for inputs, targets in pairs]
@@ -87,7 +88,7 @@ def share_change(
     rest = groups.spread(change - explained(means))
     blended = torch.addcmul(rest, blend, _local_mean(rest * trust, size))
     total = 1 + blend * _local_mean(trust, size)
-    return torch.addcdiv(tokens + explained(normalised), blended, total).to(tokens.dtype)
+    return (tokens + explained(normalised) + blended / total).to(tokens.dtype)
 
 
 def _lengths(tokens: Tensor) -> Tensor:
@@ -104,7 +105,7 @@ def _local_mean(values: Tensor, size: Size) -> Tensor:
 
 def _fit_ridge(inputs: Tensor, targets: Tensor) -> Tensor:
     """Return the matrix (out, in) that maps `inputs` (M, in) to `targets` (M, out)."""
-    count, width = (int(side) for side in inputs.shape)
+    count, width = map(int, inputs.shape)
     columns, wanted = Dense(inputs.t().contiguous()), targets.t().contiguous()
     penalty = inputs.square().sum() / width + 1e-3
     # Few groups make the dual system (M, M) the cheaper one, though it needs twice the steps.
@@ -119,7 +120,7 @@ def _solve(rows: Tensor, penalty: Tensor, wanted: Tensor, steps: int) -> Tensor:
     Fixed steps of conjugate gradients need no read from the device, and export to ONNX.
     """
     gram = linear(rows, Dense(rows))
-    system = Dense(gram / penalty + torch.eye(int(gram.shape[0]), device=gram.device))
+    system = Dense(gram / penalty + torch.eye(length(gram.shape[0]), device=gram.device))
     direction = residual = wanted / penalty
     solution, error = torch.zeros_like(residual), _row_products(residual, residual)
     earlier = []

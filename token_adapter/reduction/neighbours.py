@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from token_adapter.ops.backend import is_tuned_cpu, large_shape_cache, shape_cache
+from token_adapter.ops.backend import is_recording, is_tuned_cpu, large_shape_cache, shape_cache
 from token_adapter.ops.linear import in_pieces
 from token_adapter.ops.rows import take_rows
 from token_adapter.ops.windows import Size
@@ -69,6 +69,11 @@ def at_neighbours(values: Tensor, size: Size, radius: int, outside: float = 0.0)
     """Map one value per token (B, N) to those of its neighbours (B, N, K)."""
     padded = F.pad(values.unflatten(1, size), (radius,) * 4, value=outside)
     side = 2 * radius + 1
+    if is_recording():  # ONNX has no `unfold` of its own
+        down, across = offsets(radius, values.device)
+        y = torch.arange(size[0], device=values.device)[:, None, None] + radius + down
+        x = torch.arange(size[1], device=values.device)[:, None] + radius + across
+        return padded.flatten(1)[:, (y * padded.shape[2] + x).flatten(0, 1)]
     return padded.unfold(1, side, 1).unfold(2, side, 1).reshape(*values.shape, side * side)
 
 

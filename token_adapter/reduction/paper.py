@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from token_adapter.ops.backend import reduction_work, without_autocast
 from token_adapter.ops.rows import sum_rows, take_rows
+from token_adapter.ops.sizes import are_free, at_most, length, share_of
 from token_adapter.ops.windows import Size
 from token_adapter.reduction.shrunk import Block, Shrunk, Site, TokenMap
 
@@ -30,7 +31,7 @@ class Injection:
 
 
 def kept_lines(lines: int, ratio: float) -> int:
-    return max(1, lines - round(lines * ratio))
+    return lines - at_most(share_of(lines, ratio, least=0), lines - 1)
 
 
 def inject(
@@ -40,7 +41,7 @@ def inject(
 
     `real` (G, h, w) is false on padding, which must be whole lines at the bottom and right.
     """
-    count, height, width, channels = map(int, grids.shape)
+    count, (height, width, channels) = length(grids.shape[0]), map(int, grids.shape[1:])
     if real is None:
         real = grids.new_ones(count, height, width, dtype=torch.bool)
     scores = grids.detach().amax(dim=3).masked_fill(~real, -torch.inf)
@@ -123,14 +124,14 @@ def inject_windows(
     grid: Tensor, window: Size, r: tuple[float, float], rp: tuple[float, float]
 ) -> WindowInjection:
     """Reduce every window of `grid` (B, H, W, C)."""
-    size = int(grid.shape[1]), int(grid.shape[2])
+    size = length(grid.shape[1]), length(grid.shape[2])
     real = split_windows(torch.ones_like(grid[..., :1]), window)[..., 0] > 0
     injection = inject(split_windows(grid, window), r, rp, real)
     kept = int(injection.tokens.shape[1]), int(injection.tokens.shape[2])
     # Padding ranks last, so what survives of it is still at the bottom and right. Cropped here,
     # it comes back as each block's own padding.
     height, width = (
-        lines // side * keep + min(lines % side, keep)
+        lines // side * keep + at_most(lines % side, keep)
         for lines, side, keep in zip(size, window, kept, strict=True)
     )
     return WindowInjection(join_windows(injection.tokens, (height, width)), kept, size, injection)
@@ -144,8 +145,8 @@ def eject_windows(outputs: Tensor, injection: WindowInjection, threshold: float 
 
 def split_windows(grid: Tensor, window: Size) -> Tensor:
     """Pad (B, H, W, C) with zeros and cut it into (B * windows, wh, ww, C)."""
-    below, right = -int(grid.shape[1]) % window[0], -int(grid.shape[2]) % window[1]
-    if below or right:
+    below, right = -length(grid.shape[1]) % window[0], -length(grid.shape[2]) % window[1]
+    if are_free() or below or right:
         grid = F.pad(grid, (0, 0, 0, right, 0, below))
     tiles = grid.unflatten(2, (-1, window[1])).unflatten(1, (-1, window[0]))
     return tiles.transpose(2, 3).flatten(0, 2)
@@ -198,5 +199,5 @@ def shrink_paper(tokens: Tensor, site: Site) -> Injected:
     else:
         windows = inject_windows(grid, site.window, span.r, span.rp)
         injection, smaller = windows.per_window, windows.tokens
-    size = int(smaller.shape[1]), int(smaller.shape[2])
+    size = length(smaller.shape[1]), length(smaller.shape[2])
     return Injected(smaller.flatten(1, 2), site, size, injection, windows)

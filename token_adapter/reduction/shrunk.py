@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor, nn
 
 from token_adapter.ops.linear import Dense, linear
+from token_adapter.ops.sizes import share_of
 from token_adapter.ops.windows import Size
 from token_adapter.reduction.groups import Groups
 from token_adapter.reduction.span import Span
@@ -50,7 +51,7 @@ class Site:
     def kept(self) -> int:
         """How many tokens the span's ratios leave."""
         (height, width), (rows, columns) = self.size, self.span.r
-        return max(1, round(height * width * (1 - rows) * (1 - columns)))
+        return share_of(height * width, 1 - rows, 1 - columns)
 
 
 class TokenMap(NamedTuple):
@@ -103,6 +104,10 @@ class Shrunk(ABC):
     @abstractmethod
     def token_map(self) -> TokenMap:
         """Say where each of the first image's tokens went."""
+
+    def predicted(self) -> Tensor | None:
+        """Mark the tokens (B, N) that `restore` predicts, since they went through no block."""
+        return None
 
     def log_sizes(self) -> Tensor | None:
         """Return how many tokens each one stands for, (B, M), where attention should know."""

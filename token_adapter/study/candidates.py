@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from token_adapter.blocks.modules import MergesQueries
@@ -30,6 +30,10 @@ class Candidates:
         self, variants: Variants, stage: int, axes: Collection[str], methods: Sequence[str]
     ) -> None:
         self.base, self.stage, self.backbone = variants.base, stage, find_backbone(variants.model)
+        self.variants, self.tuned = (
+            variants,
+            replace(self.base, every_block=self.backbone.host.library != "token_adapter"),
+        )
         self.depth = len(self.backbone.stack(stage))
         self.methods = list(methods) if "tokens" in axes else []
         shares = SCALES if "size" in axes and variants.resize else ()
@@ -51,7 +55,7 @@ class Candidates:
             for start, ratio in grid
         )
         settings = [replace(base, spans=(span,)) for span in dict.fromkeys(spans)]
-        return settings + [replace(base, encoder_r=ratio) for ratio in self.encoder_ratios]
+        return self.covered(settings + [replace(base, encoder_r=r) for r in self.encoder_ratios])
 
     def _span(self, method: str, l_b: int, ratio: float) -> Span:
         l_m = self.depth - l_b
@@ -75,7 +79,14 @@ class Candidates:
         else:
             late = (self._span(name, 2 * self.depth // 3, 0.45) for name in self.methods)
             found += [replace(setting, spans=(span,)) for span in late]
-        return [one for one in dict.fromkeys(found) if one != setting]
+        return self.covered(one for one in dict.fromkeys(found) if one != setting)
+
+    def covered(self, settings: Iterable[Setting]) -> list[Setting]:
+        """Leave out those for which there is no calibration, or only a trimmed one."""
+        known = self.variants.calibration
+        return [
+            one for one in settings if not one.needs_calibration or (known and known.covers(one))
+        ]
 
     def _near_span(self, span: Span) -> Iterator[Span]:
         stride, end = max(1, self.depth // 12), span.end

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,8 @@ from token_adapter.study.screening import Progress, Screening, logged
 from token_adapter.study.trial import Entrant, Result, Trial
 from token_adapter.study.tune import Goal, Tuned, find_setting
 from token_adapter.study.variants import Variants
+
+logger = logging.getLogger(__name__)
 
 
 def compare(
@@ -88,4 +91,7 @@ def tune(
         where = describe_environment(next(model.parameters()).device)["hardware"]
         facts = metric.name, stage, where, str(model)
         log = ResumeLog(Path(resume), digest(facts, model_digest(model), data))
-    return find_setting(Screening(variants, inputs, metric, label, log, progress), goal, stage)
+    tuned = find_setting(Screening(variants, inputs, metric, label, log, progress), goal, stage)
+    for warning in tuned.warnings:
+        logger.warning("%s", warning)
+    return tuned

@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from token_adapter.metrics.changes import BURST, ObjectChanges
 from token_adapter.metrics.intervals import FEWEST_IMAGES, Change, Spread
 from token_adapter.study.trial import Result
 
@@ -15,6 +16,12 @@ LEGEND = (
     "A score is followed by its change and that change's 95% interval (paired bootstrap over "
     "images);\n~ marks a change inside its interval, and ? one from fewer than "
     f"{FEWEST_IMAGES} images or objects. A speed-up is the median\nover images, with its quartiles."
+)
+
+
+OBJECTS_LEGEND = (
+    "Objects that the unreduced model finds and a setting loses (-), and new ones (+). A burst is "
+    f"a photo\nthat gains over {BURST}, and half as many again as it had."
 )
 
 
@@ -27,6 +34,38 @@ def as_json(result: Result) -> dict[str, Any]:
         "speed_up_quartiles": list(result.speed_up[1:]),
         "scores": changes_as_json(result.scores),
     }
+
+
+def objects_as_json(objects: ObjectChanges | None, names: Sequence[str]) -> dict[str, Any]:
+    """`names` are the classes'."""
+    if objects is None:
+        return {}
+    by_class = [
+        {"name": names[k], "lost": a, "gained": b} for k, (a, b) in objects.by_class.items()
+    ]
+    by_size = {size: {"lost": a, "gained": b} for size, (a, b) in objects.by_size.items()}
+    return {"objects": objects._asdict() | {"by_class": by_class, "by_size": by_size}}
+
+
+def object_rows(results: Sequence[Result], names: Sequence[str]) -> list[dict[str, Any]]:
+    """One row for each result with objects. `-2 +1` is two lost and one gained."""
+
+    def shown(counts: tuple[int, int]) -> str:
+        return "-{} +{}".format(*counts)
+
+    return [
+        {
+            "setting": result.name,
+            f"of {own.found} objects at {own.threshold:g}": shown((own.lost, own.gained)),
+            "bursts": own.bursts,
+            **{size: shown(counts) for size, counts in own.by_size.items()},
+            "most changed": ", ".join(
+                f"{names[k]} {shown(v)}" for k, v in [*own.by_class.items()][:3]
+            ),
+        }
+        for result in results
+        if (own := result.objects)
+    ]
 
 
 def changes_as_json(changes: Mapping[str, Change]) -> dict[str, Any]:
@@ -72,6 +111,8 @@ def table_rows(results: Sequence[Result], metrics: Sequence[str] = ()) -> list[d
 def csv_row(result: Result) -> dict[str, Any]:
     row = {"setting": result.name, "family": result.family, "ms": 1000 * result.seconds}
     row |= zip(("speed-up", "speed-up q1", "speed-up q3"), result.speed_up, strict=True)
+    if own := result.objects:
+        row |= {"objects lost": own.lost, "objects gained": own.gained, "bursts": own.bursts}
     return row | csv_changes(result.scores)
 
 

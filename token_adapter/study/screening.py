@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from token_adapter.hosts.discovery import find_backbone
 from token_adapter.io.resume import ResumeLog
 from token_adapter.measure import timer
+from token_adapter.metrics.changes import CHANGES, is_burst
 from token_adapter.metrics.intervals import FEWEST_IMAGES, speed_up
 from token_adapter.metrics.metric import Metric
 from token_adapter.setting import Setting
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 # Wraps the images of one step, which the text describes.
 Progress = Callable[[Sequence[int], str], Iterable[int]]
+MOST_BURSTS = 0.01  # as a share of the images
 _FIDELITY = "against the unreduced model"  # the metric's name where it ignores the labels
 
 
@@ -47,9 +49,11 @@ class Screening(Trial):
         label: Callable[[Any], Any] | None = None,
         log: ResumeLog | None = None,
         progress: Progress = logged,
+        changes: Metric | None = None,
     ) -> None:
+        """`changes` is `object_changes`, for a model that finds objects."""
         fidelity = [replace(metric, name=_FIDELITY, ignores_labels=True)] if label else []
-        super().__init__([metric, *fidelity], log)
+        super().__init__([metric, *fidelity, *filter(None, [changes])], log)
         self.variants, self.inputs, self.metric, self.label = variants, inputs, metric, label
         self.base, self.progress = variants.base, progress
         self.screened: Sequence[int] = ()  # with labels, these are held against both truths
@@ -73,6 +77,13 @@ class Screening(Trial):
         self.ran_out |= late
         return late
 
+    def in_time(self, settings: Sequence[Setting], images: Sequence[int]) -> list[Setting]:
+        """Return as many of `settings` as can see `images` before the deadline, or else one."""
+        seconds = median(one.seconds for one in self.passes[self.key(self.base)].values())
+        room = (self.deadline - timer.clock()) / (seconds * len(images))
+        self.ran_out |= room < len(settings)
+        return list(settings[: int(max(1, min(room, len(settings))))])
+
     def measure(self, settings: Sequence[Setting], images: Sequence[int], text: str) -> list[int]:
         """Return the images that all of `settings` have now seen: all, unless time ran out."""
         # Those that share their blocks follow each other.
@@ -81,7 +92,7 @@ class Screening(Trial):
         self._entrants = {one: self._entrants[one] for one in passes if one in self._entrants}
         left = [image for image in images if not all(image in own for own in passes.values())]
         for done, image in enumerate(self.progress(left, text) if left else ()):
-            if len(images) - len(left) + done >= FEWEST_IMAGES // 2 and self.is_late():
+            if len(images) - len(left) + done >= FEWEST_IMAGES and self.is_late():
                 break
             source = self.inputs[image]
             labels = {self.metric.name: self.label(source)} if self.label else {}
@@ -140,6 +151,13 @@ class Screening(Trial):
         """Return how much of the score that counts is lost, and half of that figure's interval."""
         change = self.change(self.key(setting), self.key(self.base), self.metric.name, images)
         return self._sign * change.change, change.margin
+
+    def has_bursts(self, setting: Setting, images: Sequence[int]) -> bool:
+        """Whether too many of `images` gain a burst of objects, whatever the score says."""
+        if CHANGES not in self.metrics:
+            return False
+        bursts = sum(map(is_burst, self.tallies(self.key(setting), CHANGES, images)))
+        return bursts > MOST_BURSTS * len(images)
 
     def result_of(self, setting: Setting, images: Sequence[int]) -> Result:
         names = setting.name_beside(self.base), setting.family_beside(self.base)

@@ -63,7 +63,7 @@ class Search:
         return {setting: self.trial.damage(setting, images) for setting in settings}
 
     def race(self, settings: Sequence[Setting]) -> list[Setting]:
-        settings = list(dict.fromkeys(settings))
+        settings = self.trial.in_time(list(dict.fromkeys(settings)), self.rounds[0][0])
         for images, kept in self.rounds:
             if settings:
                 self.measure(settings, images, "Screening")
@@ -85,7 +85,9 @@ class Search:
 
     def precisions(self) -> list[Setting]:
         """Return those that gain, fastest first. Of two about as fast, the gentler leads."""
-        settings = [replace(self.base, precision=name) for name in self.candidates.precisions]
+        tuned = self.candidates.tuned  # the same model on our operations, if it is not already
+        settings = [tuned] * (tuned != self.base)
+        settings += [replace(tuned, precision=name) for name in self.candidates.precisions]
         while settings:
             try:
                 self.measure(settings, self.rounds[1][0], "Screening")
@@ -102,13 +104,20 @@ class Search:
 
 
 class WithinBudget(Search):
-    """The fastest setting that loses at most `budget`."""
+    """The fastest setting that loses at most `budget`, or the gentlest that is fast `enough`."""
 
-    def run(self, budget: float, suggested: Sequence[Setting]) -> list[Setting]:
+    def run(self, budget: float, enough: float, suggested: Sequence[Setting]) -> list[Setting]:
         """Return the winner, and then what to fall back on."""
-        self.budget = budget
-        self.best = base = next(filter(self._leaves_room, self.precisions()), self.base)
-        accepted = [base]
+        self.budget, self.enough, precisions = budget, enough * WORTHWHILE, self.precisions()
+        exact = [one for one in precisions if one.precision == self.base.precision]
+        precisions = [one for one in exact if self.speed(one) >= self.enough] + precisions
+        self.best = next(filter(self._leaves_room, precisions), self.base)
+        base, accepted = (
+            replace(self.candidates.tuned, precision=self.best.precision),
+            [*exact, self.best],
+        )
+        if self._is_done():
+            return list(dict.fromkeys([*accepted[::-1], self.base]))
         pool = [*on_base(suggested, base), *self._grid(base)]
         frontier = self._climb(pool, accepted)
         for setting in self._smaller_inputs(base):
@@ -126,11 +135,15 @@ class WithinBudget(Search):
                 break
         return list(dict.fromkeys([*accepted[::-1], self.base]))
 
+    def _is_done(self) -> bool:
+        return self.speed(self.best) >= self.enough or self.trial.is_late()
+
     def _leaves_room(self, precision: Setting) -> bool:
         """A third of the images will do if it loses little: what is built on it is scored too."""
         self.measure([precision], self._scoring_images()[0], "Scoring")
         drop, _ = self.trial.drop(precision, self.seen[precision])
-        return drop <= self.budget / 2 or self.keeps_budget(precision)
+        is_calm = not self.trial.has_bursts(precision, self.seen[precision])
+        return (is_calm and drop <= self.budget / 2) or self.keeps_budget(precision)
 
     def _grid(self, base: Setting) -> list[Setting]:
         """Probe each method at a few points. One that is always far behind gets no more."""
@@ -145,17 +158,18 @@ class WithinBudget(Search):
 
     def _smaller_inputs(self, base: Setting) -> list[Setting]:
         """They skip the race: a smaller input changes predictions more than it harms them."""
-        settings = [] if self.trial.is_late() else self.candidates.smaller_inputs(base)
+        settings = [] if self._is_done() else self.candidates.smaller_inputs(base)
         if settings:
             self.measure(settings, self.rounds[0][0], "Screening")
         return settings
 
     def _climb(self, pool: Sequence[Setting], accepted: list[Setting]) -> list[Setting]:
         """Bisect the pool's frontier for the last setting that keeps the budget."""
-        frontier = [] if self.trial.is_late() else self.frontier(self.race(pool))
+        frontier = [] if self._is_done() else self.frontier(self.race(pool))
         left = frontier
-        while left and not self.trial.is_late():
-            middle = len(left) // 2
+        while left and not self._is_done():
+            fast = [place for place, one in enumerate(left) if self.speed(one) >= self.enough]
+            middle = fast[0] if fast else len(left) // 2
             if self.keeps_budget(left[middle]):
                 self.best = left[middle]
                 accepted.append(self.best)
@@ -190,7 +204,8 @@ class WithinBudget(Search):
             return False
         self.measure([setting], images, "Scoring")
         drop, margin = self.trial.drop(setting, self.seen[setting])
-        return drop + min(margin / 2, self.budget / 2) <= self.budget
+        is_calm = not self.trial.has_bursts(setting, self.seen[setting])
+        return is_calm and drop + min(margin / 2, self.budget / 2) <= self.budget
 
 
 class AtSpeed(Search):
@@ -221,6 +236,7 @@ class AtSpeed(Search):
             self.scored += finalists
             images = self.measure(finalists, self._scoring_images()[1], "Scoring")
             finalists.sort(key=lambda one: _or_zero(self.trial.drop(one, images)[0]))
+            finalists.sort(key=lambda one: self.trial.has_bursts(one, images))
         spare = [one for one in self.seen if self.speed(one) >= target and one not in finalists]
         return finalists + sorted(spare, key=self.damages(spare).__getitem__)
 

@@ -15,6 +15,13 @@ from torch import Tensor
 from token_adapter.errors import InputError
 from token_adapter.io.resume import ResumeLog
 from token_adapter.measure import timer
+from token_adapter.metrics.changes import (
+    CHANGES,
+    ObjectChanges,
+    fate_counts,
+    is_burst,
+    summarise_changes,
+)
 from token_adapter.metrics.intervals import Change, Spread, paired_change, resampling, speed_up
 from token_adapter.metrics.metric import Metric, Tally, same, tallies_from_json, tallies_to_json
 
@@ -52,6 +59,7 @@ class Result(NamedTuple):
     seconds: float  # the median
     speed_up: Spread
     scores: dict[str, Change]  # by metric
+    objects: ObjectChanges | None = None
 
 
 class Pass(NamedTuple):
@@ -130,12 +138,28 @@ class Trial:
         seconds = self.seconds(key, images)
         speed = speed_up(self.seconds(against, images), seconds)
         scores = {metric: self.change(key, against, metric, images) for metric in self.shown}
-        return Result(name, family, median(seconds), speed, scores)
+        changes = self.tallies(key, CHANGES, images) if CHANGES in self.metrics else None
+        objects = summarise_changes(changes) if changes else None
+        return Result(name, family, median(seconds), speed, scores, objects)
+
+    def worst_images(self, key: str, against: str, metric: str, images: Sequence[int]) -> list[int]:
+        """Sort `images`: bursts first, then by the objects changed, and then by `metric` alone."""
+        own, once = self.metrics[metric], torch.ones(1, 1)
+
+        def harm(image: int) -> tuple[float, ...]:
+            tallies, before = (self.passes[one][image].tallies for one in (key, against))
+            change = own.score([tallies[metric]], once) - own.score([before[metric]], once)
+            drop = float(change.nan_to_num()) * (-1 if own.higher_is_better else 1)
+            if CHANGES not in tallies:
+                return (drop,)
+            return is_burst(tallies[CHANGES]), sum(fate_counts(tallies[CHANGES])[1:]), drop
+
+        return sorted(images, key=harm, reverse=True)
 
     @property
     def shown(self) -> list[str]:
         """The metrics of a result."""
-        return list(self.metrics)
+        return [name for name in self.metrics if name != CHANGES]
 
     def _scores(self, key: str, metric: str, images: tuple[int, ...]) -> Tensor:
         if (key, metric, images) not in self._resampled:

@@ -8,7 +8,7 @@ import random
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, NoReturn
 
 from token_adapter.calibration.file import Calibration
 from token_adapter.errors import InputError
@@ -23,6 +23,7 @@ from token_adapter.study.trial import Result
 
 logger = logging.getLogger(__name__)
 
+FASTER = 1.01  # the least speed-up, timed afresh, that is worth changing a model for
 KEPT_ASIDE = 0.4  # of the images
 CALIBRATION_IMAGES, TIMED_IMAGES, FEWEST_TIMINGS, ENOUGH_IMAGES = 48, 12, 5, 20
 FULL_SEARCH_PASSES = 1000  # about what a search costs, in passes of the unreduced model
@@ -31,7 +32,7 @@ SEARCH_SHARE, MOST_TIMED = 0.7, 6  # of the time limit; settings whose speed is 
 
 @dataclass(frozen=True)
 class Goal:
-    """One of the first three, and what may be searched. The time limit is in seconds."""
+    """A `max_drop`, a speed or both, and what may be searched. The time limit is in seconds."""
 
     max_drop: float | None = None
     speedup: float | None = None
@@ -42,8 +43,9 @@ class Goal:
     left_out: Collection[str] = ()  # axes and precisions that the model cannot have
 
     def __post_init__(self) -> None:
-        if [self.max_drop, self.speedup, self.latency_ms].count(None) != 2:
-            raise InputError("give exactly one of --max-drop, --speedup and --latency-ms")
+        speeds = 2 - [self.speedup, self.latency_ms].count(None)
+        if speeds > 1 or (not speeds and self.max_drop is None):
+            raise InputError("give --max-drop, or one of --speedup and --latency-ms")
         if self.max_drop is not None and not 0 <= self.max_drop < math.inf:
             raise InputError(f"--max-drop must be 0 or more, got {self.max_drop}")
         for name, least in {"speedup": 1, "latency_ms": 0, "time_limit": 0}.items():
@@ -58,6 +60,13 @@ class Goal:
             return 1000 * timed.seconds <= self.latency_ms
         return timed.speed_up.median >= (self.speedup or 1)
 
+    def refuse(self, best: Result, condition: str = "") -> NoReturn:
+        asked = f"{self.speedup:g}x" if self.speedup else f"{self.latency_ms:g} ms"
+        raise InputError(
+            f"{asked} is out of reach here: the fastest setting{condition} gives "
+            f"{best.speed_up.median:.2f}x, or {1000 * best.seconds:.0f} ms ({best.name})"
+        )
+
 
 @dataclass(frozen=True)
 class Tuned:
@@ -67,10 +76,20 @@ class Tuned:
     images: int  # that it was confirmed on
     frontier: list[tuple[Result, int]]  # what lasted in the search, and on how many images
     warnings: list[str]
+    is_searched: bool = True  # else time ran out, and `choice` is only the best so far
+    is_confirmed: bool = True  # else the unseen images were too few to tell
+    worst: Sequence[int] = ()  # those images, the most harmed first
 
     def apply(self, model: Model) -> Model:
         """Give `model` the setting, in place. Scaling its inputs by `choice.scale` is up to you."""
         return apply_setting(model, self.choice, self.calibration)
+
+
+def split_images(count: int) -> tuple[list[int], list[int]]:
+    """Return the images for the search, and those that are kept aside."""
+    images = random.Random(0).sample(range(count), count)
+    aside = math.ceil(KEPT_ASIDE * count) if count > 1 else 0
+    return images[aside:], images[:aside]
 
 
 def find_setting(
@@ -80,9 +99,7 @@ def find_setting(
     if not len(trial.inputs):
         raise InputError("tuning needs at least one input")
     start, limit, warnings = timer.clock(), goal.time_limit or math.inf, list[str]()
-    images = random.Random(0).sample(range(len(trial.inputs)), len(trial.inputs))
-    aside = math.ceil(KEPT_ASIDE * len(images)) if len(images) > 1 else 0
-    searched, unseen = images[aside:], images[:aside]
+    searched, unseen = split_images(len(trial.inputs))
     trial.screened = searched[: ROUNDS[-1][0]]
     seconds = trial.median_seconds(searched[:3])
     effort = min(1.0, limit / seconds / FULL_SEARCH_PASSES) ** 0.75  # some costs go by its square
@@ -93,7 +110,7 @@ def find_setting(
     candidates = Candidates(trial.variants, stage, {*goal.axes} - {*goal.left_out}, methods)
     candidates.precisions = [one for one in candidates.precisions if one not in goal.left_out]
     calibrated = [name for name in candidates.methods if is_calibrated(name)]
-    if calibrated or "int8" in candidates.precisions:
+    if trial.variants.calibration is None and (calibrated or "int8" in candidates.precisions):
         # The last images, which the screening reaches least. Their labels play no part.
         count = 8 * math.ceil(CALIBRATION_IMAGES * effort / 8)
         if (failure := _calibrate(trial, searched[-count:], stage)) and calibrated:
@@ -101,38 +118,69 @@ def find_setting(
             candidates.methods = [name for name in candidates.methods if name not in calibrated]
     suggested = [
         one
-        for one in suggested
+        for one in candidates.covered(suggested)
         if all(span.method in candidates.methods for span in one.spans)
         and (not one.encoder_r or candidates.encoder_ratios)
-        and not (one.needs_calibration and {s.stage for s in one.spans} != {stage})
     ]
 
     confirming = unseen or searched
     timed_on = list(islice(cycle(confirming), max(FEWEST_TIMINGS, round(TIMED_IMAGES * effort))))
+    needed = goal.speedup or math.inf
+    if goal.latency_ms:
+        needed = 1000 * trial.median_seconds(searched[:TIMED_IMAGES]) / goal.latency_ms
     search: Search
     if goal.max_drop is not None:
         search = WithinBudget(trial, candidates, searched, effort)
-        ranked = search.run(goal.max_drop, suggested)
-        trial.deadline = start + limit
+        ranked = search.run(goal.max_drop, needed, suggested)
+        is_searched, trial.deadline = not trial.ran_out, start + limit
         choice, timed, used = _first_in_budget(trial, goal, ranked, confirming, timed_on, warnings)
+        if not goal.is_fast_enough(timed):
+            in_time = "" if is_searched else ", of those that there was time for,"
+            goal.refuse(
+                timed, f" that loses at most {goal.max_drop:g} of {trial.metric.name}{in_time}"
+            )
     else:
         search = AtSpeed(trial, candidates, searched, effort)
-        milliseconds = 1000 * trial.median_seconds(searched[:TIMED_IMAGES])
-        needed = goal.speedup or milliseconds / (goal.latency_ms or 1)
         ranked = search.run(needed, suggested) if needed > 1 else [trial.base]
-        trial.deadline = start + limit
+        is_searched, trial.deadline = not trial.ran_out, start + limit
         choice, timed = _first_fast_enough(search, goal, ranked, timed_on)
         used = trial.measure([choice], confirming, f"Confirming {choice.name}")
+        warnings += [f"{choice.name} adds bursts of objects"] * trial.has_bursts(choice, used)
 
-    confirmed = timed._replace(scores=trial.result_of(choice, used).scores)
-    warnings += _doubts(trial, goal, choice, used, bool(unseen))
-    for warning in warnings:
-        logger.warning("%s", warning)
+    confirmed = trial.result_of(choice, used)._replace(
+        seconds=timed.seconds, speed_up=timed.speed_up
+    )
+    doubts = _doubts(trial, goal, choice, used, bool(unseen))
+    warnings += ([] if is_searched else [_unreached(search)]) + doubts
     lasting = sorted(dict.fromkeys(search.scored), key=search.speed)
     frontier = [(trial.result_of(one, search.seen[one]), len(search.seen[one])) for one in lasting]
     calibration = trial.variants.calibration_for(choice)
     calibration = calibration and calibration.for_setting(choice)
-    return Tuned(choice, calibration, confirmed, len(used), frontier, warnings)
+    worst = trial.worst_images(trial.key(choice), trial.key(trial.base), trial.metric.name, used)
+    return Tuned(
+        choice,
+        calibration,
+        confirmed,
+        len(used),
+        frontier,
+        warnings,
+        is_searched,
+        not doubts,
+        worst,
+    )
+
+
+def _unreached(search: Search) -> str:
+    """Say which kinds of setting a search that ran out of time never scored."""
+    candidates, scored = search.candidates, search.scored
+    kinds = {
+        "fewer tokens": candidates.methods and not any(one.spans for one in scored),
+        "the encoder": candidates.encoder_ratios and not any(one.encoder_r for one in scored),
+        "a smaller input": candidates.scales
+        and all(one.scale == search.base.scale for one in scored),
+    }
+    missed = " or ".join(name for name, is_missed in kinds.items() if is_missed)
+    return f"time ran out before {f'any setting of {missed} was scored' if missed else 'the end'}"
 
 
 def _require_a_score(trial: Screening, images: Sequence[int]) -> None:
@@ -167,16 +215,16 @@ def _first_in_budget(
 ) -> tuple[Setting, Result, Sequence[int]]:
     for choice in ranked:
         timed = trial.timed_afresh(choice, timed_on)
-        if not goal.is_fast_enough(timed):
+        if choice != trial.base and timed.speed_up.median < FASTER:
             warnings.append(f"{choice.name} was no faster when timed in turns")
             continue
         used = trial.measure([choice], images, f"Confirming {choice.name}")
         drop, _ = trial.drop(choice, used)
-        if choice == trial.base or not drop > (goal.max_drop or 0):
+        is_over, has_bursts = drop > (goal.max_drop or 0), trial.has_bursts(choice, used)
+        if choice == trial.base or not (is_over or has_bursts):
             return choice, timed, used
-        warnings.append(
-            f"{choice.name} lost {drop:.2f} on the unseen images, so they picked a gentler setting"
-        )
+        harm = f"lost {drop:.2f}" if is_over else "added bursts of objects"
+        warnings.append(f"{choice.name} {harm} on the unseen images, so they picked a gentler one")
     raise AssertionError("the unreduced model ends the list")
 
 
@@ -192,20 +240,13 @@ def _first_fast_enough(
             if goal.is_fast_enough(tried[-1]):
                 return choice, tried[-1]
             least = search.speed(choice)
-    best = min(tried, key=lambda timed: timed.seconds)
-    asked = f"{goal.speedup:g}x" if goal.speedup else f"{goal.latency_ms:g} ms"
-    raise InputError(
-        f"{asked} is out of reach here: the fastest setting gives {best.speed_up.median:.2f}x, "
-        f"or {1000 * best.seconds:.0f} ms ({best.name})"
-    )
+    goal.refuse(min(tried, key=lambda timed: timed.seconds))
 
 
 def _doubts(
     trial: Screening, goal: Goal, choice: Setting, used: Sequence[int], unseen: bool
 ) -> list[str]:
     doubts, (_, margin) = [], trial.drop(choice, used)
-    if trial.ran_out:
-        doubts.append("the time limit cut the work short; run it again to go on")
     if not unseen:
         doubts.append("one image is too few to tell: nothing was confirmed on unseen images")
     elif len(used) < ENOUGH_IMAGES or not math.isfinite(margin):

@@ -1,5 +1,5 @@
-# Recommended for speed on any x86 CPU: the reduction of swin_large_fast, in int8.
-# Its accuracy has not been measured on the official weights.
+# A starting point for `tune` on an x86 CPU: the reduction of swin_large_fast, in int8.
+# No score has been measured on the official weights, and this method costs OWL-ViT 16 AP.
 _BASE_: swin_large_fast.yaml
 MODEL:
   DEVICE: cpu

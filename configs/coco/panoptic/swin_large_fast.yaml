@@ -1,5 +1,5 @@
-# For speed on a CPU with bfloat16 instructions; swin_large_cpu is faster, and needs none.
-# On a GPU its grouping loses time. Its accuracy has not been measured on the official weights.
+# A starting point for `tune` on a CPU with bfloat16 instructions. On a GPU its grouping loses time.
+# No score has been measured on the official weights, and this method costs OWL-ViT 16 AP.
 _BASE_: swin_large.yaml
 MODEL:
   PRECISION: bf16

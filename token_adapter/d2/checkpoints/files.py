@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import io
+import json
 import pickle
 import re
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from zipfile import is_zipfile
+from zipfile import ZipFile, is_zipfile
 
 import numpy as np
 import safetensors.torch
@@ -20,7 +21,7 @@ from torch.serialization import get_unsafe_globals_in_checkpoint
 from token_adapter.d2.config.yaml_files import HINT, files_are_trusted
 from token_adapter.errors import InputError
 
-CLASSES_KEY = "token_adapter_classes_v1"
+CLASSES_KEY, RECORD_KEY = "token_adapter_classes_v1", "token_adapter_config_v1"
 
 # What pickles of numpy scalars and arrays refer to, under the names of numpy 1 and of numpy 2.
 _NUMPY: dict[str, Any] = {"numpy.ndarray": np.ndarray, "numpy.dtype": np.dtype}
@@ -82,12 +83,18 @@ def checkpoint_contents(path: Path) -> Mapping[Any, Any]:
         return contents.state_dict()
     if not isinstance(contents, Mapping):
         raise ValueError(f"it holds a {type(contents).__name__}, not weights")
+    if CLASSES_KEY in contents and is_zipfile(path):  # torch itself ignores the archive's checksums
+        with ZipFile(path) as archive:
+            if archive.testzip():
+                raise ValueError("it is damaged")
     return contents
 
 
 def _read(path: Path) -> Any:
     if path.suffix == ".safetensors":
-        return safetensors.torch.load_file(path)
+        with safetensors.safe_open(path, "pt") as file:
+            record = json.loads((file.metadata() or {}).get(RECORD_KEY, "{}"))
+        return {**safetensors.torch.load_file(path), RECORD_KEY: record}
     if path.suffix == ".pkl":
         with path.open("rb") as file:
             unpickler = pickle.Unpickler if files_are_trusted() else _DataUnpickler

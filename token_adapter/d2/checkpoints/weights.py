@@ -65,10 +65,24 @@ def compare_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Fit:
     return fit
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
+def load_weights(
+    model: nn.Module, weights: Mapping[str, Tensor], source: str, is_ours: bool = False
+) -> None:
+    """A checkpoint that `is_ours` holds nothing that the model can do without."""
     fit = compare_weights(model, weights)
-    # Tensors of layers that the config leaves out mean a deeper model, not harmless extras.
-    deeper = [key for key in fit.unused if _LAYER.search(key) or key.endswith("dist_token")]
+    # A layer or a parameter that the config leaves out means another model, not a harmless extra.
+    left_out = {
+        f"{path}.{name}"
+        for path, module in model.named_modules()
+        for name, value in (vars(module) | module._parameters).items()
+        if value is None
+    }
+    deeper = [
+        key
+        for key in fit.unused
+        if not key.endswith(_OPTIONAL)
+        and (is_ours or _LAYER.search(key) or {key, key.rpartition(".")[0]} & left_out)
+    ]
     damaged = [
         key for key, value in fit.usable.items() if not value.sum(dtype=torch.float32).isfinite()
     ]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode, get_cfg
 
-from token_adapter.d2.config.folder import MANIFEST, folder_settings
 from token_adapter.d2.config.overrides import flatten, merge, pair_up, require_choice
+from token_adapter.d2.config.stored import MANIFEST, folder_settings, onnx_settings
 from token_adapter.d2.config.yaml_files import read_with_bases, read_yaml
 from token_adapter.d2.data.coco_format import CLASS_ORDERS
 from token_adapter.d2.data.own_data import register_own_dataset
@@ -42,7 +42,7 @@ def add_token_adapter_config(cfg: CfgNode) -> None:
 def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
     """Read a config of this project or an official one, then `KEY, value, ...` overrides.
 
-    `path` is a file, a model folder, or a packaged config such as `coco/instance/swin_large`.
+    `path` is a YAML or ONNX file, a model folder, or a packaged config's name.
     """
     cfg = get_cfg()
     add_token_adapter_config(cfg)
@@ -70,18 +70,24 @@ def _settings(path: str | Path) -> list[tuple[str, Any]]:
     found = find_config(path)
     if found.is_dir():
         return folder_settings(found)
+    if found.suffix == ".onnx":
+        return onnx_settings(found)
     pairs: list[tuple[str, Any]] = []
     for file, values in read_with_bases(found):
         for kind in own_architectures():
             values = dict(kind.translate_config(values, file))
-        pairs += flatten(values)
+        for key, value in flatten(values):
+            # So that the two can be moved together.
+            is_beside = key == "MODEL.CALIBRATION" and (file.parent / str(value)).is_file()
+            pairs.append((key, str(file.parent.resolve() / value) if is_beside else value))
     return pairs
 
 
 def input_files(path: str | Path, cfg: CfgNode) -> list[Path]:
     """List the files of the config at `path`, and those that it names."""
     found = find_config(path)
-    own = [found] if found.is_dir() else [file for file, _ in read_with_bases(found)]
+    is_yaml = not (found.is_dir() or found.suffix == ".onnx")
+    own = [file for file, _ in read_with_bases(found)] if is_yaml else [found]
     models, data = (
         [Path(text).expanduser() for _, text in flatten(node) if text and isinstance(text, str)]
         for node in (cfg.MODEL, cfg.DATASETS)

@@ -48,6 +48,11 @@ def model_classes(cfg: CfgNode) -> Classes:
     return configured_classes(_warned(with_known_classes(cfg)))
 
 
+def class_names(cfg: CfgNode) -> list[str]:
+    """A bare backbone has none."""
+    return [category["name"] for category in model_classes(cfg)] if cfg.MODEL.WEIGHTS else []
+
+
 def _warned(cfg: CfgNode) -> CfgNode:
     for name in cfg.DATASETS.TRAIN[:1] if has_fixed_classes(cfg) and not cfg.MODEL.CLASSES else ():
         if fault := MetadataCatalog.get(name).get("fault"):

@@ -31,7 +31,7 @@ class Annotations(NamedTuple):
 
 
 def annotations_of(output: Mapping[str, Any]) -> Annotations:
-    """Read one of Detectron2's outputs."""
+    """Read one of Detectron2's outputs, or of `Predictor`'s."""
     objects = segments = classes = None
     if "instances" in output:
         found, masks = output["instances"].to("cpu"), None
@@ -46,7 +46,7 @@ def annotations_of(output: Mapping[str, Any]) -> Annotations:
         if not best.values.isfinite().all():
             raise FloatingPointError("the model's class scores are not finite")
         classes = best.indices.to("cpu", torch.int32)
-    return Annotations(objects, segments, classes)
+    return Annotations(objects, segments, output.get("labels", classes))
 
 
 def read_labels(record: Record, tasks: Collection[str], classes: int, ignore: int) -> Annotations:

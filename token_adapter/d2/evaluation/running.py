@@ -218,7 +218,7 @@ def _has_labels(record: Record, task: str) -> bool:
 
 def describe_settings(cfg: CfgNode) -> dict[str, Any]:
     return {
-        "reduction": Setting.from_config(cfg).reduction,
+        "reduction": cfg.MODEL.ONNX.SETTING or Setting.from_config(cfg).reduction,
         "TOKEN_ADAPTER": dict(cfg.MODEL.TOKEN_ADAPTER),
         "PRECISION": cfg.MODEL.PRECISION,
         "WEIGHTS": cfg.MODEL.WEIGHTS,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 from statistics import fmean
 from typing import Any
 
@@ -23,6 +24,7 @@ from token_adapter.metrics.ap import (
     match_objects,
     resampled_ap,
 )
+from token_adapter.metrics.changes import object_agreement, object_changes
 from token_adapter.metrics.iou import iou_summary, match_pixels
 from token_adapter.metrics.metric import Metric, Tally, class_sums, mean_of, mean_ratio
 from token_adapter.metrics.pq import Segments, match_segments, pq_summary
@@ -83,6 +85,12 @@ def task_metrics(
     return [metric for metric in every if any(metric.name in _OF_TASK[task] for task in tasks)]
 
 
+def changes_metric(tasks: Collection[str], threshold: float) -> list[Metric]:
+    """Return `object_changes`, if the model finds its objects by itself."""
+    finds = {"instance", "detection"} & {*tasks}
+    return [object_changes(attrgetter("objects"), threshold)] if finds else []
+
+
 def summarise(name: str, tallies: Sequence[Tally], classes: Classes) -> dict[str, float]:
     """Return all the figures of the score `name`. A class that the dataset lacks has no id."""
     things = [place for place, category in enumerate(classes) if category["isthing"]]
@@ -137,30 +145,18 @@ def _prompted_overlaps(found: Objects, truth: Objects) -> Tensor:
     return overlaps.diagonal()
 
 
-def agreement(first: Annotations, second: Annotations) -> float:
+def agreement(first: Annotations, second: Annotations, with_scores: bool = False) -> float:
     """Average over the tasks: the share of pixels with equal class, or the objects' overlap."""
     maps = [(first.classes, second.classes)]
     if first.segments and second.segments:
-        maps.append((_class_map(first.segments), _class_map(second.segments)))
+        maps.append((class_map(first.segments), class_map(second.segments)))
     shares = [float(a.eq(b).float().mean()) for a, b in maps if a is not None and b is not None]
     if first.objects and second.objects:
-        shares.append(_weighted_overlap(first.objects, second.objects))
+        overlaps = box_overlaps if first.objects.masks is None else mask_overlaps
+        shares.append(object_agreement(first.objects, second.objects, overlaps, with_scores))
     return fmean(shares)
 
 
-def _class_map(segments: Segments) -> Tensor:
+def class_map(segments: Segments) -> Tensor:
     ids = range(max(segments.classes, default=0) + 1)
     return torch.tensor([segments.classes.get(one, -1) for one in ids])[segments.ids.long()]
-
-
-def _weighted_overlap(first: Objects, second: Objects) -> float:
-    """Average each object's best IoU in its class, both ways, weighted by its score squared."""
-    assert first.scores is not None and second.scores is not None
-    weights = torch.cat([first.scores, second.scores]).square()
-    if not weights.any():
-        return 1.0
-    iou = (box_overlaps if first.masks is None else mask_overlaps)(first, second)
-    if not iou.numel():
-        return 0.0
-    iou = iou * (first.classes[:, None] == second.classes)
-    return float((torch.cat([iou.amax(dim=1), iou.amax(dim=0)]) * weights).sum() / weights.sum())

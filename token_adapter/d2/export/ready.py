@@ -1,124 +1,83 @@
-"""Joining the resizing, the network and the post-processing into one ONNX file."""
+"""What a model's project fills in, so that one ONNX file gives its answers on any photo."""
 
 from __future__ import annotations
 
-import json
-import math
-from pathlib import Path
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import onnx
-from detectron2.config import CfgNode
 from torch import Tensor
 
-from token_adapter.d2.data.classes import model_classes
-from token_adapter.d2.export import graphs
-from token_adapter.d2.export.cores import CHOSEN
-from token_adapter.d2.export.onnx_file import OPSET, checked_graph, open_session
-from token_adapter.d2.meta_arch import MetaArch, predicted_tasks
-from token_adapter.errors import InputError
-from token_adapter.io.writing import output_file
+from token_adapter.d2.export.tracing import resize, resize_pixels, sides_of
+from token_adapter.ops.sizes import share_of
 
-FORMAT = 1
-
-
-def exported_task(cfg: CfgNode) -> str:
-    for task in graphs.OUTPUTS:
-        if task in predicted_tasks(cfg):
-            return task
-    raise InputError(
-        "--scope ready is for instances, boxes and semantic labels, and this config gives "
-        f"{' and '.join(predicted_tasks(cfg)) or 'no'} results: try --scope backbone"
-    )
-
-
-def usual_canvas(cfg: CfgNode, model: MetaArch) -> tuple[int, int]:
-    """Return a square that holds photos at their test size, up to twice as long as wide."""
-    side, multiple = model.usual_side(cfg), model.size_divisibility
-    if exported_task(cfg) == "instance":
-        side = min(2 * side or math.inf, cfg.INPUT.MAX_SIZE_TEST)
-    return (multiple * math.ceil(round(side * cfg.INPUT.SCALE_TEST) / multiple),) * 2
+# What a ready file can return, for a photo of H x W, in the order in which it does.
+OUTPUTS = {
+    "scores": "float (n,): of each instance, best first",
+    "classes": "int (n,): each instance's place in class_names",
+    "boxes": "float (n, 4): x0, y0, x1, y1 in the photo's pixels",
+    "masks": "bool (n, H, W)",
+    "segment_ids": "int (H, W): the panoptic segments, from 1; 0 is void",
+    "segment_classes": "int (m,): the class of segment 1, 2 and so on",
+    "labels": "int (H, W): each pixel's semantic class",
+}
+# And what the other scopes return.
+RAW_OUTPUTS = {
+    "pred_logits": "float (1, queries, classes): a sigmoid makes them scores",
+    "pred_boxes": "float (1, queries, 4): centre x and y, width and height, as shares of the input",
+    "pred_masks": "float (1, queries, h, w): logits; a pixel is inside above 0",
+    "logits": "float (1, classes, H, W)",
+    "tokens": "float: the encoder's output, in the shape that its library gives it",
+    **{
+        f"res{stage + 1}": f"float (1, C, h, w): the features of stage {stage}"
+        for stage in range(1, 5)
+    },
+}
 
 
-def export_ready(
-    cfg: CfgNode, model: MetaArch, traced: Tensor, checked: Tensor, threshold: float, path: Path
-) -> dict[str, float]:
-    """Like `export_onnx`. The images' size is the canvas, on which the network always runs."""
-    task, canvas = exported_task(cfg), list(traced.shape[2:])
-    whole, errors = checked_graph(model.export_core(), traced, checked, CHOSEN)
-    before, after = _around(model, task)
-    signature = f"around (uint8[H, W, 3] image) => ({graphs.OUTPUTS[task]})"
-    header = f'<ir_version: {whole.ir_version}, opset_import: ["" : {OPSET}]>'
-    first, last = (
-        onnx.parser.parse_model(f"{header} {signature} {{ {text} }}").graph
-        for text in (before, after)
-    )
-    _surround(whole.graph, first, last, _constants(cfg, canvas, threshold))
-    classes = model_classes(cfg)
-    about = {
-        "format": FORMAT,
-        "class_names": [category["name"] for category in classes],
-        "class_ids": [category["id"] for category in classes],
-        "canvas": canvas,
-        "threshold": threshold,
-    }
-    onnx.helper.set_model_props(whole, {key: json.dumps(value) for key, value in about.items()})
-    open_session(whole).run(None, {"image": np.zeros((30, 40, 3), np.uint8)})
-    with output_file(path).writing(path.name) as scratch:
-        onnx.save(whole, scratch, "protobuf")
-    return errors
+class Ready(ABC):
+    """It is traced once, with free sizes: see `ops/sizes.py`."""
+
+    outputs: Sequence[str]  # of `OUTPUTS`
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.prepare = model, model.prepare
+
+    def __call__(self, image: Tensor, threshold: Tensor) -> Sequence[Tensor]:
+        """`image` is RGB, (H, W, 3) in uint8."""
+        pixels = image.permute(2, 0, 1).float()
+        resized = self.resized(pixels.flip(0) if self.prepare.reads_bgr else pixels)
+        return self.predict(self.model.normalise(resized), pixels.shape[1:], threshold)
+
+    @abstractmethod
+    def predict(self, image: Tensor, size: Any, threshold: Tensor) -> Sequence[Tensor]:
+        """Map the normalised input (3, h, w) of a photo of `size` to the `outputs`."""
+
+    def resized(self, pixels: Tensor) -> Tensor:
+        """Do to (3, H, W) what the model's `InputMaker` does."""
+        (short, long), sides = self.prepare.limits, sides_of(pixels.shape[1:]).double()
+        if short:
+            sides = sides * (sides.new_tensor(short) / sides.min())
+            size = (
+                (sides * (sides.new_tensor(long) / sides.max()).clamp(max=1) + 0.5)
+                .long()
+                .clamp(min=1)
+            )
+            pixels = resize_pixels(pixels, (size[0], size[1]), self.prepare.mode)
+        if self.prepare.scale == 1:
+            return pixels
+        return resize(
+            pixels, [share_of(n, self.prepare.scale) for n in pixels.shape[1:]], "bilinear"
+        )
 
 
-def _around(model: Any, task: str) -> tuple[str, str]:
-    size = graphs.FITTED if task == "instance" else graphs.STRETCHED
-    before = graphs.TO_CANVAS.format(size=size, filter=graphs.FILTERS[model.prepare.mode])
-    if task == "semantic":
-        return before, graphs.LABELS
-    parts = [graphs.SCORES_AS_THEY_ARE, graphs.INSTANCES]
-    if task == "instance":
-        if model.postprocessor.score_by_mask:
-            parts[0] = graphs.SCORES_BY_MASK
-        parts = [graphs.MASKS, *parts, graphs.KEPT_MASKS]
-    return before, "\n".join([graphs.CANDIDATES, *parts])
+def best_first(scores: Tensor, threshold: Tensor) -> Tensor:
+    """Return the places of the `scores` that reach `threshold`."""
+    ranked, order = scores.sort(descending=True)
+    return order[ranked >= threshold]
 
 
-def _constants(cfg: CfgNode, canvas: list[int], threshold: float) -> dict[str, Any]:
-    share, short = cfg.INPUT.SCALE_TEST, cfg.INPUT.MIN_SIZE_TEST
-    integers = {"canvas": canvas, "channels": [2, 1, 0] if cfg.INPUT.FORMAT == "BGR" else [0, 1, 2]}
-    reals = {
-        "mean": np.reshape(cfg.MODEL.PIXEL_MEAN, (3, 1, 1)),
-        "deviation": np.reshape(cfg.MODEL.PIXEL_STD, (3, 1, 1)),
-        "threshold": threshold,
-        # A short side of 0 keeps the photo's own size.
-        "short_side": share * short or math.inf,
-        "long_side": share * cfg.INPUT.MAX_SIZE_TEST if short else math.inf,
-        "most_scale": math.inf if short else share,
-    }
-    return {
-        **{name: np.array(value, np.int64) for name, value in (graphs.INTEGERS | integers).items()},
-        **{name: np.array(value, np.float32) for name, value in (graphs.REALS | reals).items()},
-    }
-
-
-def _surround(core: Any, first: Any, last: Any, constants: dict[str, Any]) -> None:
-    """Put the graphs `first` and `last` around `core`, in place. Shared names connect them."""
-    shared = {"", "images", *CHOSEN}
-    for node in core.node:  # the network's own names may be anything
-        for names in (node.input, node.output):
-            names[:] = [name if name in shared else f"core/{name}" for name in names]
-    for value in (*core.initializer, *core.value_info):
-        value.name = value.name if value.name in shared else f"core/{value.name}"
-    used = {name for node in (*first.node, *last.node) for name in node.input}
-    core.initializer.extend(
-        onnx.numpy_helper.from_array(value, name)
-        for name, value in constants.items()
-        if name in used
-    )
-    for index, node in enumerate(first.node):
-        core.node.insert(index, node)
-    core.node.extend(last.node)
-    core.value_info.extend(core.input)
-    for own, new in ((core.input, last.input), (core.output, last.output)):
-        del own[:]
-        own.extend(new)
+def in_pixels(shares: Tensor, extent: Tensor, size: Any) -> Tensor:
+    """Scale corners (n, 4) by an `extent`, height and width, and clip them to a photo of `size`."""
+    limits = sides_of(size).flip(0).repeat(2).float()
+    return (shares * extent.flip(0).repeat(2)).clamp(min=0).minimum(limits)

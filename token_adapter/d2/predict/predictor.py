@@ -14,20 +14,63 @@ from detectron2.structures import Boxes, Instances
 from numpy.typing import NDArray
 from PIL import Image
 
+from token_adapter.d2.classes import Classes
 from token_adapter.d2.config.loading import load_config
 from token_adapter.d2.config.overrides import pair_up, with_overrides
 from token_adapter.d2.data.classes import model_classes
+from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.finite import FiniteWatch
 from token_adapter.d2.meta_arch import Found, predicted_tasks
 from token_adapter.d2.models import load_model
+from token_adapter.d2.predict.annotate import Annotated, annotate
 from token_adapter.errors import InputError
-from token_adapter.io.photos import pixels_of, read_photo
+from token_adapter.io.overlay import Overlay
+from token_adapter.io.photos import as_pixels
 
-Photo = str | os.PathLike[str] | Image.Image | NDArray[np.uint8]
+
+class Prediction(dict[str, Any]):
+    """One photo's results, on the CPU and at its size. As the model has them, they are:
+
+    - `instances`, best first. Beside Detectron2's fields they have `pred_names`, and the dataset's
+      ids as `pred_ids`.
+    - `panoptic_seg`: segment ids (H, W), and the segments, each with its `name`.
+    - `labels`: each pixel's semantic class, (H, W).
+    """
+
+    def __init__(self, photo: NDArray[np.uint8], name: str, classes: Classes) -> None:
+        self.photo, self.name, self.classes = photo, name, classes
+
+    def draw(self) -> Image.Image:
+        """Return the photo with masks, boxes and names, as `predict` draws it."""
+        return self._annotated().overlay.draw()
+
+    def to_coco(self, kind: str | None = None, image_id: int = 1) -> Record:
+        """Return the contents of a COCO file, of `instances`, `panoptic_seg` or `labels`.
+
+        The default is the first of these that there is.
+        """
+        if (kind := kind or next(iter(self))) not in self:
+            raise InputError(f"this result has {' and '.join(self)}, but no {kind}")
+        found, (height, width) = self._annotated(), self.photo.shape[:2]
+        listed = {"instances": found.instances, "labels": found.regions}.get(kind)
+        listed = [{"segments_info": found.segments}] if listed is None else listed
+        return {
+            "info": {},
+            "images": [{"id": image_id, "file_name": self.name, "height": height, "width": width}],
+            "annotations": [
+                one | {"id": n, "image_id": image_id} for n, one in enumerate(listed, 1)
+            ],
+            "categories": self.classes,
+        }
+
+    def _annotated(self) -> Annotated:
+        instances = [self["instances"]] if "instances" in self else None
+        found = Found(instances, self.get("panoptic_seg"), self.get("labels"))
+        return annotate(found, Overlay(self.photo, max(self.photo.shape[:2])), self.classes)
 
 
 class Predictor:
-    """Runs a config or a model folder, with `KEY, value, ...` overrides, on single photos."""
+    """Runs a config, a model folder or an ONNX file, with `KEY, value, ...` overrides."""
 
     def __init__(self, config: str | Path | CfgNode, overrides: Sequence[Any] = ()) -> None:
         if isinstance(config, CfgNode):
@@ -39,19 +82,20 @@ class Predictor:
         self.class_names = [category["name"] for category in self.classes]
         self.tasks = predicted_tasks(self.cfg)
 
-    def __call__(self, photo: Photo, threshold: float | None = None) -> dict[str, Any]:
-        """Take a path, a PIL image or an RGB array (H, W, 3). Return, as the model has them:
+    def __call__(self, photo: Any, threshold: float | None = None) -> Any:
+        """Take a path, a file's bytes, a PIL image, an RGB array (H, W, 3) or a tensor (3, H, W).
 
-        - `instances` that score at least `threshold`, best first. Beside Detectron2's fields they
-          have `pred_names`, and the dataset's ids as `pred_ids`.
-        - `panoptic_seg`: segment ids (H, W), and the segments, each with its `name`.
-        - `labels`: each pixel's semantic class, (H, W).
-
-        All are on the CPU, at the photo's size. A class is a place in `class_names`.
+        Returns its `Prediction`, with the instances that score at least `threshold`. A list or a
+        batch of photos gives a list.
         """
-        pixels = _pixels(photo)
+        if isinstance(photo, list | tuple) or getattr(photo, "ndim", 0) == 4:
+            return [self._predict(one, threshold) for one in photo]
+        return self._predict(photo, threshold)
+
+    def _predict(self, photo: Any, threshold: float | None) -> Prediction:
+        pixels = as_pixels(photo)
         name = os.fspath(photo) if isinstance(photo, str | os.PathLike) else "the photo"
-        found, result = self.find(pixels, threshold, name), dict[str, Any]()
+        found, result = self.find(pixels, threshold, name), Prediction(pixels, name, self.classes)
         if found.instances is not None:
             parts = [some.to("cpu") for some in found.instances]
             result["instances"] = self._named(Instances.cat(parts or [_none(pixels.shape[:2])]))
@@ -99,21 +143,3 @@ def _none(size: tuple[int, ...]) -> Instances:
         scores=torch.empty(0),
         pred_classes=torch.empty(0, dtype=torch.int64),
     )
-
-
-def _pixels(photo: Photo) -> NDArray[np.uint8]:
-    if isinstance(photo, str | os.PathLike):
-        return read_photo(Path(photo))
-    if not isinstance(photo, Image.Image):
-        array = np.asarray(photo)
-        is_picture = array.ndim == 2 or array.shape[2:] in ((3,), (4,))
-        if array.dtype != np.uint8 or not (is_picture and array.size):
-            raise InputError(
-                "a photo is a path, a PIL image or a uint8 array (H, W, 3) in RGB, "
-                f"got {array.dtype} of shape {array.shape}"
-            )
-        photo = Image.fromarray(array)
-    try:
-        return pixels_of(photo)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read the photo: {error}") from error

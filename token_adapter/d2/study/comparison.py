@@ -12,19 +12,21 @@ from typing import Any, NamedTuple
 
 import torch
 from detectron2.config import CfgNode
+from PIL import Image
 from tqdm import tqdm
 
 from token_adapter.d2.classes import plain_name
 from token_adapter.d2.config.overrides import with_overrides
-from token_adapter.d2.data.classes import model_classes
+from token_adapter.d2.data.classes import class_names
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.evaluation.annotations import Annotations, annotations_of
 from token_adapter.d2.evaluation.running import Evaluation
-from token_adapter.d2.evaluation.scores import SCORES, agreement, task_metrics
+from token_adapter.d2.evaluation.scores import SCORES, agreement, changes_metric, task_metrics
 from token_adapter.d2.hook import config_calibration, with_setting, without_reduction
 from token_adapter.d2.meta_arch import MetaArch, predicted_tasks
 from token_adapter.d2.study.examples import Example, Examples, config_variants, features_of
 from token_adapter.d2.study.grids import Contender
+from token_adapter.d2.study.worst import MOST_ROWS, worst_sheet
 from token_adapter.errors import InputError
 from token_adapter.io.resume import ResumeLog
 from token_adapter.measure.flops import count_gflops
@@ -35,7 +37,7 @@ from token_adapter.ops.graphs import use_graphs
 from token_adapter.patch.apply import check_calibration
 from token_adapter.setting import SMALLER_INPUT, UNREDUCED, Setting
 from token_adapter.study.controls import control_of, equal_time_scales
-from token_adapter.study.reports import as_json, changes_as_json
+from token_adapter.study.reports import as_json, changes_as_json, objects_as_json
 from token_adapter.study.trial import Entrant, Result, Trial
 from token_adapter.study.variants import Variants
 
@@ -54,11 +56,13 @@ class Row(NamedTuple):
     control: str | None = None  # the smaller input that took about as long
     over_control: Mapping[str, Change] = {}
 
-    def as_json(self) -> Record:
+    def as_json(self, names: Sequence[str] = ()) -> Record:
+        """`names` are the classes', for a row with objects."""
         cfg, scores = self.cfg, self.result.scores
         return {
             **self.details,
             **as_json(self.result),
+            **objects_as_json(self.result.objects, names),
             **{n.replace(" ", "_"): scores[n].score for n in scores if n not in SCORES},
             "TOKEN_ADAPTER": cfg and dict(cfg.MODEL.TOKEN_ADAPTER),
             "input_scale": cfg and cfg.INPUT.SCALE_TEST,
@@ -76,6 +80,11 @@ class Member(NamedTuple):
     cfg: CfgNode | None = None
     model: Any = None
 
+    @property
+    def is_open(self) -> bool:
+        """Whether its network can be looked into. A peer or an ONNX file only predicts."""
+        return self.model is not None and not self.model.is_sealed
+
 
 class Comparison:
     """The config's unreduced model, and then whatever is added. A bad config stops it there."""
@@ -91,14 +100,14 @@ class Comparison:
 
     def variants(self, cfg: CfgNode) -> Variants:
         """Configs that differ only in their setting share one model's weights."""
-        plain = with_setting(cfg, self.base)
+        plain = with_setting(cfg, Setting())
+        plain.MODEL.update(CALIBRATION="", COMPILE=False, CUDA_GRAPHS=False)
         plain.MODEL.TOKEN_ADAPTER = self.cfg.MODEL.TOKEN_ADAPTER.clone()
-        plain.MODEL.CALIBRATION = ""
         if (key := plain.dump()) not in self._variants:
             if predicted_tasks(cfg) != predicted_tasks(self.cfg):
                 theirs, ours = (" and ".join(predicted_tasks(one)) for one in (cfg, self.cfg))
                 raise InputError(f"a setting's model has the task {theirs}, the config has {ours}")
-            if self._variants and _class_names(cfg) != _class_names(self.cfg):
+            if self._variants and _plain_names(cfg) != _plain_names(self.cfg):
                 raise InputError("a setting has other classes than the config, or another order")
             self._variants[key] = config_variants(plain, self.whole_model)
         return self._variants[key]
@@ -123,8 +132,10 @@ class Comparison:
         check_calibration(model)
         use_graphs(model, cfg.MODEL.COMPILE, cfg.MODEL.CUDA_GRAPHS)
         entrant = variants.entrant(setting, model)
-        notes = [entrant.name * (entrant.name != UNREDUCED), contender.note]
-        entrant.name = "; ".join(filter(None, notes)) or UNREDUCED
+        base = Setting() if model.is_sealed else replace(self.base, every_block=setting.every_block)
+        parts = setting.name_beside(base), contender.note, cfg.MODEL.ONNX.SETTING
+        entrant.name = "; ".join(one for one in parts if one not in ("", UNREDUCED)) or UNREDUCED
+        entrant.family = setting.family_beside(base)
         for other in [m.cfg for m in self.members if m.cfg and m.entrant.name == entrant.name]:
             own, theirs = cfg.MODEL.TOKEN_ADAPTER, other.MODEL.TOKEN_ADAPTER
             entrant.name += "".join(f"; {key} {own[key]}" for key in own if own[key] != theirs[key])
@@ -169,11 +180,11 @@ class Comparison:
         self, examples: Examples, threshold: float, population: Iterable[Example] = ()
     ) -> list[Row]:
         """Score against the unreduced model. Features are standardised over `population`."""
-        metrics = list[Metric]()
+        metrics = changes_metric(predicted_tasks(self.cfg) * self.whole_model, threshold)
         if self.whole_model:
             metrics += task_metrics(predicted_tasks(self.cfg), threshold)
             metrics.append(mean_of(AGREEMENT, agreement))
-        if all(member.model for member in self.members):  # a peer shows only its predictions
+        if all(member.is_open for member in self.members):
             for member in self.members if self.whole_model else ():
                 member.entrant.finish = partial(_with_features, member.model)
             at_scale = self.members[0].entrant.prepare
@@ -188,6 +199,21 @@ class Comparison:
             )
         return rows
 
+    def worst_sheet(self, metric: str, threshold: float) -> Image.Image:
+        """Show each setting's worst photo, and with few settings their next ones too."""
+        (unreduced, *others), images = (
+            (one.entrant for one in self.members),
+            range(len(self._examples)),
+        )
+        picks = [
+            (entrant, self._examples[image])
+            for place, entrant in enumerate(others, start=1)
+            for image in self._trial.worst_images(str(place), "0", metric, images)[
+                : max(1, MOST_ROWS // len(others))
+            ]
+        ]
+        return worst_sheet(unreduced, picks, class_names(self.cfg), threshold)
+
     def with_gflops(self, rows: Sequence[Row], example: Example) -> list[Row]:
         """Add the network's GFLOPs on `example`."""
 
@@ -197,11 +223,12 @@ class Comparison:
             return count_gflops(network, model.preprocess([item]).tensor)
 
         pairs = zip(rows, self.members, strict=True)
-        return [row._replace(gflops=count(one)) if one.model else row for row, one in pairs]
+        return [row._replace(gflops=count(one)) if one.is_open else row for row, one in pairs]
 
     def _run(
         self, trial: Trial, examples: Examples, label: Callable[[Example], Any] | None = None
     ) -> list[Row]:
+        self._trial, self._examples = trial, examples
         progress = tqdm(examples, unit="image", leave=False)
         results, rows = trial.run([one.entrant for one in self.members], progress, label), []
         controls = [index for index, one in enumerate(results) if one.family == SMALLER_INPUT]
@@ -218,8 +245,8 @@ def shown_metrics(result: Result) -> list[str]:
     return [name for name in result.scores if name in SCORES] or [FEATURE_ERROR]
 
 
-def _class_names(cfg: CfgNode) -> list[str]:
-    return [plain_name(category) for category in model_classes(cfg)] if cfg.MODEL.WEIGHTS else []
+def _plain_names(cfg: CfgNode) -> list[str]:
+    return [plain_name({"name": name}) for name in class_names(cfg)]
 
 
 def _protocol(cfg: CfgNode) -> tuple[object, ...]:

@@ -65,9 +65,11 @@ class Examples(Sequence[Example]):
 class Photos(Examples):
     """`size` is the height and width to stretch a landscape to. A portrait gets them swapped."""
 
-    def __init__(self, model: MetaArch, paths: Sequence[Path], size: Size | None = None) -> None:
+    def __init__(
+        self, model: MetaArch, paths: Sequence[Path], size: Size | None, keeps_size: bool = False
+    ) -> None:
         super().__init__(model, [{"file_name": str(path)} for path in paths])
-        self.size = size
+        self.size, self.keeps_size = size, keeps_size
 
     def _make(self, record: Record) -> Example:
         photo = read_photo(record["file_name"])
@@ -78,8 +80,9 @@ class Photos(Examples):
             pixels = pixels[..., ::-1].copy() if self.prepare.reads_bgr else pixels
             item["image"] = torch.from_numpy(pixels).permute(2, 0, 1)
             item.pop("original", None)
-        # Predictions are compared at the input's size, however large the photo is.
-        height, width = item["image"].shape[1:]
+        # Predictions are compared at the input's size, however large the photo is. An ONNX
+        # file cannot do that.
+        height, width = photo.shape[:2] if self.keeps_size else item["image"].shape[1:]
         return Example(photo, record | item | {"height": height, "width": width}, record)
 
 
@@ -101,10 +104,10 @@ class StudyData:
             return self.evaluation.metrics(threshold)
         return task_metrics(self.tasks, threshold) or [feature_error(attrgetter("features"))]
 
-    def examples(self, model: MetaArch, size: Size | None = None) -> Examples:
+    def examples(self, model: MetaArch, size: Size | None, keeps_size: bool = False) -> Examples:
         if self.evaluation:
             return Examples(model, self.evaluation.records)
-        return Photos(model, self.paths, size)
+        return Photos(model, self.paths, size, keeps_size)
 
 
 def config_variants(cfg: CfgNode, whole_model: bool = True) -> Variants:

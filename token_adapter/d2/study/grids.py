@@ -124,6 +124,8 @@ def _whole_config(name: str, cfg: CfgNode, overrides: Sequence[str]) -> CfgNode:
     """It takes the command's data, device and overrides, but for those that make it a setting."""
     its_own = tuple(f"MODEL.{key}" for key in ("TOKEN_ADAPTER", *_OF_MODEL))
     pairs = zip(overrides[::2], overrides[1::2], strict=True)
+    if name.endswith(".onnx"):  # it holds all the rest
+        its_own = ("MODEL", "INPUT")
     own = load_config(name, [w for pair in pairs if not pair[0].startswith(its_own) for w in pair])
     own.DATASETS.TEST, own.DATASETS.TEST_FILES = cfg.DATASETS.TEST, cfg.DATASETS.TEST_FILES.clone()
     own.MODEL.DEVICE, own.TEST.MAX_IMAGES = cfg.MODEL.DEVICE, cfg.TEST.MAX_IMAGES

@@ -8,19 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
+from PIL import Image
 from torch import nn
 
 from token_adapter.d2.hook import with_setting
-from token_adapter.d2.model_folder import check_model_folder, save_model_folder
+from token_adapter.d2.model_folder import check_model_folder, write_model_folder
 from token_adapter.errors import InputError
 from token_adapter.io.writing import Outputs
 from token_adapter.setting import UNREDUCED
 from token_adapter.study.plot import Point, plot_points
-from token_adapter.study.reports import as_json
+from token_adapter.study.reports import as_json, objects_as_json
 from token_adapter.study.trial import Result
 from token_adapter.study.tune import Tuned
 
 FORMAT = 1
+_SUFFIXES = "log", "search.jsonl", "calibration.safetensors", "json", "worst.jpg", "png", "pdf"
 
 
 class TunedFiles:
@@ -28,47 +30,67 @@ class TunedFiles:
 
     def __init__(self, path: Path, cfg: CfgNode, inputs: Sequence[Path]) -> None:
         self.path = path = path if path.name not in ("", "..") else path.resolve()
-        self.is_folder = not path.suffix or path.is_dir()
-        stem = path.name if self.is_folder else path.stem
-        self.log, self.passes, self.calibration, self.report, *self.plots = (
-            path.with_name(f"{stem}.{suffix}")
-            for suffix in ("log", "search.jsonl", "calibration.safetensors", "json", "png", "pdf")
+        self.is_folder = path.suffix not in (".yaml", ".yml")
+        if self.is_folder and path.suffix[1:].isalpha() and not path.is_dir():
+            raise InputError(f"--output is a .yaml file or a model folder, and {path} is neither")
+        # No two outputs may share a file.
+        stem = path.stem if path.suffix == ".yaml" else f"{path.name}.tuning"
+        self.log, self.passes, self.calibration, self.report, self.sheet, *self.plots = (
+            path.with_name(f"{stem}.{suffix}") for suffix in _SUFFIXES
         )
         if self.is_folder and not cfg.MODEL.WEIGHTS:
             raise InputError("a model folder needs a whole model: give --output a .yaml file")
         if self.is_folder:
             check_model_folder(path, inputs)
         self.outputs = Outputs(path.parent, inputs)
-        own = [self.calibration, self.report, *self.plots] + [path] * (not self.is_folder)
+        own = [self.report, self.sheet, *self.plots] + [path, self.calibration] * (
+            not self.is_folder
+        )
         self.outputs.check(*(one.name for one in own))
 
-    def save(
-        self, cfg: CfgNode, model: nn.Module, tuned: Tuned, notes: Sequence[str], against: str
-    ) -> list[Path]:
-        outputs, cfg = self.outputs, with_setting(cfg, tuned.choice)
-        written, cfg.MODEL.CALIBRATION = [self.path, self.report, *self.plots], ""
-        if tuned.calibration is not None:
-            outputs.write_bytes(self.calibration.name, tuned.calibration.to_bytes())
-            cfg.MODEL.CALIBRATION = str(self.calibration.absolute())
-            written.insert(1, self.calibration)
+    def save_setting(
+        self, cfg: CfgNode, model: nn.Module, tuned: Tuned, notes: Sequence[str]
+    ) -> None:
+        cfg = with_setting(cfg, tuned.choice)
         if self.is_folder:
-            save_model_folder(model, cfg, self.path)
-        else:
-            del cfg.MODEL["DEVICE"]  # so that the file also opens on a machine without this one
-            comments = "".join(f"# {' '.join(note.splitlines())}\n" for note in notes)
-            outputs.write_text(self.path.name, comments + cfg.dump())
+            write_model_folder(model, cfg, tuned.calibration, self.path)
+            return
+        cfg.MODEL.CALIBRATION = self.calibration.name if tuned.calibration else ""
+        if tuned.calibration:
+            self.outputs.write_bytes(self.calibration.name, tuned.calibration.to_bytes())
+        del cfg.MODEL["DEVICE"]  # so that the file also opens on a machine without this one
+        comments = "".join(f"# {' '.join(note.splitlines())}\n" for note in notes)
+        self.outputs.write_text(self.path.name, comments + cfg.dump())
+        if not tuned.calibration:
+            self.outputs.remove(self.calibration.name)
 
-        (metric,) = tuned.confirmed.scores
+    def save_report(
+        self, tuned: Tuned, against: str, names: Sequence[str], sheet: Image.Image | None
+    ) -> None:
+        """`names` are the classes'."""
+
+        def listed(result: Result, images: int) -> dict[str, Any]:
+            return as_json(result) | objects_as_json(result.objects, names) | {"images": images}
+
+        outputs, (metric,) = self.outputs, tuned.confirmed.scores
         report: dict[str, Any] = {"format": FORMAT, "scored_against": against}
-        report["confirmed"] = as_json(tuned.confirmed) | {"images": tuned.images}
-        report["search"] = [as_json(result) | {"images": count} for result, count in tuned.frontier]
+        report |= {"is_searched": tuned.is_searched, "is_confirmed": tuned.is_confirmed}
+        report["confirmed"] = listed(tuned.confirmed, tuned.images)
+        report["search"] = [listed(*one) for one in tuned.frontier]
         outputs.write_json(self.report.name, report | {"warnings": tuned.warnings})
+        outputs.remove(self.sheet.name)
+        if sheet:
+            with outputs.writing(self.sheet.name) as scratch:
+                sheet.save(scratch, quality=90)
         points = [Point(UNREDUCED, "", (1, 1, 1), (0, 0, 0))]
         points += [_point(result, metric) for result, _ in tuned.frontier]
         points.append(_point(tuned.confirmed, metric)._replace(series="confirmed", label=""))
         label = f"change of {metric}, against {against}"
         plot_points(points, label, outputs, [path.name for path in self.plots])
-        return written
+
+    def written(self) -> list[Path]:
+        paths = self.path, self.calibration, self.report, self.sheet, *self.plots
+        return [path for path in paths if path.exists()]
 
 
 def _point(result: Result, metric: str) -> Point:

@@ -25,6 +25,7 @@ from detectron2.utils.events import CommonMetricPrinter, JSONWriter
 from torch import nn
 from tqdm import tqdm
 
+from token_adapter.calibration.file import Calibration
 from token_adapter.d2.checkpoints.files import recorded_classes
 from token_adapter.d2.classes import plain_name
 from token_adapter.d2.config.overrides import require_choice, with_overrides
@@ -39,6 +40,7 @@ from token_adapter.d2.training.optimizer import build_optimizer
 from token_adapter.d2.training.records import training_records
 from token_adapter.errors import InputError
 from token_adapter.io.writing import Outputs
+from token_adapter.patch.apply import applied_to, apply_setting
 
 WRITE_PERIOD = 20
 # Weights train in float32. Mixed precision is SOLVER.AMP's job, on GPUs.
@@ -77,6 +79,7 @@ class Trainer(DefaultTrainer):
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)
         self.checkpointer = Checkpointer(self.network, cfg.OUTPUT_DIR, trainer=weakref.proxy(self))
         self.checkpointer.classes, self.checkpointer.outputs = classes, outputs
+        self.checkpointer.cfg = cfg
         self.register_hooks(self.build_hooks())
 
     def resume_or_load(self, resume: bool = True) -> None:
@@ -89,8 +92,17 @@ class Trainer(DefaultTrainer):
                 )
             self.checkpointer.resume()
             self.start_iter = self.iter + 1
+            self.follow_weights()
         else:
             load_starting_weights(self.network, self.cfg)
+
+    def follow_weights(self) -> Calibration | None:
+        """Fold the calibration with the present weights, which train with it. Returns it."""
+        setting, calibration = applied_to(self.network)
+        if calibration is not None:
+            calibration = calibration.following(self.network)
+            apply_setting(self.network, setting, calibration)
+        return calibration
 
     # Detectron2 0.6 leaves the optimiser out of its checkpoints.
     def state_dict(self) -> dict[str, Any]:
@@ -145,7 +157,10 @@ class Trainer(DefaultTrainer):
 
     def _evaluate_if_due(self) -> None:
         period, done = self.cfg.TEST.EVAL_PERIOD, self.iter + 1
-        if self._evaluate and period > 0 and done % period == 0 and done < self.max_iter:
+        is_due = period > 0 and done % period == 0 and done < self.max_iter
+        if is_due or done % WRITE_PERIOD == 0:
+            self.follow_weights()
+        if self._evaluate and is_due:
             self.storage.put_scalars(**self._evaluate(self.network), smoothing_hint=False)
 
     def _seed(self) -> None:

@@ -1,0 +1,1 @@
+"""A ready ONNX file as a model."""

@@ -1,0 +1,79 @@
+"""Reading the settings of a model folder or an ONNX file, which `d2` itself writes."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from token_adapter.d2.config.overrides import flatten
+from token_adapter.d2.config.yaml_files import read_yaml
+from token_adapter.errors import InputError
+from token_adapter.io.digest import file_digest
+
+FORMAT, ONNX_FORMAT = 1, 2
+MANIFEST, CONFIG = "model.json", "config.yaml"
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """`parts` maps config keys to places in the folder, and `files` each file to its hash."""
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise InputError(f"{folder} is not a model folder: it has no {MANIFEST}")
+    try:
+        manifest = json.loads(path.read_bytes())
+        if manifest["format"] <= FORMAT:
+            return {key: dict(manifest[key]) for key in ("parts", "files")}
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged, or is not a model folder's") from error
+    raise InputError(
+        f"{folder} has format {manifest['format']}, and this version reads up to {FORMAT}: "
+        "update Token Adapter"
+    )
+
+
+def folder_settings(folder: Path) -> list[tuple[str, Any]]:
+    """Return dotted config keys and their values, with paths that lead into the folder."""
+    manifest = read_manifest(folder)
+    for name, recorded in manifest["files"].items():
+        if not (folder / name).is_file():
+            raise InputError(f"the model folder {folder} lacks its {name}")
+        if name != CONFIG and file_digest(folder / name) != recorded:  # which may be edited
+            raise InputError(f"{folder / name} is damaged, or not the file that was saved there")
+    places = [(key, str(folder.resolve() / name)) for key, name in manifest["parts"].items()]
+    return [*flatten(read_yaml(folder / CONFIG)), *places]
+
+
+def onnx_settings(path: Path) -> list[tuple[str, Any]]:
+    """Return the config keys under which a ready ONNX file is a model."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        about = {one.key: json.loads(one.value) for one in onnx.load(path).metadata_props}
+        if about["format"] > ONNX_FORMAT:
+            raise InputError(f"{path} has format {about['format']}: update Token Adapter")
+        columns = about["class_names"], about["class_ids"], about["class_is_thing"]
+        own = {
+            "TASKS": about["tasks"],
+            "THRESHOLD": about["threshold"],
+            "SETTING": about["setting"],
+        }
+    except (DecodeError, json.JSONDecodeError, KeyError) as error:
+        raise InputError(
+            f"{path} is damaged, or not from this version's `export --scope ready`"
+        ) from error
+    classes = [
+        {"name": n, "id": key, "isthing": kind} for n, key, kind in zip(*columns, strict=True)
+    ]
+    model: dict[str, Any] = {
+        "META_ARCHITECTURE": "TokenAdapterOnnx",
+        "WEIGHTS": str(path.resolve()),
+        "ONNX": own,
+    }
+    model |= {"DEVICE": "cpu", "CLASSES": classes, "SEM_SEG_HEAD.NUM_CLASSES": len(classes)}
+    others = {
+        "INPUT": {"FORMAT": "RGB", "MIN_SIZE_TEST": 0},
+        "TEST.DETECTIONS_PER_IMAGE": about["detections"],
+    }
+    return list(flatten({"MODEL": model, **others}))

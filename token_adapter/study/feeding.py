@@ -1,0 +1,127 @@
+"""Giving photos to another library's model, through its own preprocessing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from token_adapter.errors import InputError
+from token_adapter.io.photos import PACKAGED_PHOTOS, as_pixels, find_photos, read_photo
+from token_adapter.patch.detectors import class_heads
+
+POINTS_PER_SIDE = 4  # of the grid that prompts SAM
+# What an open-vocabulary detector looks for, where the user's inputs do not say.
+EVERYDAY_THINGS = (
+    "person, face, hat, bag, car, bus, bicycle, boat, airplane, rocket, sign, flag, tower, cat, "
+    "dog, horse, bird, wild animal, eye, plant, cup, plate, bottle, spoon, food, fruit, coin, "
+    "ball, chair, table, bed, screen, camera, book, clock, lamp"
+)
+
+
+def packaged_photos() -> list[NDArray[np.uint8]]:
+    """Return our few photos, and mosaics of four, which have smaller and more objects."""
+    photos = [Image.fromarray(read_photo(path)) for path in find_photos([PACKAGED_PHOTOS])]
+    tiles = [np.asarray(ImageOps.fit(photo, (320, 240))) for photo in photos]
+    for first in range(0, len(tiles), 2):
+        a, b, c, d = (tiles[(first + step) % len(tiles)] for step in (0, 1, 3, 6))
+        photos.append(Image.fromarray(np.vstack([np.hstack([a, b]), np.hstack([c, d])])[:, ::-1]))
+    return [np.asarray(photo) for photo in photos]
+
+
+class Feeder:
+    """Turns photos into inputs of `model`, and calls it on those or on the user's own inputs."""
+
+    def __init__(self, model: Any, pipeline: Any = None) -> None:
+        self.model, self.pipeline = model, pipeline
+        self.library = type(model).__module__.partition(".")[0]
+        self._queries: Tensor | None = None  # of `EVERYDAY_THINGS`
+
+    def input_of(self, given: Any) -> Any:
+        """A tensor, a tuple of arguments or a dict of them is an input already."""
+        if isinstance(given, Tensor | tuple | Mapping):
+            return given
+        model, pixels = self.model, as_pixels(given)
+        if hasattr(model, "prepare"):
+            return model.prepare(pixels)
+        weight, picture = next(model.parameters()), Image.fromarray(pixels)
+        if self.library == "transformers":
+            return dict(self._for_transformers(picture).to(weight.device, weight.dtype))
+        if self.library == "timm":
+            data = import_module("timm.data")
+            config = data.resolve_model_data_config(model)
+            if size := getattr(getattr(model, "patch_embed", None), "img_size", None):
+                config["input_size"] = 3, *size
+            return data.create_transform(**config)(picture)[None].to(weight)
+        if self.library == "torchvision":  # all its Swins were trained alike
+            presets = import_module("torchvision.models").Swin_T_Weights.DEFAULT.transforms()
+            return presets(picture)[None].to(weight)
+        raise InputError(
+            f"{type(model).__name__} does not say how it takes a photo: pass some of its inputs "
+            "as photos, each a tensor, or a tuple or dict of arguments"
+        )
+
+    def call(self, model: Any, given: Any) -> Any:
+        if hasattr(model, "prepare"):
+            return model([given])
+        if not isinstance(given, Mapping):
+            return model(*given) if isinstance(given, tuple) else model(given)
+        if hasattr(model, "get_image_features") and "input_ids" not in given:  # as CLIP has
+            return model.get_image_features(**given)
+        return model(**given)
+
+    def finish(self, model: Any, given: Any, output: Any) -> Any:
+        """Score our prompts for all `EVERYDAY_THINGS`. Only one of them was timed."""
+        if self._queries is not None and given["input_ids"] is self._prompt:
+            output["logits"] = model.class_predictor(
+                output.image_embeds.flatten(1, 2), self._queries
+            )[0]
+        return output
+
+    def _for_transformers(self, picture: Any) -> Any:
+        inputs = self._processor(images=picture, return_tensors="pt")
+        if hasattr(self.model, "prompt_encoder"):  # SAM
+            height, width = inputs["reshaped_input_sizes"][0]
+            steps = (torch.arange(POINTS_PER_SIDE) + 0.5) / POINTS_PER_SIDE
+            points = torch.cartesian_prod(steps * width, steps * height)[None, :, None]
+            return type(inputs)({"pixel_values": inputs["pixel_values"], "input_points": points})
+        if class_heads(self.model):
+            inputs["input_ids"] = self._prompt
+        return inputs
+
+    @cached_property
+    def _processor(self) -> Any:
+        return self._loaded("image_processor", "AutoImageProcessor")
+
+    @cached_property
+    def _prompt(self) -> Tensor:
+        texts = [f"a photo of a {name}" for name in EVERYDAY_THINGS.split(", ")]
+        tokens = self._loaded("tokenizer", "AutoTokenizer")(
+            texts, padding=True, return_tensors="pt"
+        )
+        tokens = tokens.to(self.model.device)
+        with torch.no_grad():
+            self._queries = (
+                next(self.model.children()).get_text_features(**tokens).pooler_output[None]
+            )
+        return tokens["input_ids"][:1]
+
+    def _loaded(self, part: str, loader: str) -> Any:
+        if (own := getattr(self.pipeline, part, None)) is not None:
+            return own
+        try:
+            return getattr(import_module("transformers"), loader).from_pretrained(
+                self.model.name_or_path
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"there is no {part} at {self.model.name_or_path!r}: pass a pipeline that has "
+                "one, or some of the model's inputs as photos"
+            ) from error
