@@ -14,7 +14,7 @@ from PIL import Image
 from tests.support.helpers import evaluate
 from token_adapter.cli import train_net
 from token_adapter.d2 import load_config, load_model
-from token_adapter.d2.checkpoints.files import CLASSES_KEY
+from token_adapter.d2.checkpoints.files import CLASSES_KEY, RECORD_KEY
 from token_adapter.d2.data.classes import model_classes
 from token_adapter.d2.data.coco_format import register_coco_format
 from token_adapter.d2.data.own_data import scene_files
@@ -171,7 +171,7 @@ def test_a_checkpoint_and_the_model_folder_know_their_classes(
 def test_a_run_in_the_first_format_resumes_at_a_new_rate(tiny_config, run):
     """That format has no classes in its checkpoints, no model folder and no ledger."""
     contents = torch.load(run / "model_final.pth")
-    del contents[CLASSES_KEY]
+    del contents[CLASSES_KEY], contents[RECORD_KEY]
     assert contents.keys() == {"model", "trainer", "iteration"}
     assert contents["trainer"].keys() == {"iteration", "hooks", "_trainer"}
     torch.save(contents, run / "model_final.pth")

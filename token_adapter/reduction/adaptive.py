@@ -120,7 +120,8 @@ class _Merger:
 
     def _cheapest_cells(self, cost: Tensor, eligible: Tensor, count: Tensor) -> Tensor:
         """Mark up to `count` (B, 1) cheapest eligible cells. Ties go to the earlier cell."""
-        steps = torch.where(eligible, (cost.clamp(0, 2**10) * 2**20).long(), 2**31)
+        # Scaled first: torch.onnx.export writes a broken file if one tensor is clamped twice.
+        steps = torch.where(eligible, (cost * 2**20).clamp(0, 2**30).long(), 2**31)
         keys = steps * length(self.cells.shape[0]) + self.cells
         if is_tuned_cpu(keys):  # where `count` is free to read, and selecting beats sorting
             pairs = zip(F.pad(keys, (0, 1), value=2**62), count[:, 0].tolist(), strict=True)

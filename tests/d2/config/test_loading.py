@@ -178,8 +178,13 @@ def test_every_key_is_read_or_documented(tiny_config, tiny_segmenter, tmp_path, 
     monkeypatch.undo()
 
     ignored = {key for pattern in keys_without_effect() for key in fnmatch.filter(keys, pattern)}
-    # These are read as whole sections, on a GPU, or by Detectron2's main branch.
+    # These are read as whole sections, on a GPU, from an ONNX file, or by Detectron2's main branch.
     whole = "MODEL.TOKEN_ADAPTER.", "DATASETS.TRAIN_FILES.", "DATASETS.TEST_FILES."
-    elsewhere = {"SOLVER.AMP.ENABLED", "SOLVER.NUM_DECAYS"}
+    elsewhere = {
+        "SOLVER.AMP.ENABLED",
+        "SOLVER.NUM_DECAYS",
+        "MODEL.ONNX.TASKS",
+        "MODEL.ONNX.THRESHOLD",
+    }
     assert {key for key in keys - read - ignored if not key.startswith(whole)} <= elsewhere
     assert not ignored & read

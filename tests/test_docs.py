@@ -1,0 +1,122 @@
+"""Every Python example in the manual runs, as it is written, on small models."""
+
+import re
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import transformers
+from detectron2.config import get_cfg
+from PIL import Image
+
+import token_adapter
+from tests.support.helpers import ROOT, command, shake
+from token_adapter import d2
+from token_adapter.patch.apply import setting_of
+from token_adapter.reduction import methods
+from token_adapter.study import candidates, search
+
+EXAMPLES = {
+    f"{page.stem}-{number}": code
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
+}
+
+
+def segmenter():
+    """A ViT of 12 blocks whose `logits` are a map of classes."""
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16, "patch_size": 8}
+    model = shake(transformers.ViTModel(transformers.ViTConfig(image_size=48, **sizes)))
+    model.register_forward_hook(as_map)
+    return model
+
+
+def as_map(model, images, output):
+    output.logits = output.last_hidden_state[:, 1:, :3].transpose(1, 2).unflatten(2, (6, 6))
+
+
+def small_swin(name, create=timm.create_model, **_):
+    return create(name, embed_dim=8, num_heads=(1, 1, 1, 1))
+
+
+@pytest.fixture
+def names(tiny_config, scenes, tmp_path, monkeypatch):
+    """What the examples take for granted."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(timm, "create_model", small_swin)
+    load_config = d2.load_config
+    monkeypatch.setattr(d2, "load_config", lambda _, keys: load_config(tiny_config, smaller(keys)))
+    monkeypatch.setattr(candidates, "GRID", [(0.5, 0.5)])
+    monkeypatch.setattr(search, "REFINEMENTS", 0)
+    monkeypatch.setitem(methods.METHODS, "pairs", None)  # so that it is removed afterwards
+    del methods.METHODS["pairs"]
+    Path("photos").symlink_to(scenes / "images")
+    Image.open("photos/000000.png").save("photo.jpg")
+    models = {"model": segmenter(), "loaded_model": segmenter(), "cfg": get_cfg()}
+    return models | {"token_adapter": token_adapter, "images": [*torch.randn(4, 1, 3, 48, 48)]}
+
+
+def smaller(overrides):
+    return [1 if value == 15 else value for value in overrides]
+
+
+def pairs_reduce(names):
+    model, image = token_adapter.apply(names["model"], "pairs", l_m=2), names["images"][0]
+    return not torch.allclose(model(image).logits, token_adapter.remove(model)(image).logits)
+
+
+def peer_runs(names):
+    names["patch_with_their_method"] = lambda backbone: None
+    model = d2.Predictor(names["config"]).model
+    return "instances" in names["theirs"](model)({"image": torch.zeros(3, 32, 32)})
+
+
+# By a piece of each example, what it must have done.
+OUTCOMES = {
+    "token_adapter.accelerate(": lambda n: "overlap of the class probabilities" in n["log"].text,
+    "token_adapter.remove(": lambda n: n["setting"].spans and not setting_of(n["model"]).spans,
+    "token_adapter.calibrate(": lambda n: setting_of(n["model"]).needs_calibration,
+    "register_method(": pairs_reduce,
+    "load_model(cfg)": lambda n: n["result"]["instances"].image_size == (384, 512),
+    "Predictor(": lambda n: Path("drawn.jpg").exists() and len(n["results"]) == 2,
+    "InferenceSession(": lambda n: len(n["names"]) == len(n["masks"]) > 0,
+    "add_token_adapter_config(": lambda n: n["cfg"].MODEL.TOKEN_ADAPTER.L_M == 0,
+    "save_setting(": lambda n: setting_of(n["loaded_model"]).spans,
+    "def theirs(": peer_runs,
+    "study.tune(": lambda n: setting_of(n["model"]) == n["tuned"].choice,
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_does_what_it_says(name, names, tiny_config, caplog):
+    caplog.set_level("INFO", "token_adapter")
+    code, names["config"], names["log"] = EXAMPLES[name], tiny_config, caplog
+    if "shipped/" in code:
+        command("save-model", "--config", tiny_config, "--output", "shipped")
+    if "model.onnx" in code:
+        options = ["--scope", "ready", "--threshold", 0, "--output", "model.onnx"]
+        command("export", "photo.jpg", "--config", tiny_config, *options)
+    if "save_setting" in code:
+        token_adapter.apply(names["model"], l_m=1)
+    exec(code, names)
+    (outcome,) = (check for piece, check in OUTCOMES.items() if piece in code)
+    assert outcome(names)
+
+
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))],
+    ids=lambda page: Path(page).stem,
+)
+def test_the_files_that_a_page_names_exist(page):
+    text, page = (ROOT / page).read_text(), ROOT / page
+    links = re.findall(r"\]\((?!http)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+    named = re.findall(r"(?<![\w/])(\w+/[\w/]+\.py)\b", text)
+    missing = [
+        one
+        for one in named
+        if not any((ROOT / top / one).exists() for top in ("", "token_adapter"))
+    ]
+    assert [one for one in missing if not one.startswith(("path/", "tools/"))] == []
