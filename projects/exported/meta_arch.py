@@ -31,6 +31,8 @@ class _Session(nn.Module):
 
     def forward(self, photo: Tensor, threshold: float) -> dict[str, Tensor]:
         inputs = {"image": photo.numpy(), "threshold": np.array(threshold, np.float32)}
+        # Boxes are evaluated unclipped, as by every other model. `Predictor` clips them itself.
+        inputs["margin"] = np.array(np.inf, np.float32)
         outputs = map(torch.from_numpy, self.session.run(None, inputs))
         return dict(zip(self.names, outputs, strict=True))
 

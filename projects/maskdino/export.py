@@ -66,7 +66,7 @@ class ReadyMaskDINO(Ready):
             scores = scores.where(scores < 0, scores * share)
         order = best_first(scores, threshold)
         extent = sides_of(masks.output) * sides_of(masks.padded) / sides_of(masks.unpadded)
-        corners = in_pixels(to_corners(boxes[pairs // count]), extent, masks.output)
+        corners = in_pixels(to_corners(boxes[pairs // count]), extent)
         inside = inside.transpose(0, 1).flatten(1, 2)[:, : masks.output[0]]
         return [scores[order], (pairs % count)[order], corners[order], inside[order]]
 

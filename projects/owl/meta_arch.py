@@ -116,5 +116,5 @@ class ReadyOwl(Ready):
             raw = self.model.network()(image[None])
         found = distinct_objects(raw["pred_logits"][0], raw["pred_boxes"][0], self.model.detections)
         order = best_first(found.scores.where(found.scores > 0, -1), threshold)
-        boxes = in_pixels(found.boxes[order], sides_of(size), size)
+        boxes = in_pixels(found.boxes[order], sides_of(size))
         return [found.scores[order], found.classes[order], boxes]

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -45,6 +46,12 @@ def test_a_file_gives_the_answers_of_predictor_on_photos_of_any_shape(
         (ids, segments), (own_ids, own_segments) = found["panoptic_seg"], expected["panoptic_seg"]
         assert (ids == own_ids).float().mean() > 0.99
         assert [one["name"] for one in segments] == [one["name"] for one in own_segments]
+
+    session = onnxruntime.InferenceSession(ready)
+    inputs = {"image": np.array(photo), "threshold": np.array(0, np.float32)}
+    (clipped,) = session.run(["boxes"], inputs)
+    (whole,) = session.run(["boxes"], inputs | {"margin": np.array(np.inf, np.float32)})
+    assert (whole != clipped).any() and (whole.clip(0, size * 2) == clipped).all()
 
     about = {one.key: json.loads(one.value) for one in onnx.load(ready).metadata_props}
     assert [*about["outputs"]] == [one.name for one in onnx.load(ready).graph.output]
@@ -100,7 +107,7 @@ def test_a_file_that_disagrees_is_not_kept(tiny_segmenter, scenes, tmp_path, mon
     trace = files.trace
 
     def upside_down(ready, *args, **kwargs):
-        return trace(lambda image, lowest: ready(image.flip(0), lowest), *args, **kwargs)
+        return trace(lambda image, *rest: ready(image.flip(0), *rest), *args, **kwargs)
 
     monkeypatch.setattr(files, "trace", upside_down)
     with pytest.raises(SystemExit, match="agrees with Predictor on only"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
@@ -22,7 +22,7 @@ from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.evaluation.annotations import annotations_of
 from token_adapter.d2.evaluation.scores import agreement
 from token_adapter.d2.export.ready import OUTPUTS, RAW_OUTPUTS
-from token_adapter.d2.export.tracing import OPSET, open_session, trace
+from token_adapter.d2.export.tracing import open_session, trace
 from token_adapter.d2.predict.predictor import Predictor
 from token_adapter.errors import InputError
 from token_adapter.io.photos import read_photo
@@ -52,11 +52,15 @@ def export_ready(
     model, cfg = _frozen(predictor.model), predictor.cfg
     ready, photo = model.ready(), np.resize(read_photo(photos[0]), TRACED_PHOTO)
     predictor(photo)  # `focus` folds its calibration
-    inputs = {"image": torch.from_numpy(photo), "lowest_score": torch.tensor(0.0)}
+    defaults = {"threshold": threshold, "margin": 0.0}
+    inputs = {"image": torch.from_numpy(photo)} | {
+        f"{name}_used": torch.tensor(0.0) for name in defaults
+    }
     graph = trace(ready, inputs, ready.outputs, free=True)
-    _declare(graph, threshold)
+    _declare(graph, defaults)
     takes = {"image": "uint8 (H, W, 3): a photo in RGB, of any size"}
     takes["threshold"] = f"float (): optional; the lowest score of an instance, else {threshold:g}"
+    takes["margin"] = "float (): optional; how many pixels a box may reach beyond the photo, else 0"
     facts = {"tasks": predictor.tasks, "threshold": threshold}
     facts["detections"] = cfg.TEST.DETECTIONS_PER_IMAGE
     _save(graph, cfg, takes, {name: OUTPUTS[name] for name in ready.outputs}, facts, path)
@@ -115,24 +119,27 @@ def _frozen(model: Any) -> Any:
     return model.requires_grad_(False)
 
 
-def _declare(model: Any, threshold: float) -> None:
+def _declare(model: Any, defaults: Mapping[str, float]) -> None:
     """Give the traced graph its final inputs, and outputs without the tracer's guessed sizes."""
-    text = f"""
-        <ir_version: {model.ir_version}, opset_import: ["" : {OPSET}]>
-        start (uint8[H, W, 3] image, optional(float) threshold) => (float lowest_score) {{
-            is_given = OptionalHasElement (threshold)
-            lowest_score = If (is_given) <
-                then_branch = given () => (float a) {{ a = OptionalGetElement (threshold) }},
-                else_branch = usual () => (float b) {{
-                    b = Constant <value_float = {threshold:e}> ()
-                }}
-            >
-        }}"""
-    start, graph = onnx.parser.parse_model(text).graph, model.graph
-    for place, node in enumerate(start.node):
-        graph.node.insert(place, node)
+    graph = model.graph
     del graph.input[:]
-    graph.input.extend(start.input)
+    graph.input.append(
+        onnx.helper.make_tensor_value_info("image", onnx.TensorProto.UINT8, ["H", "W", 3])
+    )
+    for name, default in defaults.items():
+        optional = onnx.parser.parse_graph(f"""
+            start (optional(float) {name}) => (float {name}_used) {{
+                has_{name} = OptionalHasElement ({name})
+                {name}_used = If (has_{name}) <
+                    then_branch = given () => (float a) {{ a = OptionalGetElement ({name}) }},
+                    else_branch = usual () => (float b) {{
+                        b = Constant <value_float = {default:e}> ()
+                    }}
+                >
+            }}""")
+        for place, node in enumerate(optional.node):
+            graph.node.insert(place, node)
+        graph.input.extend(optional.input)
     for value in graph.output:
         for side in value.type.tensor_type.shape.dim:
             side.Clear()

@@ -43,11 +43,16 @@ class Ready(ABC):
     def __init__(self, model: Any) -> None:
         self.model, self.prepare = model, model.prepare
 
-    def __call__(self, image: Tensor, threshold: Tensor) -> Sequence[Tensor]:
-        """`image` is RGB, (H, W, 3) in uint8."""
+    def __call__(self, image: Tensor, threshold: Tensor, margin: Tensor) -> Sequence[Tensor]:
+        """`image` is RGB, (H, W, 3) in uint8. Boxes are clipped `margin` pixels outside it."""
         pixels = image.permute(2, 0, 1).float()
         resized = self.resized(pixels.flip(0) if self.prepare.reads_bgr else pixels)
-        return self.predict(self.model.normalise(resized), pixels.shape[1:], threshold)
+        results = self.predict(self.model.normalise(resized), pixels.shape[1:], threshold)
+        limits = _as_corners(sides_of(pixels.shape[1:])) + margin
+        return [
+            one.maximum(-margin).minimum(limits) if name == "boxes" else one
+            for name, one in zip(self.outputs, results, strict=True)
+        ]
 
     @abstractmethod
     def predict(self, image: Tensor, size: Any, threshold: Tensor) -> Sequence[Tensor]:
@@ -77,7 +82,10 @@ def best_first(scores: Tensor, threshold: Tensor) -> Tensor:
     return order[ranked >= threshold]
 
 
-def in_pixels(shares: Tensor, extent: Tensor, size: Any) -> Tensor:
-    """Scale corners (n, 4) by an `extent`, height and width, and clip them to a photo of `size`."""
-    limits = sides_of(size).flip(0).repeat(2).float()
-    return (shares * extent.flip(0).repeat(2)).clamp(min=0).minimum(limits)
+def in_pixels(shares: Tensor, extent: Tensor) -> Tensor:
+    """Scale corners (n, 4) by an `extent`, height and width."""
+    return shares * _as_corners(extent)
+
+
+def _as_corners(sides: Tensor) -> Tensor:
+    return sides.flip(0).repeat(2).float()
