@@ -296,7 +296,7 @@ def test_a_search_does_not_resume_on_files_that_have_changed(tmp_path):
 
 def test_each_output_is_whole_and_can_be_moved(tiny_segmenter, scenes, tmp_path, small_search):
     arguments = ["tune", scenes / "images", "--config", tiny_segmenter, "--max-drop", 100]
-    arguments += ["--methods", "focus", "--search", "tokens"]
+    arguments += ["--methods", "focus", "--search", "tokens", "MODEL.PRECISION", "int8"]
     names = {"model-v1.2": 2, "model-v1.3": 3, "tuned.yaml": 5}
     for name, limit in names.items():
         command(*arguments, "--limit", limit, "--output", tmp_path / "first" / name)

@@ -79,7 +79,7 @@ class Screening(Trial):
 
     def in_time(self, settings: Sequence[Setting], images: Sequence[int]) -> list[Setting]:
         """Return as many of `settings` as can see `images` before the deadline, or else one."""
-        seconds = median(one.seconds for one in self.passes[self.key(self.base)].values())
+        seconds = self.median_seconds(images)
         room = (self.deadline - timer.clock()) / (seconds * len(images))
         self.ran_out |= room < len(settings)
         return list(settings[: int(max(1, min(room, len(settings))))])

@@ -6,6 +6,6 @@ MODEL:
     METHOD: focus
     L_B: 7
     L_M: 5
-    R_H: 0.72
-    R_W: 0.72
+    R_H: 0.6
+    R_W: 0.6
     SELECTIONS: 2
