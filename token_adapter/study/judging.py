@@ -22,7 +22,7 @@ MOST_OBJECTS, CONFIDENT_MASK = 100, 0.8  # per image; by the IoU that SAM expect
 
 class Judge(NamedTuple):
     metric: Metric
-    max_drop: float  # docs/api.md gives the true losses behind each default
+    max_drop: float  # docs/performance.md gives the true losses behind each default
     changes: Metric | None = None
 
 
@@ -63,7 +63,7 @@ def _detections(objects: Callable[[Any], Objects], threshold: float) -> Judge:
         return [100 * object_agreement(found, truth, _overlaps, with_scores=True)]
 
     metric = mean_of("agreement of the detections", agreement, objects)
-    return Judge(metric, 20.0, object_changes(objects, threshold))
+    return Judge(metric, 11.0, object_changes(objects, threshold))
 
 
 def _masks(masks: Callable[[Any], tuple[Tensor, Tensor | None]]) -> Judge:
@@ -94,7 +94,7 @@ def _classes(logits: Callable[[Any], Tensor], dimensions: int) -> Judge:
     def overlap(output: Any, truth: Tensor) -> Tensor:
         return 100 * chances(output).minimum(truth).sum(dim=-1)
 
-    return Judge(mean_of("overlap of the class probabilities", overlap, chances), 5.0)
+    return Judge(mean_of("overlap of the class probabilities", overlap, chances), 4.0)
 
 
 def _cosine(output: Any, truth: list[Tensor]) -> Tensor:
