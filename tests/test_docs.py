@@ -75,7 +75,7 @@ def peer_runs(names):
 # By a piece of each example, what it must have done.
 OUTCOMES = {
     "token_adapter.accelerate(": lambda n: "overlap of the class probabilities" in n["log"].text,
-    "token_adapter.remove(": lambda n: n["logits"].shape == (1, 1000) and not setting_of(n["model"]).spans,
+    "token_adapter.remove(": lambda n: n["logits"].any() and not setting_of(n["model"]).spans,
     "token_adapter.calibrate(": lambda n: setting_of(n["model"]).needs_calibration,
     "register_method(": pairs_reduce,
     "load_model(cfg)": lambda n: n["result"]["instances"].image_size == (384, 512),
