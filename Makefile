@@ -5,7 +5,7 @@ BIN := $(PREFIX)/bin
 # Containers often set this, and then every start compiles the libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: env demo test lint
+.PHONY: env demo test test-newest test-versions lint
 
 env: $(PREFIX)/.ready
 
@@ -21,6 +21,13 @@ demo: env
 # A few tests take most of the time, so a process that is done takes over from the other.
 test: env
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+# The tests that meet other libraries, with those at the newest that pip gets, and at their floors.
+test-newest: env
+	$(BIN)/python tools/try_versions.py --python $(PYTHON) newest newest-hub
+
+test-versions: test-newest
+	$(BIN)/python tools/try_versions.py --python $(PYTHON) floors
 
 lint: env
 	$(BIN)/ruff check .

@@ -7,8 +7,10 @@ import sys
 
 import pytest
 import torch
+from detectron2.utils import comm
 
 from tests.support.helpers import ROOT, evaluate
+from token_adapter.d2 import launch
 
 SCRIPT = ROOT / "train_net.py"
 
@@ -69,3 +71,15 @@ def test_two_processes_train(tiny_config, scenes, tmp_path):
     subprocess.run([sys.executable, SCRIPT, "--num-gpus", "2", *own], check=True, timeout=200)
     assert torch.load(tmp_path / "model_final.pth")["iteration"] == 2
     assert json.loads((tmp_path / "results.json").read_text())["images"] == 1
+
+
+def test_every_group_waits_as_long_as_the_first_even_beside_nccl(tmp_path, monkeypatch):
+    def work():
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.distributed, "get_backend", lambda: "nccl")
+            for group in (comm._get_global_gloo_group(), comm._LOCAL_PROCESS_GROUP):
+                waits.append(group._get_backend(torch.device("cpu")).options._timeout)
+
+    waits = []
+    launch._join(0, work, launch.Cluster(url=f"file://{tmp_path}/store"), on_gpus=False)
+    assert waits == [launch.TIMEOUT] * 2

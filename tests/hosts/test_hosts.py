@@ -1,5 +1,7 @@
 """Other libraries' models, run through our blocks, against those libraries."""
 
+import inspect
+import itertools
 from unittest import mock
 
 import pytest
@@ -18,6 +20,7 @@ from token_adapter.hosts.discovery import find_backbone
 from token_adapter.hosts.host import idle_view
 from token_adapter.patch.apply import apply_setting
 from token_adapter.reduction.groups import Groups
+from token_adapter.reduction.span import Span
 from token_adapter.setting import Setting
 
 
@@ -107,8 +110,11 @@ def with_wrapped_projection():
     [
         (lambda: vision_swin(block=torchvision_swin.SwinTransformerBlockV2), "no Swin or ViT"),
         (lambda: swin_transformer_v2.SwinTransformerV2(embed_dim=24), "no Swin or ViT"),
-        (lambda: timm.create_model("vit_tiny_patch16_224", qk_norm=True, **TIMM_VIT), "norms"),
-        (with_wrapped_projection, "plain nn.Linear"),
+        (
+            lambda: timm.create_model("vit_tiny_patch16_224", qk_norm=True, **TIMM_VIT),
+            "attn.q_norm",
+        ),
+        (with_wrapped_projection, "container.Sequential in place of a plain nn.Linear.*merge_and"),
         (lambda: nn.ModuleList([timm_swin(), timm_swin()]), "more than one backbone"),
     ],
 )
@@ -118,6 +124,44 @@ def test_an_unsupported_model_is_refused_and_left_untouched(build, cause):
     with pytest.raises(UnsupportedModelError, match=cause):
         token_adapter.apply(model, l_m=2)
     assert all(vars(m).keys() == old.keys() for m, old in zip(model.modules(), before, strict=True))
+
+
+EXTRAS = {
+    "a layer": lambda part: part.add_module("extra", nn.Linear(2, 2)),
+    "a function": lambda part: part.add_module("extra", nn.Tanh()),
+    "a parameter": lambda part: part.register_parameter("extra", nn.Parameter(torch.ones(1))),
+    "a buffer": lambda part: part.register_buffer("extra", torch.ones(1), persistent=False),
+}
+
+
+@pytest.mark.parametrize("name", [*SWINS, *VITS])
+def test_a_part_that_a_later_release_adds_to_a_block_is_refused(name):
+    model = (SWINS | VITS)[name][0]()
+    block = find_backbone(model).stack(3)[1]
+    attention = next(path for path, _ in block.named_children() if "att" in path)
+    for path, add in itertools.product(["", attention], EXTRAS.values()):
+        add(block.get_submodule(path))
+        for setting in (Setting((Span("lines", l_m=2),)), Setting(every_block=True)):
+            with pytest.raises(UnsupportedModelError, match=f"skip its {path}.?extra$"):
+                apply_setting(model, setting)
+        del block.get_submodule(path).extra
+    token_adapter.apply(model, l_m=2)
+
+
+def test_a_parameter_in_an_mlp_that_we_fuse_is_refused():
+    model = VITS["timm ViT"][0]()
+    EXTRAS["a parameter"](model.blocks[0].mlp)
+    with pytest.raises(UnsupportedModelError, match=r"skip its mlp\.extra"):
+        token_adapter.apply(model, l_m=2)
+
+
+def test_timms_gated_attention_is_refused():
+    if "gated" not in inspect.signature(timm.models.vision_transformer.Attention).parameters:
+        pytest.skip("this timm has no gated attention")
+    model = VITS["timm ViT"][0]()
+    model.blocks[1].attn = timm.layers.Attention(16, 2, gated=True)
+    with pytest.raises(UnsupportedModelError, match=r"skip its attn\.gate"):
+        token_adapter.apply(model, l_m=2, r=0)
 
 
 def test_dropout_in_training_is_refused_and_not_skipped():

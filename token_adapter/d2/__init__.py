@@ -1,13 +1,12 @@
 """Token Adapter inside Detectron2: configs, models, datasets and evaluation."""
 
-from importlib.util import find_spec
+from token_adapter.hosts.versions import require_library
 
-if find_spec("detectron2") is None:
-    raise ModuleNotFoundError(
-        "this needs Detectron2. Run `make env` in a checkout of Token Adapter, "
-        "or `conda install -c conda-forge detectron2`.",
-        name="detectron2",
-    )
+require_library(
+    "detectron2",
+    "Run `make env` in a checkout of Token Adapter, or `conda install -c conda-forge detectron2`",
+)
+require_library("cv2", "Run `pip install --upgrade opencv-python-headless`")
 
 from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import g_pathmgr

@@ -66,11 +66,13 @@ def _join(
         world_size=cluster.processes * cluster.machines,
         rank=cluster.machine_rank * cluster.processes + local_rank,
     )
-    # Detectron2's own launcher sets this, but always asks for NCCL.
-    comm._LOCAL_PROCESS_GROUP, _ = distributed.new_subgroups(cluster.processes)
+    # Detectron2's own launcher sets the first, but always asks for NCCL. Beside NCCL it would make
+    # the second, for gathers, with torch's timeout of 30 minutes.
+    comm._LOCAL_PROCESS_GROUP, _ = distributed.new_subgroups(cluster.processes, timeout=TIMEOUT)
+    usual, gloo = comm._get_global_gloo_group, distributed.new_group(None, TIMEOUT, "gloo")
+    comm._get_global_gloo_group = lambda: gloo
     work()
     comm.synchronize()
     # A group that outlives this keeps its threads, and one that wakes as Python exits aborts it.
-    comm._LOCAL_PROCESS_GROUP = None
-    comm._get_global_gloo_group.cache_clear()
+    comm._LOCAL_PROCESS_GROUP, comm._get_global_gloo_group, gloo = None, usual, None
     distributed.destroy_process_group()

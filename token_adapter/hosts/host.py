@@ -13,6 +13,8 @@ from token_adapter.blocks.hooks import honour_hooks
 from token_adapter.blocks.mlp import feed_forward, is_class, is_library_class
 from token_adapter.blocks.view import FeedForward, View
 from token_adapter.errors import UnsupportedModelError
+from token_adapter.hosts.leftovers import leftovers
+from token_adapter.hosts.versions import too_old
 from token_adapter.ops.linear import Joined
 from token_adapter.ops.windows import Size
 
@@ -51,6 +53,7 @@ class Host(ABC):
     is_told_grid: ClassVar[bool] = True  # else only its patch embedding knows the size
     library: ClassVar[str] = ""  # the top-level package
     classes: ClassVar[tuple[str, ...]] = ()  # exact names, since a subclass may compute otherwise
+    ignored: ClassVar[tuple[str, ...]] = ()  # names of parts that the view rightly leaves out
 
     def recognises(self, module: nn.Module) -> bool:
         return is_class(module, self.library, *self.classes)
@@ -83,8 +86,13 @@ def require(condition: bool, block: nn.Module, reason: str) -> None:
 
 def plain_linear(layer: nn.Module) -> nn.Linear:
     """Our block reads weights directly, which would skip a wrapper such as LoRA."""
-    require(type(layer) is nn.Linear, layer, "the attention needs plain nn.Linear layers")
-    assert isinstance(layer, nn.Linear)
+    if type(layer) is not nn.Linear:
+        kind = type(layer)
+        raise UnsupportedModelError(
+            f"the attention has a {kind.__module__}.{kind.__name__} in place of a plain nn.Linear, "
+            "so it cannot be reduced. Merge an adapter such as LoRA into the weights first, as "
+            "peft's merge_and_unload() does, and load a quantised model unquantised"
+        )
     return layer
 
 
@@ -117,10 +125,15 @@ def drop_rate(block: nn.Module, drop_path: nn.Module, *dropouts: float) -> float
 
 
 def idle_view(host: Host, block: nn.Module) -> View:
-    """View a block outside a pass. Dropout matters only when it runs, so it is not refused."""
+    """View a block outside a pass, and refuse it unless the view accounts for all its parts.
+
+    Dropout matters only when it runs, so it is not refused.
+    """
+    if upgrade := too_old(host.library):
+        require(False, block, upgrade)
     training, block.training = block.training, False
     try:
-        return host.view(block, Call(torch.empty(0), (1, 1)))
+        view = host.view(block, Call(torch.empty(0), (1, 1)))
     except AttributeError as error:
         raise UnsupportedModelError(
             f"{type(block).__name__} cannot be reduced: "
@@ -128,3 +141,6 @@ def idle_view(host: Host, block: nn.Module) -> View:
         ) from error
     finally:
         block.training = training
+    skipped = leftovers(block, view, host.ignored)
+    require(not skipped, block, f"our form of the block would skip its {', '.join(skipped)}")
+    return view

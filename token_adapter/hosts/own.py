@@ -8,7 +8,13 @@ from torch import nn
 
 from token_adapter.blocks.modules import SwinBlock, VitBlock
 from token_adapter.blocks.view import View
-from token_adapter.hosts.host import GLOBAL, STAGED, Call, Host
+from token_adapter.hosts.host import GLOBAL, STAGED, Call, Host, plain_linear
+
+
+def _view(block: Any) -> View:
+    for layer in (block.attn.qkv, block.attn.proj):
+        plain_linear(layer)
+    return block.view()
 
 
 class Swin(Host):
@@ -18,7 +24,7 @@ class Swin(Host):
         return isinstance(module, SwinBlock) and type(module).forward is SwinBlock.forward
 
     def view(self, block: Any, call: Call) -> View:
-        return block.view()
+        return _view(block)
 
 
 class Vit(Host):
@@ -31,4 +37,4 @@ class Vit(Host):
         return Call(*args)
 
     def view(self, block: Any, call: Call) -> View:
-        return block.view()
+        return _view(block)

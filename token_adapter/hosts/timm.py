@@ -61,8 +61,6 @@ class Vit(Host):
 
     def view(self, block: Any, call: Call) -> VitView:
         attention = usual(block.attn, "timm", "Attention")
-        norms = [getattr(attention, name, nn.Identity()) for name in ("q_norm", "k_norm", "norm")]
-        require(all(type(n) is nn.Identity for n in norms), block, "its attention has norms inside")
         return VitView(
             **shared_parts(block, block.drop_path1),
             heads=attention.num_heads,

@@ -30,14 +30,13 @@ def refuse_attentions(block: nn.Module, asked: bool = False) -> None:
     require(not asked, block, "it has no attention weights to return (output_attentions)")
 
 
-def _shared_parts(block: Any) -> dict[str, Any]:
+def _shared_parts(block: Any, norm1: nn.Module, norm2: nn.Module) -> dict[str, Any]:
     attention = usual(
         block.attention, "transformers", type(block).__name__.replace("Layer", "Attention")
     )
-    require(hasattr(attention, "q_proj"), block, "this needs a newer transformers, such as 5.17")
     drop_path = getattr(block, "drop_path", nn.Identity())
     return {
-        **called_parts(block, block.layernorm_before, block.layernorm_after, block.mlp),
+        **called_parts(block, norm1, norm2, block.mlp),
         "qkv": joined(attention.q_proj, attention.k_proj, attention.v_proj),
         "projection": plain_linear(attention.o_proj),
         "scale": attention.scaling,
@@ -54,7 +53,8 @@ class Swin(Host):
         return Call(tokens, (int(height), int(width)), kwargs.get("always_partition", False))
 
     def view(self, block: Any, call: Call) -> SwinView:
-        parts, bias = _shared_parts(block), block.attention.relative_position_bias
+        parts = _shared_parts(block, block.layernorm_before, block.layernorm_after)
+        bias = block.attention.relative_position_bias
         assert call.size is not None
         # SwinModel shifts neither axis once one of them fits in a window. SwinBackbone always does.
         shift = int(block.shift_size) * (call.always_shifts or min(call.size) > bias.window_size[0])
@@ -80,13 +80,18 @@ class Vit(Host):
         return Call(args[0], None)
 
     def view(self, block: Any, call: Call) -> VitView:
-        return VitView(**_shared_parts(block), heads=block.attention.num_attention_heads)
+        parts = _shared_parts(block, block.layernorm_before, block.layernorm_after)
+        return VitView(**parts, heads=block.attention.num_attention_heads)
 
 
 class Dinov2(Vit):
     classes = ("Dinov2Layer", "Dinov2WithRegistersLayer")
 
     def view(self, block: Any, call: Call) -> VitView:
+        scales = block.layer_scale1.lambda1, block.layer_scale2.lambda1
+        if hasattr(block.attention, "q_proj"):  # from 5.18 on
+            parts = _shared_parts(block, block.norm1, block.norm2)
+            return VitView(**parts, layer_scales=scales, heads=block.attention.num_attention_heads)
         family = type(block).__name__.removesuffix("Layer")
         outer = usual(block.attention, self.library, f"{family}Attention")
         attention = usual(outer.attention, self.library, f"{family}SelfAttention")
@@ -94,7 +99,7 @@ class Dinov2(Vit):
             **called_parts(block, block.norm1, block.norm2, block.mlp),
             qkv=joined(attention.query, attention.key, attention.value),
             projection=plain_linear(block.attention.output.dense),
-            layer_scales=(block.layer_scale1.lambda1, block.layer_scale2.lambda1),
+            layer_scales=scales,
             drop_path=drop_rate(block, block.drop_path, attention.dropout_prob),
             heads=attention.num_attention_heads,
         )

@@ -18,7 +18,7 @@ from token_adapter.blocks.span import SpanState, first_tile
 from token_adapter.blocks.view import View
 from token_adapter.calibration.folding import Folded
 from token_adapter.errors import InputError, UnsupportedModelError
-from token_adapter.hosts.host import Call, Host, require
+from token_adapter.hosts.host import Call, Host, idle_view, require
 from token_adapter.ops.backend import is_recording, note
 from token_adapter.ops.windows import Size
 from token_adapter.patch.taps import Embedded, Tap, carry_gradient, grid_of, plain
@@ -193,11 +193,14 @@ class TunedForward(Shadow):
     module: nn.Module
     hands_on_grid: bool = False
 
+    def __post_init__(self) -> None:
+        idle_view(self.host, self.module)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             call = self.host.unpack(self.module, *args, **kwargs)
             view = self.host.view(self.module, call)
-        except UnsupportedModelError as reason:
+        except UnsupportedModelError as reason:  # a mask, dropout or a hook, in this pass
             note(type(self.module).__name__, f"its library's own code ({reason})", logging.WARNING)
             return type(self.module).forward(self.module, *args, **kwargs)
         tokens = self.host.flatten(plain(call.tokens))

@@ -1,0 +1,44 @@
+"""The floors of the libraries that users install themselves, where pip cannot see to them."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+from packaging.version import Version
+
+FLOORS = {
+    "cv2": "4.8",
+    "detectron2": "0.6",
+    "timm": "1.0.9",
+    "torchvision": "0.22",
+    "transformers": "5.9",
+}
+
+
+_NAMES = {"cv2": "OpenCV", "detectron2": "Detectron2"}
+
+
+def too_old(library: str) -> str | None:
+    """Say what is needed, if the imported `library` is below its floor."""
+    if library not in FLOORS:
+        return None
+    found = sys.modules[library].__version__
+    if Version(found).release >= Version(FLOORS[library]).release:
+        return None
+    name = _NAMES.get(library, library)
+    return f"this needs {name} {FLOORS[library]} or later, but {found} is installed"
+
+
+def require_library(library: str, advice: str) -> ModuleType:
+    """Import `library`. One that is too old counts as absent."""
+    if find_spec(library) is None:
+        raise ModuleNotFoundError(
+            f"this needs {_NAMES.get(library, library)}. {advice}.", name=library
+        )
+    module = import_module(library)
+    if fault := too_old(library):
+        raise ModuleNotFoundError(f"{fault}. {advice}.", name=library)
+    return module

@@ -1,0 +1,121 @@
+"""Run the tests that meet other libraries, in environments with other versions of them."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import tomllib
+
+ROOT = Path(__file__).parents[1]
+# What needs no Detectron2, and what does.
+HOSTS_AND_PHOTOS = ["tests/hosts", "tests/io/test_photos.py", "tests/io/test_videos.py"]
+HUB_MODELS = ["tests/d2/checkpoints/test_hub.py", "tests/projects/test_owl_and_sam.py"]
+TESTING = ["pytest", "pytest-xdist", "hypothesis"]
+
+
+def floors() -> dict[str, str]:
+    """Return each library that we import, by its name for pip, with its oldest version."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    listed = sum(project["optional-dependencies"].values(), project["dependencies"])
+    checked = runpy.run_path(str(ROOT / "token_adapter/hosts/versions.py"))["FLOORS"]
+    own = {name: checked[name] for name in ("timm", "torchvision")}
+    own["opencv-python-headless"] = checked["cv2"]
+    return own | dict(requirement.split(">=") for requirement in listed)
+
+
+def at_the_floors(prefix: Path, python: str) -> list[str]:
+    """Everything at its oldest, from Python on."""
+    oldest = floors()
+    project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+    (oldest_python,) = re.findall(r'requires-python = ">=(.*)"', project)
+    specs = [f"python {oldest_python}.*", "pip", "detectron2 * cpu*"]
+    specs += [
+        f"pytorch {oldest.pop('torch')}.* cpu*",
+        f"torchvision {oldest.pop('torchvision')}.* cpu*",
+    ]
+    # OpenCV's packages have a fourth number.
+    pins = [f"{name}=={version}{'.*' * ('opencv' in name)}" for name, version in oldest.items()]
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {
+            "channels": ["conda-forge"],
+            "dependencies": [*specs, {"pip": pins + TESTING}],
+        }
+        (file := Path(folder, "floors.yml")).write_text(json.dumps(environment), encoding="utf-8")
+        _run(python, ROOT / "tools/create_env.py", file, prefix)
+    return HOSTS_AND_PHOTOS + HUB_MODELS
+
+
+def at_the_newest(prefix: Path, python: str) -> list[str]:
+    """Whatever pip gets today, torch too. No Detectron2 is built for that."""
+    _run(python, "-m", "venv", prefix)
+    wanted = floors().keys() - {
+        "fvcore",
+        "iopath",
+        "omegaconf",
+        "onnx",
+        "onnxruntime",
+        "onnxscript",
+    }
+    _upgrade(prefix, *sorted(wanted), *TESTING)
+    return HOSTS_AND_PHOTOS
+
+
+def beside_detectron2(prefix: Path, python: str) -> list[str]:
+    """The newest transformers, over this environment's torch and Detectron2."""
+    _run(sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", prefix)
+    _upgrade(prefix, "transformers", "huggingface_hub")
+    return HUB_MODELS
+
+
+ENVIRONMENTS = {"floors": at_the_floors, "newest": at_the_newest, "newest-hub": beside_detectron2}
+
+
+def _upgrade(prefix: Path, *names: str) -> None:
+    _run(
+        prefix / "bin/python",
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-compile",
+        "--upgrade",
+        *names,
+    )
+
+
+def _run(*words: object) -> None:
+    if status := subprocess.call(list(map(str, words)), cwd=ROOT):
+        sys.exit(status)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=ENVIRONMENTS)
+    parser.add_argument("--python", default=sys.executable, help="makes the new environments")
+    args = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    for name in args.names:
+        prefix = ROOT / ".versions" / name
+        tests = ENVIRONMENTS[name](prefix, args.python)
+        _run(
+            prefix / "bin/python",
+            "-m",
+            "pytest",
+            "--numprocesses",
+            2,
+            "--dist",
+            "worksteal",
+            *tests,
+        )
+
+
+if __name__ == "__main__":
+    main()
