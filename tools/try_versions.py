@@ -36,11 +36,9 @@ def at_the_floors(prefix: Path, python: str) -> list[str]:
     oldest = floors()
     project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
     (oldest_python,) = re.findall(r'requires-python = ">=(.*)"', project)
-    specs = [f"python {oldest_python}.*", "pip", "detectron2 * cpu*"]
-    specs += [
-        f"pytorch {oldest.pop('torch')}.* cpu*",
-        f"torchvision {oldest.pop('torchvision')}.* cpu*",
-    ]
+    specs = [f"python {oldest_python}.*", f"pytorch {oldest.pop('torch')}.* cpu*", "pip"]
+    specs += ["detectron2 * cpu*", "torchvision * cpu*"]
+    del oldest["torchvision"]  # conda-forge has only later ones for that Python and torch
     # OpenCV's packages have a fourth number.
     pins = [f"{name}=={version}{'.*' * ('opencv' in name)}" for name, version in oldest.items()]
     with tempfile.TemporaryDirectory() as folder:
