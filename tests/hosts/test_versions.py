@@ -13,7 +13,12 @@ from tests.support.helpers import ROOT
 from tests.support.libraries import VITS
 from token_adapter.hosts.versions import FLOORS
 
-PIP_NAMES = {"PIL": "pillow", "yaml": "pyyaml", "google": "protobuf"}
+PIP_NAMES = {
+    "PIL": "pillow",
+    "yaml": "pyyaml",
+    "google": "protobuf",
+    "pillow_avif": "pillow_avif_plugin",
+}
 WITH_TORCH = {"triton"}  # whose version torch chooses
 
 

@@ -67,6 +67,14 @@ class Host(ABC):
     def view(self, block: Any, call: Call) -> View:
         """Name the block's parts. Raises if it has any that we would not run."""
 
+    def stages(self, blocks: list[nn.Module]) -> list[list[nn.Module]]:
+        """Divide one list of blocks into stages. A block that is in none lies between two."""
+        return [blocks]
+
+    def between_stages(self, block: Any, call: Call) -> Tensor:
+        """Run a block that `stages` leaves out, on our operations."""
+        raise NotImplementedError
+
     def flatten(self, tokens: Tensor) -> Tensor:
         """Map the library's shape to (B, T, C)."""
         return tokens.flatten(1, -2)

@@ -27,7 +27,8 @@ def leftovers(block: nn.Module, view: View, ignored: Collection[str] = ()) -> li
         # The only other part of a fused MLP is its activation.
         is_fused = any(child is fused for child in module.children())
         for name, child in module.named_children():
-            if id(child) in used or name in ignored:
+            is_empty = isinstance(child, nn.ModuleList) and not child
+            if id(child) in used or name in ignored or is_empty:
                 continue
             if any(id(part) in used for part in (*child.modules(), *child.parameters())):
                 yield from search(child, f"{prefix}{name}.")

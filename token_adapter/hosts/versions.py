@@ -12,7 +12,7 @@ from packaging.version import Version
 FLOORS = {
     "cv2": "4.8",
     "detectron2": "0.6",
-    "timm": "1.0.9",
+    "timm": "1.0.15",
     "torchvision": "0.22",
     "transformers": "5.9",
 }

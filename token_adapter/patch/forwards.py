@@ -192,6 +192,7 @@ class TunedForward(Shadow):
     host: Host
     module: nn.Module
     hands_on_grid: bool = False
+    is_between: bool = False  # two stages
 
     def __post_init__(self) -> None:
         idle_view(self.host, self.module)
@@ -199,6 +200,8 @@ class TunedForward(Shadow):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             call = self.host.unpack(self.module, *args, **kwargs)
+            if self.is_between:
+                return self.host.pack(self.host.between_stages(self.module, call))
             view = self.host.view(self.module, call)
         except UnsupportedModelError as reason:  # a mask, dropout or a hook, in this pass
             note(type(self.module).__name__, f"its library's own code ({reason})", logging.WARNING)

@@ -25,7 +25,7 @@ def load_pretrained(class_name: str, source: str, key: str = "MODEL.WEIGHTS") ->
     with _loading(source, key) as (transformers, place):
         kind = getattr(transformers, class_name)
         found = transformers.AutoConfig.from_pretrained(place).model_type
-        if found != kind.config_class.model_type:
+        if found.removesuffix("_video") != kind.config_class.model_type:  # SAM 2 has both
             raise InputError(f"{key}: {source} holds a {found} model, not a {class_name}")
         model, report = kind.from_pretrained(place, dtype=torch.float32, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
