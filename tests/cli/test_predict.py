@@ -1,6 +1,7 @@
 """`predict`: resuming, other people's files, odd photos and videos."""
 
 import json
+import resource
 import shutil
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.support.clips import played, shades, write_clip
 from token_adapter import cli
 from token_adapter.d2 import Predictor
 from token_adapter.io.overlay import Overlay, colour
-from token_adapter.io.videos import Video, write_video
+from token_adapter.io.photos import read_segment_ids
+from token_adapter.io.videos import write_video
 
 
 def predict(config, output, *words):
@@ -23,6 +26,10 @@ def predict(config, output, *words):
 def contents(folder):
     paths = (path for path in folder.rglob("[!.]*") if path.is_file())
     return {path.relative_to(folder): path.read_bytes() for path in paths}
+
+
+def written(folder, name="instances.json"):
+    return json.loads((folder / name).read_text())
 
 
 @pytest.fixture
@@ -44,6 +51,8 @@ def passes(monkeypatch):
         seen.append(str(name).rpartition("/")[2])
         if seen.count("stop.png") == 1 and seen[-1] == "stop.png":
             raise KeyboardInterrupt
+        if seen[-1] == "huge.png":
+            torch.empty(2**60, dtype=torch.uint8)
         return find(self, pixels, threshold, name)
 
     monkeypatch.setattr(Predictor, "find", counted)
@@ -65,7 +74,7 @@ def test_a_resumed_run_equals_a_fresh_one(tiny_config, photos, passes, tmp_path,
     predict(tiny_config, tmp_path / "resumed", photos, *options)
     assert passes[1:] == ["0.png"] * bool(options) + ["1.png", "stop.png"]
     predict(tiny_config, tmp_path / "fresh", photos, *options)
-    resumed = {k: v for k, v in contents(tmp_path / "resumed").items() if k.stem != "2"}
+    resumed = {k: v for k, v in contents(tmp_path / "resumed").items() if "earlier" not in k.parts}
     assert resumed == contents(tmp_path / "fresh")
 
 
@@ -96,27 +105,107 @@ def test_outputs_that_are_not_finite_stop_it(tiny_config, photos, tmp_path):
     assert not (tmp_path / "out/instances.json").exists()
 
 
-def test_videos(tiny_config, photos, tmp_path, capfd):
-    write_video(tmp_path / "whole.avi", [*map(Path.read_bytes, sorted(photos.iterdir()))] * 4, 12)
-    data = (tmp_path / "whole.avi").read_bytes()
-    start = data.index(b"movi")
-    (tmp_path / "cut.avi").write_bytes(data[: (start + len(data)) // 2])
-    (tmp_path / "bad.mp4").write_bytes(data[100:900])
-    frames = list(Video(tmp_path / "whole.avi"))
-    assert np.abs(frames[1][:, :81] - np.array(Image.open(photos / "1.png"), int)).mean() < 12
+def test_a_folder_means_every_picture_in_it(tiny_config, photos, tmp_path, capsys):
+    pages = [Image.open(photos / f"{index}.png") for index in range(3)]
+    for name in ("pages.tif", "moving.gif"):
+        pages[0].save(photos / name, save_all=True, append_images=pages[1:], duration=200)
+    (photos / "1.png").rename(photos / "1.jfif")
+    (photos / "2.png").write_bytes((photos / "2.png").read_bytes()[:999])
+    (photos / "notes.txt").write_text("Taken on Monday.\n" * 99)
+    write_clip(photos / "clip.MTS", shades(5), [0, 0.1, 0.3, 2, 3.9], format="mpegts")
+    with pytest.raises(SystemExit, match=r"1 of 6 files were skipped$"):
+        predict(tiny_config, out := tmp_path / "out", photos, "--stride", 2)
+    printed = capsys.readouterr()
+    assert "left out: 1 other than photos or videos ('notes.txt')\n" in printed.err
+    assert printed.out.startswith("2 photos and 5 frames and 3 pages, with")
 
-    with pytest.raises(SystemExit, match="2 of 3 files were skipped or cut short"):
-        predict(tiny_config, tmp_path / "out", *sorted(tmp_path.glob("*.*")))
-    errors = capfd.readouterr().err
-    assert "cannot decode the video" in errors and "of 12 frames" in errors
-    written = json.loads((tmp_path / "out/instances.json").read_text())
-    kept = len(written["images"]) - 12
-    assert 0 < kept == len(list(Video(tmp_path / "out/overlays/cut.mp4"))) < 12
-    assert Video(tmp_path / "out/overlays/whole.mp4").rate == 12
-    last = written["images"][-1]
-    scores = [entry["score"] for entry in written["annotations"] if entry["image_id"] == last["id"]]
-    expected = Predictor(tiny_config)(frames[last["frame_index"]], 0.05)["instances"].scores
+    images = written(out)["images"]
+    assert [(Path(i["file_name"]).stem, i.get("frame_index"), i.get("time")) for i in images] == [
+        *[("0", None, None), ("1", None, None)],
+        *[("clip", 0, 0), ("clip", 2, 0.3), ("clip", 4, 3.9)],
+        *[("moving", 0, 0), ("moving", 2, 0.4)],
+        *[("pages", number, None) for number in range(3)],
+    ]
+    codec, times, _, length = played(out / "overlays/clip.mp4")
+    assert (codec, times, length) == ("h264", [0, 0.3, 3.9], pytest.approx(4))
+    assert (out / "overlays/pages/000001.jpg").read_bytes() == (out / "overlays/1.jpg").read_bytes()
+    for entry in written(out, "panoptic.json")["annotations"]:
+        assert (out / "panoptic" / entry["file_name"]).exists()
+    frame = played(photos / "clip.MTS")[2][4]
+    scores = [e["score"] for e in written(out)["annotations"] if e["image_id"] == images[4]["id"]]
+    expected = Predictor(tiny_config)(frame, 0.05)["instances"].scores
     assert scores and sorted(scores, reverse=True) == pytest.approx(expected.tolist())
+
+
+def test_a_damaged_video_keeps_its_sound_frames(tiny_config, tmp_path, capfd):
+    data = write_clip(tmp_path / "cut.mkv", shades(12), g=2).read_bytes()
+    (tmp_path / "cut.mkv").write_bytes(data[: len(data) // 2])
+    (tmp_path / "bad.mp4").write_bytes(data[100:900])
+    with pytest.raises(SystemExit, match="2 of 2 files were skipped or are incomplete"):
+        predict(tiny_config, out := tmp_path / "out", tmp_path)
+    skipped, incomplete = capfd.readouterr().err.splitlines()
+    assert "bad.mp4: it is damaged" in skipped and "cut.mkv is damaged" in incomplete
+    assert 0 < len(written(out)["images"]) == len(played(out / "overlays/cut.mp4")[1]) < 12
+
+
+def test_after_a_failed_video_the_work_is_kept(tiny_config, passes, tmp_path, monkeypatch):
+    def at_a_limit(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+        try:
+            write_video(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    clip, out = write_clip(tmp_path / "a.mp4", shades(3)), tmp_path / "out"
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"large.*overlays/a\.mp4"):
+        patch.setattr("token_adapter.d2.predict.results.write_video", at_a_limit)
+        predict(tiny_config, out, clip)
+    assert not list(out.glob("overlays/*"))
+    predict(tiny_config, out, clip)
+    assert len(passes) == len(played(out / "overlays/a.mp4")[1]) == 3
+
+
+def test_a_photo_too_large_for_the_memory_is_told(tiny_config, photos, passes, tmp_path, capsys):
+    (photos / "1.png").rename(photos / "huge.png")
+    (photos / "2.png").rename(photos / "last.png")
+    with pytest.raises(SystemExit, match="1 of 3 files were skipped"):
+        predict(tiny_config, tmp_path / "out", photos)
+    assert "huge.png: there is not enough memory for its 81 x 60" in capsys.readouterr().err
+    assert [path.stem for path in sorted(tmp_path.glob("out/overlays/*"))] == ["0", "last"]
+
+
+def test_a_second_batch_leaves_a_folder_that_agrees_with_itself(tiny_config, photos, tmp_path):
+    predict(tiny_config, out := tmp_path / "out", photos / "0.png", photos / "1.png")
+    first = contents(out)
+    (out / "overlays/mine.txt").write_text("mine")
+    predict(tiny_config, out, photos / "2.png")
+    assert contents(out / "earlier/1") == first
+    assert sorted(path.name for path in out.glob("[op]*/*")) == ["2.jpg", "2.png", "mine.txt"]
+    predict(tiny_config, out, photos / "2.png", "--no-overlays")  # the same photo: replaced
+    assert sorted(path.name for path in out.glob("[eop]*/*")) == ["1", "2.png", "mine.txt"]
+
+
+def test_a_class_filter_keeps_those_classes_and_no_more(trained_config, scenes, tmp_path):
+    photo, whole, some = scenes / "images/000000.png", tmp_path / "whole", tmp_path / "some"
+    predict(trained_config, whole, photo)
+    names = {entry["id"]: entry["name"] for entry in written(whole)["categories"]}
+    segments = written(whole, "panoptic.json")["annotations"][0]["segments_info"]
+    wanted = {written(whole)["annotations"][0]["category_id"], segments[-1]["category_id"]}
+    listed = ", ".join(names[key].upper() for key in wanted)
+    predict(trained_config, some, photo, "--classes", listed, "--no-overlays")
+    for name in ("instances.json", "semantic.json"):
+        all_, kept = (
+            [e | {"id": 0} for e in written(f, name)["annotations"]] for f in (whole, some)
+        )
+        assert kept == [entry for entry in all_ if entry["category_id"] in wanted] != all_
+    kept = [segment for segment in segments if segment["category_id"] in wanted]
+    assert written(some, "panoptic.json")["annotations"][0]["segments_info"] == kept != segments
+    ids, left = (read_segment_ids(folder / "panoptic/000000.png") for folder in (whole, some))
+    assert (left == ids * np.isin(ids, [segment["id"] for segment in kept])).all()
+    assert not (some / "overlays").exists()
+    with pytest.raises(SystemExit, match=f"no '{names[1]}s'. Its nearest names are '{names[1]}'"):
+        predict(trained_config, some, photo, "--classes", f"{names[1]}s")
 
 
 def test_boxes_and_masks_are_drawn_where_they_lie():

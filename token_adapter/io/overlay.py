@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import colorsys
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import cv2
 import numpy as np
-from matplotlib.font_manager import findfont
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
+
+from token_adapter.io.lettering import lettering
+from token_adapter.io.pixels import BAND
 
 LONGEST_SIDE = 2000  # unless a size is given, larger photos are drawn smaller
 SHORTEST_LONG_SIDE = 480  # and smaller ones larger, to leave room for the captions
@@ -22,7 +23,8 @@ _GOLDEN = 0.618034  # steps of this share of the colour wheel keep neighbouring 
 
 class _Region(NamedTuple):
     place: tuple[slice, slice]
-    mask: NDArray[np.bool_]  # within its place
+    bits: NDArray[np.uint8]  # the mask within its place, packed along its rows
+    area: int
     category: int
     caption: str
     is_thing: bool
@@ -34,7 +36,9 @@ class Overlay:
         long_side = long_side or min(max(height, width, SHORTEST_LONG_SIDE), LONGEST_SIDE)
         self.scale = long_side / max(height, width)
         self.size = max(1, round(width * self.scale)), max(1, round(height * self.scale))
-        self.photo = np.asarray(Image.fromarray(photo).resize(self.size, Image.Resampling.BILINEAR))
+        if self.size != (width, height):
+            photo = np.asarray(Image.fromarray(photo).resize(self.size, Image.Resampling.BILINEAR))
+        self.photo = photo
         self.regions: list[_Region] = []
         self.boxes: list[tuple[list[float], int, str]] = []
 
@@ -45,7 +49,8 @@ class Overlay:
         rows, columns = np.flatnonzero(mask.any(axis=1)), np.flatnonzero(mask.any(axis=0))
         if len(rows):
             place = slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
-            self.regions.append(_Region(place, mask[place].copy(), category, caption, is_thing))
+            bits, area = np.packbits(mask[place], axis=1), int(np.count_nonzero(mask[place]))
+            self.regions.append(_Region(place, bits, area, category, caption, is_thing))
 
     def add_box(self, corners: Sequence[float], category: int, caption: str) -> None:
         """Add x0, y0, x1, y1, given in the photo's pixels."""
@@ -53,37 +58,69 @@ class Overlay:
 
     def draw(self) -> Image.Image:
         """Draw stuff first and then things from large to small, so that none is hidden."""
-        ordered = sorted(self.regions, key=lambda region: (region.is_thing, -region.mask.sum()))
-        pixels, owner = self.photo.copy(), np.full(self.photo.shape[:2], -1, np.int16)
-        for index, (place, mask, category, _, _) in enumerate(ordered):
-            tint = (OPACITY * colour(category)).astype(np.uint8)
-            tinted = cv2.convertScaleAbs(self.photo[place], alpha=1 - OPACITY) + tint
-            np.copyto(pixels[place], tinted, where=mask[..., None])
-            owner[place][mask] = index
-        pixels[1:][owner[1:] != owner[:-1]] = pixels[:, 1:][owner[:, 1:] != owner[:, :-1]] = 255
-        picture = Image.fromarray(pixels)
+        ordered = sorted(self.regions, key=lambda region: (region.is_thing, -region.area))
+        # Each pixel's region, counted from 1.
+        owner = np.zeros(self.photo.shape[:2], np.min_scalar_type(len(ordered)))
+        for number, region in enumerate(ordered, 1):
+            within = owner[region.place]
+            mask = np.unpackbits(region.bits, axis=1, count=within.shape[1]).view(bool)
+            np.copyto(within, number, where=mask)
+        picture = self._tinted(owner, [region.category for region in ordered])
+        size = max(10, min(max(self.size) // 40, min(self.size) // 10))
         pen = ImageDraw.Draw(picture)
-        letters = font(max(10, min(max(self.size) // 40, min(self.size) // 10)))
         for corners, category, _ in self.boxes:
             outline = tuple(colour(category).tolist())
-            pen.rectangle(corners, outline=outline, width=max(1, round(letters.size / 6)))
-        captions = [
-            (middle, region.caption, "mm")
-            for index, region in enumerate(ordered)
-            if region.caption and (middle := _deepest(owner, index, region.place))
-        ]
-        captions += [((x + 3, y + 1), text, "la") for (x, y, _, _), _, text in self.boxes[::-1]]
-        for (x, y), text, anchor in captions:
-            text = " ".join(text.split())
-            left, top, right, bottom = pen.textbbox((x, y), text, letters, anchor, stroke_width=1)
-            x += max(-left, min(0, self.size[0] - right))
-            y += max(-top, min(0, self.size[1] - bottom))
-            pen.text((x, y), text, "white", letters, anchor, stroke_width=1, stroke_fill="black")
+            pen.rectangle(corners, outline=outline, width=max(1, round(size / 6)))
+        for number, region in enumerate(ordered, 1):
+            if region.caption and (middle := _deepest(owner, number, region.place)):
+                text = lettering(region.caption, size)
+                _write(picture, text, middle[0] - text.width / 2, middle[1] - text.height / 2)
+        for (x, y, _, _), _, caption in self.boxes[::-1]:
+            if caption.strip():
+                _write(picture, lettering(caption, size), x + size / 6, y + size / 6)
+        return picture
+
+    def _tinted(self, owner: NDArray[np.integer], categories: list[int]) -> Image.Image:
+        """Tint and outline the regions, in bands, so that a large photo is not copied whole."""
+        tints = np.uint8([(0, 0, 0), *(OPACITY * colour(category) for category in categories)])
+        picture, rows = Image.new("RGB", self.size), max(1, BAND // self.size[0])
+        for top in range(0, self.size[1], rows):
+            own, photo = owner[top : top + rows], self.photo[top : top + rows]
+            tinted = cv2.convertScaleAbs(photo, alpha=1 - OPACITY) + tints.take(own, axis=0)
+            pixels = np.where((own > 0)[..., None], tinted, photo)
+            is_edge = own != owner[np.arange(top - 1, top + len(own) - 1).clip(0)]
+            is_edge[:, 1:] |= own[:, 1:] != own[:, :-1]
+            pixels[is_edge] = 255
+            picture.paste(Image.fromarray(pixels), (0, top))
         return picture
 
 
+class NoOverlay(Overlay):
+    """Takes regions and boxes and keeps none, for a result that is not drawn."""
+
+    def __init__(self) -> None:
+        pass
+
+    def add(self, mask: NDArray[np.bool_], category: int, caption: str, is_thing: bool) -> None:
+        pass
+
+    def add_box(self, corners: Sequence[float], category: int, caption: str) -> None:
+        pass
+
+
+def _write(picture: Image.Image, text: Image.Image, x: float, y: float) -> None:
+    """Paste lettering in white with a black rim, moved to lie within the picture."""
+    place = (
+        max(0, min(round(x), picture.width - text.width)),
+        max(0, min(round(y), picture.height - text.height)),
+    )
+    rim = cv2.dilate(np.asarray(text), np.ones((3, 3), np.uint8))
+    picture.paste("black", place, Image.fromarray(rim))
+    picture.paste("white", place, text)
+
+
 def _deepest(
-    owner: NDArray[np.int16], index: int, place: tuple[slice, slice]
+    owner: NDArray[np.integer], index: int, place: tuple[slice, slice]
 ) -> tuple[float, float] | None:
     """Return the x and y furthest inside what is visible of a region."""
     step = -(-max(owner[place].shape) // CAPTION_GRID)
@@ -98,8 +135,3 @@ def colour(number: int) -> NDArray[np.uint8]:
         number * _GOLDEN % 1, 0.9 - 0.15 * (number % 3), 1 - 0.2 * (number % 2)
     )
     return (255 * np.array(shade)).astype(np.uint8)
-
-
-@functools.cache
-def font(size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(findfont("DejaVu Sans"), size)

@@ -6,114 +6,180 @@ import base64
 import io
 import os
 import sys
-from collections.abc import Collection, Iterable, Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from torch import Tensor
 
 from token_adapter.errors import InputError
+from token_adapter.io.folders import Listing
+from token_adapter.io.pixels import pixels_of, tiff_tags
 
 PACKAGED_PHOTOS = Path(__file__).parents[1] / "sample/photos"  # its README credits them
 Photo = str | os.PathLike[str] | bytes | Image.Image | NDArray[np.uint8] | Tensor
 MAX_PIXELS = 260_000_000  # above the 200 to 250 million of the largest camera sensors
-SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm"}
-_DIM = 2**14  # sensors of 10 to 14 bits save to 16-bit files, which do not say so
-_UNCLEAR = "so white is unclear: save it with 8 bits, or stretched to 0 to 65535"
 MAX_LABEL = 2**16 - 1  # of a class in a semantic label image
+_PREVIEW_OR_MASK = 0b101  # of a TIFF's NewSubfileType
+
+
+class NotAPhotoError(InputError):
+    """Pillow does not know what the file is."""
+
+    def __str__(self) -> str:
+        return f"cannot read {self.args[0]}: it is damaged, or of no known format"
+
+
+@cache
+def _add_formats() -> None:
+    import_module("pillow_heif").register_heif_opener()
+    import_module("pillow_avif")  # Pillow's own AVIF is not in conda-forge's build, nor before 11.3
+
+
+class _Readers:
+    """Lifts Pillow's global limit, which is lower than cameras' photos, while any thread reads."""
+
+    def __init__(self) -> None:
+        self._lock, self._count = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            _add_formats()
+            if not self._count:
+                self._limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+            self._count += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._count -= 1
+            if not self._count:
+                Image.MAX_IMAGE_PIXELS = self._limit
+
+
+_READERS = _Readers()
+
+
+@contextmanager
+def decoding(path: str | Path | io.BytesIO) -> Iterator[None]:
+    """Turn a failure to read `path` into an InputError that names it."""
+    name = "the photo's bytes" if isinstance(path, io.BytesIO) else path
+    with _READERS:
+        try:
+            yield
+        except UnidentifiedImageError as error:
+            raise NotAPhotoError(name) from error
+        except MemoryError as error:
+            raise InputError(f"cannot read {name}: there is not enough memory") from error
+        except Exception as error:  # each decoder raises its own kinds
+            cause = getattr(error, "strerror", None) or " ".join(str(error).split())
+            raise InputError(f"cannot read {name}: {cause}") from error
 
 
 @contextmanager
 def opened(path: str | Path | io.BytesIO) -> Iterator[Image.Image]:
     """Open a photo or a label image, refusing one of over `MAX_PIXELS` from its header."""
-    # Pillow's own limit is global, and lower than what cameras produce.
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-    try:
-        with Image.open(path) as stored:
-            if stored.width * stored.height > MAX_PIXELS:
-                raise ValueError(f"{stored.width} x {stored.height} is over {MAX_PIXELS:,} pixels")
-            yield stored
-    except (OSError, ValueError, SyntaxError) as error:
-        name = "the photo's bytes" if isinstance(path, io.BytesIO) else path
-        raise InputError(f"cannot read {name}: {error}") from error
-    finally:
-        Image.MAX_IMAGE_PIXELS = limit
+    with decoding(path), Image.open(path) as stored:
+        # Pillow names these formats, such as HDF5, but has no decoder for them.
+        if isinstance(stored, ImageFile.StubImageFile) or stored.format == "MPEG":
+            raise UnidentifiedImageError
+        yield checked(stored)
+
+
+def checked(stored: Image.Image) -> Image.Image:
+    if stored.width * stored.height > MAX_PIXELS:
+        raise ValueError(f"{stored.width} x {stored.height} is over {MAX_PIXELS:,} pixels")
+    return stored
+
+
+def picture_numbers(stored: Image.Image) -> list[int]:
+    """List a file's pages or frames for `seek`: not its previews, depth maps, masks or layers."""
+    if stored.format in ("MPO", "PSD"):
+        return [stored.tell()]
+    numbers = range(int(stored.info.get("default_image", 0)), getattr(stored, "n_frames", 1))
+    if stored.format != "TIFF":
+        return list(numbers)
+    pages = []
+    for number in numbers:
+        stored.seek(number)
+        if not tiff_tags(stored).get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK:
+            pages.append(number)
+    if not pages:
+        raise ValueError("only a preview can be read, as of a camera's raw file: develop it first")
+    stored.seek(pages[0])
+    return pages
 
 
 def photo_size(path: str | Path) -> tuple[int, int]:
     """Return the upright height and width, from the header alone."""
     with opened(path) as stored:
-        # The base class reads no pixels in search of more tags. A TIFF's size is upright already.
+        width, height = stored.size
+        if tags := tiff_tags(stored):  # whose `size` is upright only from Pillow 11
+            width, height = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
+        # The base class reads no pixels in search of more tags.
         orientation = Image.Image.getexif(stored).get(ExifTags.Base.Orientation)
-        is_turned = orientation in (5, 6, 7, 8) and stored.format != "TIFF"
-        return stored.size if is_turned else (stored.height, stored.width)
+        return (width, height) if orientation in (5, 6, 7, 8) else (height, width)
 
 
 def read_photo(path: str | Path | io.BytesIO) -> NDArray[np.uint8]:
-    """Return RGB (H, W, 3) as a viewer shows it: upright, and transparency on white."""
+    """Return RGB (H, W, 3) as a viewer first shows it: upright, and transparency on white."""
     with opened(path) as stored:
-        pixels = pixels_of(stored)
-        # Pillow keeps the high byte of a 16-bit colour, and does not say so.
-        if stored.format in ("PNG", "TIFF") and 0 < pixels.max() < _DIM >> 8:
-            import cv2
+        if stored.format == "TIFF":
+            picture_numbers(stored)  # goes past previews
+        return pixels_of(checked(stored))
 
-            file = path.getvalue() if isinstance(path, io.BytesIO) else Path(path).read_bytes()
-            values = cv2.imdecode(
-                np.frombuffer(file, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR
+
+def _read_single(path: Path | io.BytesIO) -> NDArray[np.uint8]:
+    with opened(path) as stored:
+        if (count := len(picture_numbers(stored))) > 1:
+            raise ValueError(
+                f"it holds {count} pages or frames: give them one by one, or use the command "
+                "`predict`, which takes them all"
             )
-            if values is not None and values.dtype == np.uint16:
-                _from_16_bits(values)
-        return pixels
+        return pixels_of(checked(stored))
 
 
-def pixels_of(stored: Image.Image) -> NDArray[np.uint8]:
-    """Like `read_photo`, for an open image. A ValueError says that its range is unclear."""
-    image = ImageOps.exif_transpose(stored)
-    if image.mode == "F" or image.mode.startswith("I"):  # `convert` would clip these
-        image = _from_16_bits(np.asarray(image))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.array(image.convert("RGB"))
+def is_named_photo(path: Path) -> bool:
+    """Say if Pillow expects a picture under this suffix."""
+    _add_formats()
+    kind = Image.registered_extensions().get(path.suffix.lower(), "")
+    return Image.MIME.get(kind, "").startswith("image/")
 
 
-def _from_16_bits(values: NDArray[Any]) -> Image.Image:
-    low, high = values.min().item(), values.max().item()
-    if values.dtype.kind == "f":
-        raise ValueError(f"it holds fractions from {low:.4g} to {high:.4g}, {_UNCLEAR}")
-    if low < 0 or high >= 2**16 or 0 < high < _DIM:
-        raise ValueError(f"its values of over 8 bits run from {low} to {high}, {_UNCLEAR}")
-    return Image.fromarray((values >> 8).astype(np.uint8))
+def _is_single_photo(path: Path) -> bool:
+    try:
+        with opened(path) as stored:
+            return len(picture_numbers(stored)) == 1
+    except InputError:
+        return is_named_photo(path)  # so its fault is told when it is read
 
 
-def find_photos(sources: Iterable[Path], skip: Collection[Path] = ()) -> list[Path]:
-    """List the named files, and the photos below the named folders but not below `skip`."""
-    photos = []
-    for source in sources:
-        if not source.is_dir():
-            photos.append(source)
-            continue
-        found = [
-            path
-            for path in sorted(source.rglob("*"))
-            if path.suffix.lower() in SUFFIXES
-            and not path.name.startswith(".")
-            and not any(path.resolve().is_relative_to(folder.resolve()) for folder in skip)
-        ]
-        if not found:
-            raise InputError(f"there are no photos in {source}")
-        photos += found
-    return list(dict.fromkeys(photos))
+def find_photos(sources: Iterable[Path], limit: int | None = None) -> list[Path]:
+    """List the named files, and the photos below the named folders. One line counts the rest."""
+    listing, sources = Listing(_is_single_photo, "single photos"), list(sources)
+    photos = listing.files(sources, limit)
+    if sources != [PACKAGED_PHOTOS]:
+        listing.report()
+    return photos
+
+
+@contextmanager
+def _opened_labels(path: str | Path) -> Iterator[Image.Image]:
+    with opened(path) as image:
+        if image.format == "JPEG":
+            raise ValueError("it is a JPEG, whose compression changes labels")
+        yield image
 
 
 def read_label_image(path: str | Path, mode: str | None = None) -> NDArray[np.int32]:
     """Return the stored values, which for a palette image are its indices."""
-    with opened(path) as image:
-        if image.format == "JPEG":
-            raise ValueError("it is a JPEG, whose compression changes labels")
+    with _opened_labels(path) as image:
         stored = np.asarray(image.convert(mode) if mode else image)
         if stored.dtype.kind == "f" and (stored % 1 != 0).any():
             raise ValueError("it holds fractions, not labels")
@@ -122,27 +188,29 @@ def read_label_image(path: str | Path, mode: str | None = None) -> NDArray[np.in
 
 def read_segment_ids(path: str | Path) -> NDArray[np.int32]:
     """Decode a panoptic image to ids (H, W)."""
-    colours = read_label_image(path, "RGB")
-    return colours[..., 0] + (colours[..., 1] << 8) + (colours[..., 2] << 16)
+    with _opened_labels(path) as image:
+        colours = (image if image.mode == "RGB" else image.convert("RGB")).tobytes("raw", "RGBX")
+        return np.frombuffer(colours, "<i4").reshape(image.height, image.width) & 0xFFFFFF
 
 
 def segment_id_image(ids: NDArray[np.integer]) -> Image.Image:
     """Encode ids (H, W)."""
-    return Image.fromarray(np.stack([ids, ids >> 8, ids >> 16], axis=2).astype(np.uint8))
+    values = np.ascontiguousarray(ids, "<i4")  # whose low three bytes are red, green and blue
+    return Image.frombytes("RGB", ids.shape[::-1], values.data.cast("B"), "raw", "RGBX")
 
 
 def encoded_picture(picture: Image.Image, kind: str) -> str:
     """Return a `PNG` or `JPEG` file as text, for a resume log. `base64.b64decode` undoes it."""
-    picture.save(file := io.BytesIO(), kind, quality=90)
+    picture.save(file := io.BytesIO(), kind, quality=90, compress_level=1)
     return base64.b64encode(file.getvalue()).decode()
 
 
 def readable_photos(sources: Iterable[Path], limit: int | None = None) -> list[Path]:
     """Return the first photos of `find_photos`. Bad files are reported, and left out."""
-    paths, readable = find_photos(sources)[:limit], []
+    paths, readable = find_photos(sources, limit), []
     for path in paths:
         try:
-            read_photo(path)
+            _read_single(path)
             readable.append(path)
         except InputError as error:
             print(f"skipped: {error}", file=sys.stderr)
@@ -152,11 +220,11 @@ def readable_photos(sources: Iterable[Path], limit: int | None = None) -> list[P
 
 
 def as_pixels(photo: Photo) -> NDArray[np.uint8]:
-    """Like `read_photo`, for a photo in any form."""
+    """Like `read_photo`, for a photo in any form. A file of several pictures is refused."""
     if isinstance(photo, str | os.PathLike):
-        return read_photo(Path(photo))
+        return _read_single(Path(photo))
     if isinstance(photo, bytes | bytearray | memoryview):
-        return read_photo(io.BytesIO(photo))
+        return _read_single(io.BytesIO(photo))
     if isinstance(photo, Tensor):
         photo = _from_tensor(photo.detach().cpu())
     if not isinstance(photo, Image.Image):
@@ -167,6 +235,8 @@ def as_pixels(photo: Photo) -> NDArray[np.uint8]:
                 "a photo is a path, a file's bytes, a PIL image, a tensor (3, H, W) or a uint8 "
                 f"array (H, W, 3) in RGB, got {array.dtype} of shape {array.shape}"
             )
+        if array.shape[2:] == (3,):
+            return array.copy()
         photo = Image.fromarray(array)
     try:
         return pixels_of(photo)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from token_adapter.errors import InputError
-from token_adapter.io.overlay import colour, font
+from token_adapter.io.lettering import lettering
+from token_adapter.io.overlay import colour
 from token_adapter.reduction.paper import NORMAL, REPRESENTATIVE, UNIQUE
 from token_adapter.reduction.shrunk import TokenMap
 
@@ -21,18 +22,17 @@ KINDS_TITLE = "representative (blue), unique (orange), normal (white)"
 
 def contact_sheet(rows: Sequence[Mapping[str, Image.Image]]) -> Image.Image:
     """Lay out rows of titled panels."""
-    letters = font(TITLE_SIZE)
     step = GAP + max(
-        max(panel.width, int(letters.getlength(title)))
+        max(panel.width, lettering(title, TITLE_SIZE).width)
         for row in rows
         for title, panel in row.items()
     )
     heights = [TITLE_HEIGHT + GAP + max(panel.height for panel in row.values()) for row in rows]
     sheet = Image.new("RGB", (GAP + step * max(map(len, rows)), sum(heights)), "white")
-    pen, top = ImageDraw.Draw(sheet), 0
+    top = 0
     for row, height in zip(rows, heights, strict=True):
         for column, (title, panel) in enumerate(row.items()):
-            pen.text((GAP + column * step, top + 4), title, "black", letters)
+            sheet.paste("black", (GAP + column * step, top + 4), lettering(title, TITLE_SIZE))
             sheet.paste(panel, (GAP + column * step, top + TITLE_HEIGHT))
         top += height
     return sheet

@@ -1,58 +1,217 @@
-"""Reading and writing video files, through OpenCV."""
+"""Reading and writing video files, through PyAV."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Iterator
-from itertools import count
+import io
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import cv2
+import av
 import numpy as np
+from av.stream import Disposition
 from numpy.typing import NDArray
+from PIL import Image, ImageOps
 
 from token_adapter.errors import InputError
 
-SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg"}
-COUNT_TOLERANCE = 0.02  # some containers only estimate their number of frames
+TICKS = 90_000  # per second, in the videos that we write
+# FFmpeg plays any text as a terminal would, and a file of zeros as a karaoke disc.
+_ANYTHING = "ansi", "bintext", "xbin", "idf", "cdgraphics"
+# Before version 19, a title that is not UTF-8 fails the whole file.
+_ANY_TITLE: Any = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+_BT_709 = 1  # FFmpeg's number for that matrix, those primaries and that transfer curve
 
 
-class Video:
-    """Iterates over RGB frames (H, W, 3). One that is cut short raises after its last frame."""
+class Frame(NamedTuple):
+    """One picture of a file. `read` gives RGB (H, W, 3), until the next frame is asked for."""
 
-    def __init__(self, path: Path) -> None:
-        os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # its faults are reported below
-        level = cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
-        self.path, self._capture = path, cv2.VideoCapture(str(path.resolve()), cv2.CAP_FFMPEG)
-        cv2.utils.logging.setLogLevel(level)
-        self.rate = self._capture.get(cv2.CAP_PROP_FPS)
-        self.frames = max(0, int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)))
+    read: Callable[[], NDArray[np.uint8]]
+    number: int | None = None  # none for a file's only picture
+    time: float | None = None  # seconds since the first frame; none for a page
+    duration: float = 0
 
-    def __iter__(self) -> Iterator[NDArray[Any]]:
-        for done in count():
-            is_read, frame = self._capture.read()
-            if is_read:
-                yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
-            elif not done:
-                raise InputError(f"cannot decode the video {self.path}")
-            elif done < self.frames - max(1, COUNT_TOLERANCE * self.frames):
-                raise InputError(f"{self.path} breaks off after {done} of {self.frames} frames")
+
+class NotAVideoError(InputError):
+    """FFmpeg finds no moving pictures in the file."""
+
+
+@contextmanager
+def opened_video(path: Path, kind: str | None = None) -> Iterator[Any]:
+    """Yield the file's video stream. `kind` is FFmpeg's name for the format, if that is known."""
+    try:
+        # With no protocol allowed, a playlist cannot bring in other files or addresses.
+        options = {"protocol_whitelist": "none"}
+        with (
+            path.open("rb") as file,
+            av.open(file, "r", kind, container_options=options, **_ANY_TITLE) as container,
+        ):
+            streams = [stream for stream in container.streams.video if _is_moving(stream)]
+            if not streams:
+                raise NotAVideoError(f"cannot read {path}: it holds no video that FFmpeg decodes")
+            best = container.streams.best("video")
+            yield best if best in streams else streams[0]
+    except (av.FFmpegError, OSError) as error:
+        raise NotAVideoError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _is_moving(stream: Any) -> bool:
+    container, codec = stream.container, stream.codec_context
+    is_still = (
+        container.format.name == "image2"
+        or container.format.name.endswith("_pipe")
+        or (container.duration is None and stream.frames == 1)  # an item of a HEIF file
+        or stream.disposition & Disposition.attached_pic
+    )
+    return not is_still and codec is not None and codec.name not in _ANYTHING
+
+
+def video_frames(path: Path, kind: str | None = None) -> Iterator[Frame]:
+    """Yield frames as a player shows them. A damaged video raises after its last sound frame."""
+    with _complaints() as complaints, opened_video(path, kind) as stream:
+        decoder = _Decoder(stream, path.stat().st_size, complaints)
+        start, time, duration, number = None, 0.0, 0.0, -1
+        for number, frame in enumerate(decoder):
+            if number == 0:
+                side = frame.side_data.get("DISPLAYMATRIX")
+                matrix = np.frombuffer(bytes(side), np.int32) if side else np.eye(3).flatten()
+            # AVI stores no time of presentation, and FFmpeg's guess is wrong for B-frames.
+            stamp = frame.dts if stream.container.format.name == "avi" else frame.pts
+            if stamp is None:  # as in a bare stream
+                time += duration
             else:
-                return
+                stored = float(stamp * stream.time_base)
+                if start is None or stored - start <= time:  # joined recordings start anew
+                    start = stored - (time + duration)
+                time = stored - start
+            duration = float(frame.duration * stream.time_base or 1 / (stream.guessed_rate or 25))
+            read = partial(_as_shown, frame, stream.sample_aspect_ratio or 1, matrix)
+            yield Frame(read, number, time, duration)
+            decoder.time = time + duration
+        if decoder.damaged_at is not None:
+            raise InputError(
+                f"{path} is damaged or breaks off, first at {decoder.damaged_at:.2f} s"
+            )
+        if number < 0:
+            raise InputError(f"cannot read {path}: none of its frames can be decoded")
 
 
-def write_video(path: Path, pictures: Iterable[bytes], rate: float) -> None:
-    """Join picture files of one size as MPEG-4. An odd side gains a line, as the format needs."""
-    writer = None
-    for picture in pictures:
-        frame: Any = cv2.imdecode(np.frombuffer(picture, np.uint8), cv2.IMREAD_COLOR)
-        height, width = frame.shape[:2]
-        frame = cv2.copyMakeBorder(frame, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE)
-        code, size = cv2.VideoWriter.fourcc(*"mp4v"), frame.shape[1::-1]
-        writer = writer or cv2.VideoWriter(str(path), cv2.CAP_FFMPEG, code, rate, size)
-        if not writer.isOpened():
-            raise InputError(f"cannot encode a video of {width} x {height} at {rate:g} frames/s")
-        writer.write(frame)
-    if writer:
-        writer.release()
+class _Decoder:
+    """Iterates over a stream's sound frames. After damage it goes on at the next key frame."""
+
+    def __init__(self, stream: Any, file_size: int, complaints: list[Any]) -> None:
+        self.stream, self.file_size, self.complaints = stream, file_size, complaints
+        self.time = 0.0  # of the next frame
+        self.damaged_at: float | None = None
+        stream.codec_context.thread_count = 1  # threads lose the marks of damage
+
+    def __iter__(self) -> Iterator[Any]:
+        has_begun = is_lost = is_spoilt = is_cut = False
+        for packet in self._packets():
+            if packet is not None:
+                is_cut = packet.is_corrupt  # in mid-file it also marks where recordings were joined
+                if packet.stream is not self.stream or (is_lost and not packet.is_keyframe):
+                    continue
+                has_begun |= packet.is_keyframe  # a broadcast is recorded from any frame on
+            try:
+                frames, is_lost = self.stream.codec_context.decode(packet), False
+            except av.FFmpegError:
+                frames, is_lost = [], True
+                self._note(has_begun)
+            for frame in frames:  # only the first is marked, of those that inherit a fault
+                is_spoilt = frame.is_corrupt or (is_spoilt and not frame.key_frame)
+                self._note(is_spoilt and has_begun)
+                if not is_spoilt:
+                    yield frame
+        index = self.stream.index_entries
+        self._note(is_cut or (len(index) > 0 and index[-1].pos + index[-1].size > self.file_size))
+
+    def _packets(self) -> Iterator[Any]:
+        """Yield those of all streams, as a cut may lie in the sound, and then None to flush."""
+        container = self.stream.container
+        try:
+            for packet in container.demux():
+                if packet.size:
+                    yield packet
+                # Matroska's reader steps over damage, and tells only the log.
+                names = {name for _, name, _ in self.complaints}
+                self._note("matroska" in container.format.name and container.format.name in names)
+                self.complaints.clear()
+        except av.FFmpegError:
+            self._note(True)
+        yield None
+
+    def _note(self, is_damaged: bool) -> None:
+        if is_damaged and self.damaged_at is None:
+            self.damaged_at = self.time
+
+
+@contextmanager
+def _complaints() -> Iterator[list[Any]]:
+    """Collect the errors that FFmpeg logs."""
+    level, skips = av.logging.get_level(), av.logging.get_skip_repeated()
+    av.logging.set_level(av.logging.ERROR)
+    av.logging.set_skip_repeated(False)
+    try:
+        with av.logging.Capture() as complaints:
+            yield complaints
+    finally:
+        av.logging.set_level(level)
+        av.logging.set_skip_repeated(skips)
+
+
+def _as_shown(frame: Any, pixel_aspect: Fraction, matrix: NDArray[Any]) -> NDArray[np.uint8]:
+    """Make the pixels square, then turn and mirror them by the display matrix (9,)."""
+    pixels = frame.to_ndarray(format="rgb24", width=max(1, round(frame.width * pixel_aspect)))
+    a, b, _, c, d = matrix[:5].tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1].copy()
+
+
+def write_video(path: Path, pictures: Iterable[tuple[float, bytes]], end: float) -> None:
+    """Join picture files, each with its time in seconds, as H.264 that browsers play.
+
+    All get the first one's size, in which an odd side gains a line, as the format needs.
+    """
+    try:
+        with av.open(str(path.absolute()), "w", "mp4", {"movflags": "faststart"}) as container:
+            stream, durations, tick = None, {}, 0
+
+            def mux(packets: list[Any]) -> None:
+                for packet in packets:
+                    packet.duration = durations.pop(packet.pts)
+                    container.mux(packet)
+
+            for (time, file), (following, _) in pairwise(chain(pictures, [(end, b"")])):
+                pixels = np.asarray(Image.open(io.BytesIO(file)).convert("RGB"))
+                height, width = pixels.shape[:2]
+                pixels = np.pad(pixels, [(0, height % 2), (0, width % 2), (0, 0)], "edge")
+                stream = stream or _add_h264(container, pixels.shape, following - time)
+                size = stream.codec_context.width, stream.codec_context.height
+                picture = ImageOps.pad(Image.fromarray(pixels), size)
+                frame = av.VideoFrame.from_image(picture).reformat(
+                    format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
+                )
+                frame.pts, frame.time_base = max(tick, round(time * TICKS)), Fraction(1, TICKS)
+                tick = max(frame.pts + 1, round(following * TICKS))
+                durations[frame.pts] = tick - frame.pts
+                mux(stream.encode(frame))
+            mux(stream.encode() if stream else [])
+    except av.FFmpegError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def _add_h264(container: Any, shape: tuple[int, ...], interval: float) -> Any:
+    # The rate only guides the encoder. Without B-frames, uneven times keep their durations.
+    rate = round(1 / min(max(interval, 1 / 240), 1))
+    stream = container.add_stream("libx264", rate, {"preset": "veryfast", "crf": "20", "bf": "0"})
+    codec = stream.codec_context
+    codec.height, codec.width, codec.pix_fmt = shape[0], shape[1], "yuv420p"
+    codec.colorspace = codec.color_primaries = codec.color_trc = _BT_709
+    stream.time_base = codec.time_base = Fraction(1, TICKS)
+    return stream

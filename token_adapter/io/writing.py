@@ -66,6 +66,17 @@ class Outputs:
             if not (known and path.is_file() and file_digest(path) in known):
                 refuse_to_replace(path)
 
+    def own_files(self, *places: str) -> list[str]:
+        """List the files that are as we wrote them, at these names or in these folders."""
+        return [
+            name
+            for name, known in self._written.items()
+            if name.partition("/")[0] in places
+            and (self.folder / name).is_file()
+            and not self.is_input(name)
+            and file_digest(self.folder / name) in known
+        ]
+
     def adopt(self, names: Iterable[str]) -> None:
         """Take over files of which an earlier release kept no record. It works once in a folder."""
         if _ADOPTED not in self._written:

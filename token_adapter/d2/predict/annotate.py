@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.structures import Instances
 from numpy.typing import NDArray
@@ -13,6 +15,8 @@ from pycocotools import mask as rle
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.meta_arch import Found
 from token_adapter.io.overlay import Overlay
+
+_NO_CLASS = -1
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,31 @@ def annotate(found: Found, overlay: Overlay, categories: list[Record]) -> Annota
                 overlay.add(mask, index, categories[index]["name"], segment["isthing"])
     if found.labels is not None:
         labels = found.labels.cpu().numpy()
-        for index in np.unique(labels).tolist():
-            result.regions.append(_shape(labels == index, categories[index]))
+        # Each label begins a row or follows another, and those pixels are far fewer to sort.
+        present = np.union1d(labels[:, 0], labels[:, 1:][labels[:, 1:] != labels[:, :-1]])
+        for index in present[present != _NO_CLASS].tolist():
+            mask = labels == index
+            result.regions.append(_shape(mask, categories[index]))
             if found.panoptic is None:
-                overlay.add(labels == index, index, categories[index]["name"], is_thing=False)
+                overlay.add(mask, index, categories[index]["name"], is_thing=False)
     return result
+
+
+def only_classes(found: Found, wanted: Collection[int]) -> Found:
+    """Keep the classes at these places. Pixels of the others then belong to nothing."""
+
+    def among(values: torch.Tensor, kept: Collection[int]) -> torch.Tensor:
+        return torch.isin(values, values.new_tensor(list(kept)))
+
+    instances, panoptic, labels = found
+    if instances is not None:
+        instances = (some[among(some.pred_classes, wanted)] for some in instances)
+    if panoptic is not None:
+        segments = [segment for segment in panoptic[1] if segment["category_id"] in wanted]
+        panoptic = panoptic[0] * among(panoptic[0], [one["id"] for one in segments]), segments
+    if labels is not None:
+        labels = labels.int().where(among(labels, wanted), _NO_CLASS)
+    return Found(instances, panoptic, labels)
 
 
 def _instances(instances: Instances, overlay: Overlay, categories: list[Record]) -> list[Record]:

@@ -6,166 +6,177 @@ folder's own files are written from there at the end, so a resumed run equals a 
 
 from __future__ import annotations
 
-import base64
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
+import torch
 from numpy.typing import NDArray
 from tqdm import tqdm
 
 from token_adapter.d2.data.coco_json import Record
+from token_adapter.d2.meta_arch import Found
 from token_adapter.d2.models import config_digest
-from token_adapter.d2.predict.annotate import annotate
+from token_adapter.d2.predict.annotate import annotate, only_classes
 from token_adapter.d2.predict.predictor import Predictor
+from token_adapter.d2.predict.results import UNFINISHED, MediaFile, Picture, ResultFolder
 from token_adapter.errors import InputError
-from token_adapter.io import videos
 from token_adapter.io.digest import digest, file_digest
-from token_adapter.io.overlay import Overlay
-from token_adapter.io.photos import encoded_picture, read_photo, segment_id_image
+from token_adapter.io.media import read_frames
+from token_adapter.io.overlay import NoOverlay, Overlay
+from token_adapter.io.photos import encoded_picture, segment_id_image
+from token_adapter.io.progress import progress
 from token_adapter.io.resume import ResumeLog
 from token_adapter.io.writing import Outputs
 
-UNFINISHED = "unfinished"
-FOLDERS = "overlays", "panoptic", UNFINISHED
-LONGEST_NAME, LONGEST_JPEG = 235, 65500  # bytes, with room for numbers and a suffix; pixels
+LONGEST_JPEG = 65500  # pixels
+MOST_WAITING = 2**28  # bytes of pictures read ahead, after which a batch runs as it is
 
-_FILES = dict.fromkeys(("instance", "detection", "prompted"), "instances.json")
-_FILES |= {"panoptic": "panoptic.json", "semantic": "semantic.json"}
+_Named = tuple[NDArray[np.uint8], str]
 
 
-@dataclass
-class MediaFile:
-    """A photo or a video."""
-
-    path: Path
-    name: str  # of its outputs
-    done: list[str] = field(default_factory=list)  # the keys of its pictures in the log
-    rate: float = 0  # a video's frames per second
-
-    @property
-    def is_video(self) -> bool:
-        return self.path.suffix.lower() in videos.SUFFIXES
-
-    @property
-    def overlay(self) -> str:
-        return f"overlays/{self.name}.{'mp4' if self.is_video else 'jpg'}"
-
-    def id_image(self, frame: int) -> str:
-        return f"{self.name}/{frame:06d}.png" if self.is_video else f"{self.name}.png"
+@dataclass(frozen=True)
+class Options:
+    threshold: float | None = None
+    classes: tuple[int, ...] | None = None  # places among the model's classes; none for all
+    stride: int = 1  # of frames, not of pages
+    has_overlays: bool = True
 
 
-def name_files(paths: Sequence[Path]) -> list[MediaFile]:
-    """Name each by its stem, and by its number too where that is taken or too long."""
-    stems, sources = Counter(path.stem.lower() for path in paths), []
-    for number, path in enumerate(paths, start=1):
-        name = path.stem.encode(errors="replace")[:LONGEST_NAME].decode(errors="ignore")
-        if name != path.stem or stems[name.lower()] > 1 or not name.strip("."):
-            name += f".{number}"
-            while name.lower() in stems:
-                name += "_"
-        sources.append(MediaFile(path, name))
-    return sources
+class _Waiting(NamedTuple):
+    source: MediaFile
+    key: str
+    pixels: NDArray[np.uint8]
+    name: str
 
 
 class PredictionRun:
     def __init__(
-        self, predictor: Predictor, threshold: float | None, out: Outputs, sources: list[MediaFile]
+        self, predictor: Predictor, options: Options, out: Outputs, sources: list[MediaFile]
     ) -> None:
-        self.predictor, self.threshold, self.out, self.sources = predictor, threshold, out, sources
+        self.predictor, self.options, self.sources = predictor, options, sources
         self.reused = 0
-        self.files = [_FILES[task] for task in predictor.tasks]
-        self._check()
-        model = digest(config_digest(predictor.cfg, predictor.model), predictor.classes, threshold)
-        self.log = ResumeLog(out.folder / UNFINISHED / "pictures.jsonl", model)
+        self.folder = ResultFolder(out, sources, predictor.tasks, options.has_overlays)
+        self.folder.check()
+        model = config_digest(predictor.cfg, predictor.model)
+        shown = options.threshold, options.classes, options.has_overlays
+        self._unfinished = out.folder / UNFINISHED
+        self.log = ResumeLog(
+            self._unfinished / "pictures.jsonl", digest(model, predictor.classes, shown)
+        )
+        self._is_all_read = False
+        self._waiting = deque[_Waiting]()  # read, and not yet in the log
 
-    def _check(self) -> None:
-        self.out.check(*self.files, *(source.overlay for source in self.sources))
-        for source in self.sources if "panoptic.json" in self.files else []:
-            frames = len(source.done) or 1
-            self.out.check(*(f"panoptic/{source.id_image(frame)}" for frame in range(frames)))
-
-    def predict(self, source: MediaFile) -> None:
-        """After an InputError, the source still has the frames that were done."""
-        try:
-            key = file_digest(source.path)
-        except OSError as error:
-            raise InputError(f"cannot read {source.path}: {error.strerror}") from error
-        if not source.is_video:
-            self._stage(source, key, partial(read_photo, source.path))
-            return
-        video = videos.Video(source.path)
-        source.rate = video.rate
-        for frame in tqdm(video, source.name[:20], video.frames, unit="frame", leave=False):
-            self._stage(source, key, frame.view)
-
-    def _stage(self, source: MediaFile, key: str, read: Callable[[], NDArray[Any]]) -> None:
-        key = f"{key} {len(source.done)}"
-        if key in self.log:
-            self.reused += 1
-        else:
-            photo = read()
-            where = f"frame {len(source.done)} of {source.path}" if source.is_video else source.path
-            found = self.predictor.find(photo, self.threshold, where)
-            overlay = Overlay(photo, min(max(photo.shape[:2]), LONGEST_JPEG))
-            result = annotate(found, overlay, self.predictor.classes)
-            entry: Record = {
-                "size": dict(zip(("height", "width"), photo.shape[:2], strict=True)),
-                "instances.json": result.instances,
-                "panoptic.json": result.segments,
-                "semantic.json": result.regions,
-                "overlay": encoded_picture(overlay.draw(), "JPEG"),
-            }
-            if found.panoptic is not None:
-                ids = segment_id_image(found.panoptic[0].cpu().numpy())
-                entry["ids"] = encoded_picture(ids, "PNG")
-            self.log.add(key, entry)
-        source.done.append(key)
-
-    def publish(self) -> int:
-        """Write the folder's files, and return the number of instances."""
-        self._check()
-        images, annotations, number = [], defaultdict[str, list[Any]](list), 0
+    def predict(self) -> None:
+        """Run on every picture that the log lacks. A file's fault is told, and the rest go on."""
+        pictures = self._pictures()
+        while not self._is_all_read:
+            try:
+                for found in self._find_all(self._while_few_wait(pictures)):
+                    self._keep(self._waiting[0], found)
+                    self._waiting.popleft()
+                    del found
+            except Exception as error:
+                if not (self._waiting and _is_one_pictures_fault(error)):
+                    raise
+            while self._waiting:  # a batch does not say which of its pictures failed
+                self._predict_alone(self._waiting.popleft())
         for source in self.sources:
-            self._publish_pictures(source)
-            for frame, key in enumerate(source.done):
-                entry = self.log[key]
-                image_id = number + frame + 1
-                place = {"frame_index": frame} if source.is_video else {}
-                images.append(
-                    {"id": image_id, "file_name": str(source.path), **place, **entry["size"]}
-                )
-                for name in ("instances.json", "semantic.json"):
-                    for one in entry[name]:
-                        ids = {"id": len(annotations[name]) + 1, "image_id": image_id}
-                        annotations[name].append(one | ids)
-                picture = {"image_id": image_id, "file_name": source.id_image(frame)}
-                annotations["panoptic.json"].append(
-                    picture | {"segments_info": entry["panoptic.json"]}
-                )
-            number += len(source.done) or 1
-        for name in self.files if images else []:
-            contents = {"images": images, "annotations": annotations[name]}
-            contents["categories"] = self.predictor.classes
-            self.out.write_json(name, {"info": {}, **contents}, indent=None)
-        if images:
+            source.done = [picture for picture in source.done if picture.key in self.log]
+
+    def publish(self) -> None:
+        if any(source.done for source in self.sources):
+            self.folder.write(self.log, self.predictor.classes)
             self.log.discard()
             with suppress(OSError):  # it holds someone else's files too
-                (self.out.folder / UNFINISHED).rmdir()
-        return len(annotations["instances.json"])
+                self._unfinished.rmdir()
 
-    def _publish_pictures(self, source: MediaFile) -> None:
-        def pictures(kind: str) -> Iterator[bytes]:
-            return (base64.b64decode(self.log[key][kind]) for key in source.done)
+    def _find_all(self, pictures: Iterable[_Named]) -> Iterator[Found]:
+        return (self.predictor.find(p, self.options.threshold, name) for p, name in pictures)
 
-        if source.done and source.is_video:
-            with self.out.writing(source.overlay) as scratch:
-                videos.write_video(scratch, pictures("overlay"), source.rate)
-        elif source.done:
-            self.out.write_bytes(source.overlay, next(pictures("overlay")))
-        for frame, picture in enumerate(pictures("ids") if "panoptic.json" in self.files else ()):
-            self.out.write_bytes(f"panoptic/{source.id_image(frame)}", picture)
+    def _while_few_wait(self, pictures: Iterator[_Named]) -> Iterator[_Named]:
+        for picture in pictures:
+            is_last = sum(one.pixels.nbytes for one in self._waiting) > MOST_WAITING
+            yield picture
+            if is_last:
+                return
+        self._is_all_read = True
+
+    def _pictures(self) -> Iterator[_Named]:
+        for source in progress(self.sources, unit="file", leave=False):
+            try:
+                yield from self._pictures_of(source)
+            except InputError as error:
+                self._report(source, str(error))
+
+    def _pictures_of(self, source: MediaFile) -> Iterator[_Named]:
+        try:
+            source.hashed = file_digest(source.path)
+        except OSError as error:
+            raise InputError(f"cannot read {source.path}: {error.strerror}") from error
+        frames = read_frames(source.path)
+        for frame in progress(frames, source.name[:20], unit=" frames", leave=False, delay=2):
+            number = frame.number or 0
+            if frame.time is not None:
+                source.end = frame.time + frame.duration
+                if number % self.options.stride:
+                    continue
+            key = f"{source.hashed} {number}"
+            picture = Picture(key, frame.number, frame.time)
+            if key in self.log:
+                self.reused += 1
+                source.done.append(picture)
+                continue
+            place = "" if frame.number is None else f"frame {number} of "
+            self._waiting.append(_Waiting(source, key, frame.read(), f"{place}{source.path}"))
+            source.done.append(picture)
+            yield self._waiting[-1].pixels, self._waiting[-1].name
+
+    def _predict_alone(self, picture: _Waiting) -> None:
+        try:
+            self._keep(picture, next(self._find_all([(picture.pixels, picture.name)])))
+        except Exception as error:
+            if not _is_one_pictures_fault(error):
+                raise
+            height, width = picture.pixels.shape[:2]
+            too_large = f"there is not enough memory for its {width} x {height} pixels"
+            cause = error if isinstance(error, InputError) else too_large
+            self._report(picture.source, f"{picture.name}: {cause}")
+
+    def _keep(self, picture: _Waiting, found: Found) -> None:
+        height, width = picture.pixels.shape[:2]
+        if self.options.classes is not None:
+            found = only_classes(found, self.options.classes)
+        overlay: Overlay = NoOverlay()
+        if self.options.has_overlays:
+            overlay = Overlay(picture.pixels, min(max(height, width), LONGEST_JPEG))
+        result = annotate(found, overlay, self.predictor.classes)
+        entry: Record = {
+            "size": {"height": height, "width": width},
+            "instances.json": result.instances,
+            "panoptic.json": result.segments,
+            "semantic.json": result.regions,
+        }
+        if found.panoptic is not None:
+            ids = found.panoptic[0].cpu().numpy()
+            entry["panoptic"] = encoded_picture(segment_id_image(ids), "PNG")
+        if self.options.has_overlays:
+            entry["overlays"] = encoded_picture(overlay.draw(), "JPEG")
+        self.log.add(picture.key, entry)
+
+    def _report(self, source: MediaFile, fault: str) -> None:
+        if not source.is_faulty:
+            is_begun = any(picture.number is not None for picture in source.done)
+            tqdm.write(f"{'incomplete' if is_begun else 'skipped'}: {fault}", file=sys.stderr)
+        source.is_faulty = True
+
+
+def _is_one_pictures_fault(error: Exception) -> bool:
+    """On a CPU, torch and OpenCV have no exception of their own for a lack of memory."""
+    signs = "can't allocate memory", "not enough memory", "bad_alloc", "Insufficient memory"
+    is_typed = isinstance(error, InputError | MemoryError | torch.OutOfMemoryError)
+    return is_typed or any(sign in str(error) for sign in signs)
