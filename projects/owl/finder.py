@@ -10,19 +10,18 @@ from numpy.typing import NDArray
 from torch.nn import functional as F
 
 from token_adapter.d2.checkpoints.hub import tune_linear_layers
-from token_adapter.projects.owl.inputs import OwlInputs, class_prompts
+from token_adapter.projects.owl.inputs import OwlInputs, class_prompts, own_preprocessing, own_side
 from token_adapter.projects.owl.network import load_network
 from token_adapter.projects.owl.postprocess import distinct_objects
-
-PIXEL_MEAN = 122.7709383, 116.7460125, 104.09373615  # CLIP's
-PIXEL_STD = 68.5005327, 66.6321579, 70.32316305
 
 
 class Finder:
     def __init__(self, cfg: CfgNode, source: str, key: str) -> None:
         self.device, self.detections = cfg.MODEL.DEVICE, cfg.TEST.DETECTIONS_PER_IMAGE
         self.network = load_network(source, class_prompts(cfg), key).to(self.device)
-        self.side = self.network.backbone.vision.config.image_size
+        own = own_preprocessing(source, key)
+        self.side = own_side(own, self.network.backbone.vision.config.image_size)
+        self.mode, self.normalisation = own.mode(OwlInputs.mode), own.normalisation
         tune_linear_layers(self.network)
 
     @torch.no_grad()
@@ -30,8 +29,8 @@ class Finder:
         """Return the distinct objects in an RGB photo, best first, with boxes inside it."""
         height, width = photo.shape[:2]
         pixels = torch.tensor(photo).permute(2, 0, 1)[None]
-        image = F.interpolate(pixels, self.side, mode=OwlInputs.mode, antialias=True)
-        mean, std = torch.tensor([PIXEL_MEAN, PIXEL_STD])[..., None, None]
+        image = F.interpolate(pixels, self.side, mode=self.mode, antialias=True)
+        mean, std = torch.tensor(self.normalisation)[..., None, None]
         outputs = self.network(((image - mean) / std).to(self.device))
         logits, boxes = outputs["pred_logits"][0].cpu(), outputs["pred_boxes"][0].cpu()
         scores, classes, shares = distinct_objects(logits, boxes, self.detections)

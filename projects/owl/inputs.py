@@ -4,9 +4,18 @@ from __future__ import annotations
 
 from detectron2.config import CfgNode
 
+from token_adapter.d2.checkpoints.preprocessing import (
+    Normalisation,
+    Preprocessing,
+    read_preprocessing,
+)
 from token_adapter.d2.classes import configured_classes
 from token_adapter.d2.inputs import PatchInputs
 from token_adapter.errors import InputError
+
+CLIP = Normalisation(
+    [122.7709383, 116.7460125, 104.09373615], [68.5005327, 66.6321579, 70.32316305]
+)
 
 
 class OwlInputs(PatchInputs):
@@ -20,6 +29,25 @@ class OwlInputs(PatchInputs):
 
     def size_at(self, height: int, width: int, long: int) -> tuple[int, int]:
         return long, long
+
+
+def own_preprocessing(source: str, key: str = "MODEL.WEIGHTS") -> Preprocessing:
+    found = read_preprocessing(source, key, CLIP)
+    found.require("do_resize", True)
+    found.require("do_center_crop", False)
+    found.require("do_pad", False)
+    return found
+
+
+def own_side(found: Preprocessing, usual: int) -> int:
+    """Return the side of the square that a checkpoint's image processor makes."""
+    size = found.settings.get("size") or usual
+    if isinstance(size, dict):
+        size = [size.get("height"), size.get("width")]
+    side = size[0] if isinstance(size, list) else size
+    side = side if isinstance(side, int) else usual
+    found.require("size", side, [side, side], {"height": side, "width": side})
+    return side
 
 
 def class_prompts(cfg: CfgNode) -> list[str]:

@@ -12,12 +12,14 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
+from token_adapter.d2.checkpoints.preprocessing import honour_normalisation
+from token_adapter.d2.checkpoints.repository import read_settings
 from token_adapter.d2.config.overrides import require_choice
 from token_adapter.d2.export.ready import Ready, best_first, in_pixels
 from token_adapter.d2.export.tracing import resize_pixels, sides_of
 from token_adapter.d2.meta_arch import Found, MetaArch
 from token_adapter.ops.sizes import free_sizes, share_of
-from token_adapter.projects.owl.inputs import OwlInputs, class_prompts
+from token_adapter.projects.owl.inputs import OwlInputs, class_prompts, own_preprocessing, own_side
 from token_adapter.projects.owl.network import Network, load_network
 from token_adapter.projects.owl.postprocess import (
     USUAL_THRESHOLD,
@@ -43,8 +45,20 @@ class TokenAdapterOwl(MetaArch):
         network = load_network(cfg.MODEL.WEIGHTS, class_prompts(cfg))
         self.backbone, self.sem_seg_head = network.backbone, network.head
         require_choice(cfg, "MODEL.OWL.PATCH_SIZE", [self.backbone.patch])
+        preprocessing = own_preprocessing(cfg.MODEL.WEIGHTS)
+        own_side(preprocessing, cfg.INPUT.MAX_SIZE_TEST)  # refuses any but a square
+        honour_normalisation(self, preprocessing)
+        self.prepare.mode = preprocessing.mode(OwlInputs.mode)
         self.size_divisibility = self.backbone.patch
         self.detections = cfg.TEST.DETECTIONS_PER_IMAGE
+
+    @classmethod
+    def checkpoint_keys(cls, cfg: CfgNode) -> dict[str, int]:
+        """Return the config keys that the weights decide."""
+        source = cfg.MODEL.WEIGHTS
+        vision = read_settings(source, "config.json", "MODEL.WEIGHTS").get("vision_config") or {}
+        side = own_side(own_preprocessing(source), vision.get("image_size", 768))
+        return {"INPUT.MAX_SIZE_TEST": side, "MODEL.OWL.PATCH_SIZE": vision.get("patch_size", 32)}
 
     @classmethod
     def tasks(cls, cfg: CfgNode) -> list[str]:

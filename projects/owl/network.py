@@ -63,9 +63,13 @@ def load_network(source: str, prompts: Sequence[str], key: str = "MODEL.WEIGHTS"
     owl = load_pretrained("OwlViTForObjectDetection", source, key)
     tokenizer, longest = load_tokenizer(source, key), owl.config.text_config.max_position_embeddings
     text = tokenizer(list(prompts), padding=True, return_tensors="pt", verbose=False)
-    if text.input_ids.shape[1] > longest:
-        prompt = prompts[text.attention_mask.sum(dim=1).argmax()]
-        raise InputError(f"OWL-ViT reads at most {longest} tokens, and {prompt!r} is longer")
+    lengths = text.attention_mask.sum(dim=1).tolist()
+    if long := [repr(one) for one, count in zip(prompts, lengths, strict=True) if count > longest]:
+        raise InputError(
+            f"OWL-ViT reads at most {longest} tokens, and these are longer: {', '.join(long)}. "
+            "Shorten MODEL.OWL.PROMPT, whose least is '{}', or the names: a dataset's as in "
+            "DATASETS.CLASS_MAP '[long name=short name]'"
+        )
     with torch.no_grad():
         queries = owl.owlvit.get_text_features(text.input_ids, text.attention_mask).pooler_output
     queries = queries / queries.norm(dim=1, keepdim=True)

@@ -14,8 +14,13 @@ from torch import Tensor, nn
 
 from token_adapter.blocks.modules import SwinBlock
 from token_adapter.d2.checkpoints.files import RECORD_KEY, read_checkpoint
+from token_adapter.d2.checkpoints.kinds import what_it_is
 from token_adapter.d2.checkpoints.locating import locate
-from token_adapter.d2.checkpoints.pretrained import official_backbone_names, read_backbone_weights
+from token_adapter.d2.checkpoints.pretrained import (
+    check_backbone_preprocessing,
+    official_backbone_names,
+    read_backbone_weights,
+)
 from token_adapter.d2.checkpoints.record import check_record
 from token_adapter.d2.checkpoints.weights import first_few, load_weights
 from token_adapter.d2.config.loading import load_config
@@ -52,7 +57,7 @@ def load_model(cfg: CfgNode | str | Path) -> MetaArch:
             contents.get(RECORD_KEY),
         )
         check_record(record or {}, cfg, weights, path)
-        load_weights(model, weights, str(path), is_ours=bool(record))
+        load_weights(model, weights, str(path))
         del weights, contents  # folding a calibration needs memory of its own
     check_calibration(model)
     return model
@@ -76,6 +81,7 @@ def load_starting_weights(model: nn.Module, cfg: CfgNode) -> None:
     if not source:
         logger.warning("no weights are named, so training starts from random ones")
         return
+    check_backbone_preprocessing(cfg)
     own, weights = model.state_dict(), _pretrained_backbone(model, cfg)
     head = [key for key in own if not key.startswith(_backbone_prefix(model))]
     stored = read_checkpoint(locate(source))["model"] if cfg.MODEL.WEIGHTS else {}
@@ -107,7 +113,10 @@ def _in_backbone(model: nn.Module, weights: dict[str, Tensor], source: str) -> d
     prefix = _backbone_prefix(model)
     named = {prefix + key: tensor for key, tensor in weights.items()}
     if not named.keys() & model.state_dict().keys():
-        raise InputError(f"no tensor of {source} is one of this model's: {first_few([*weights])}")
+        raise InputError(
+            f"no tensor of {source} is one of this model's ({first_few([*weights])}). "
+            f"{what_it_is(weights) or 'Name weights of the backbone in the config'}"
+        )
     return named
 
 

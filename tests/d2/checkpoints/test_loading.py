@@ -13,6 +13,8 @@ import torch
 from tests.support.helpers import close
 from token_adapter import InputError
 from token_adapter.d2 import load_config, load_model
+from token_adapter.d2.checkpoints.files import RECORD_KEY
+from token_adapter.d2.checkpoints.record import config_record
 from token_adapter.d2.models import build_untrained, load_starting_weights
 
 
@@ -167,3 +169,29 @@ def test_a_download_is_cached_by_its_whole_url_once_it_loads(
         with pytest.raises(InputError, match="cannot download"):
             load(tiny_config, other)
     assert "Traceback" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "extra, cause",
+    [
+        ("sem_seg_head.gate", r"1 not in the model \(sem_seg_head.gate\).*may be deleted"),
+        ("backbone.norm0.lora_A.weight", "merge_and_unload"),
+        ("sem_seg_head.predictor.transformer_cross_attention_layers.0.norm.bias", "Mask2Former"),
+        ("pixel_mean", r"comes with MODEL.PIXEL_MEAN \[1,1,1\]"),
+    ],
+)
+def test_a_tensor_that_would_be_dropped_is_refused(tiny_config, weights, tmp_path, extra, cause):
+    torch.save(weights | {extra: torch.ones(3)}, tmp_path / "a.pth")
+    with pytest.raises(InputError, match=cause):
+        load(tiny_config, tmp_path / "a.pth")
+
+
+def test_our_checkpoint_brings_its_preprocessing(tiny_config, weights, tmp_path):
+    own = load_config(tiny_config, ["MODEL.PIXEL_MEAN", "[1,2,3]", "INPUT.FORMAT", "BGR"])
+    torch.save({"model": weights, RECORD_KEY: config_record(own)}, tmp_path / "a.pth")
+    model = load_model(load_config(tiny_config, ["MODEL.WEIGHTS", tmp_path / "a.pth"]))
+    assert model.pixel_mean.flatten().tolist() == [1, 2, 3] and model.prepare.reads_bgr
+    with pytest.raises(InputError, match=r"needs INPUT\.FORMAT BGR"):
+        load_model(
+            load_config(tiny_config, ["MODEL.WEIGHTS", tmp_path / "a.pth", "INPUT.FORMAT", "RGB"])
+        )

@@ -3,6 +3,7 @@ import re
 from operator import attrgetter
 
 import pytest
+import torch
 import yaml
 from detectron2.config import CfgNode, get_cfg
 
@@ -75,12 +76,57 @@ def test_values_are_read_as_people_write_them(tmp_path):
         ([f"{ADAPTER}.L_M"], "pairs"),
         ([f"{ADAPTER}.R_H", "1"], "R_H must be at least 0 and below 1"),
         ([f"{ADAPTER}.MORE_SPANS", "[2]"], "a span must look like"),
+        (["MODEL.L_M", "3"], f"did you mean {ADAPTER}.L_M"),
+        (["MODEL.MASKDINO.NHEADS", "3"], "did you mean MODEL.MaskDINO.NHEADS"),
+        (["MODEL.SWIN", "3"], "is a section"),
+        (["MODEL.PIXEL_MEAN", "[124]"], "three numbers"),
+        (["MODEL.PIXEL_STD", "[0.229, 0.224, 0.225]"], "from 0 to 255"),
         (["MODEL.PRECISION", "int4"], "fp32 or bf16 or fp16"),
     ],
 )
 def test_bad_overrides_are_named(overrides, cause):
     with pytest.raises(InputError, match=cause):
         load_config("coco/instance/swin_large", overrides)
+
+
+def test_whole_numbers_are_means_too(tiny_config):
+    means = [
+        load_config(tiny_config, ["MODEL.PIXEL_MEAN", f"[124{end},116{end},104{end}]"])
+        for end in ("", ".0")
+    ]
+    assert means[0].dump() == means[1].dump()
+    assert build_untrained(means[0]).normalise(torch.full((3, 1, 1), 124))[0].item() == 0
+
+
+MANY = "{" + ", ".join(f"KEY_{index}: 1" for index in range(40)) + "}"
+
+
+@pytest.mark.parametrize(
+    "name, text, message",
+    [
+        ("a.yaml", "DATASETS: {VALID: [x]}", r"key DATASETS.VALID in \S+a.yaml: remove it\."),
+        (
+            "a.yaml",
+            f"WANDB: {MANY}\nTEST: {{OWN: 1}}",
+            r"keys WANDB.\*, TEST.OWN in .* remove them",
+        ),
+        (
+            "a.yaml",
+            f"MODEL: {{META_ARCHITECTURE: MaskFormer, MASK_FORMER: {MANY}}}",
+            "another model, Mask2Former",
+        ),
+        ("a.yaml", "MODEL: {META_ARCHITECTURE: MaskDINO, OWN: 1}", "MODEL.OWN in .* remove it"),
+        ("config.json", '{"model_type": "sam"}', "not a Detectron2 config"),
+        ("lazy.py", "model = 1", "is Python"),
+        ("model.pth", "", "add it as MODEL.WEIGHTS"),
+    ],
+    ids=range(7),
+)
+def test_a_forks_or_another_models_config_is_told_briefly(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=message) as refusal:
+        load_config(tmp_path / name)
+    assert len(str(refusal.value).replace(str(tmp_path), "")) < 250
 
 
 def test_the_official_size_list_is_read_but_no_code_runs(tmp_path, monkeypatch):
@@ -119,7 +165,7 @@ def doubling(levels):
         (doubling(30), "over 100,000 values"),
         ("#" * 2**21, "over 1,048,576 bytes"),
         ("MODEL: {WEIGHTS: a}\nSEED: 1\nMODEL: {DEVICE: cpu}", "line 3 repeats the key MODEL"),
-        ("MODEL: {ONE: 1}\nTWO: 2", "unknown config keys MODEL.ONE, TWO"),
+        ("MODEL: {ONE: 1}\nTWO: 2", "unknown config keys MODEL.ONE, TWO in"),
         ("SOLVER: {BASE_LR: null}", "BASE_LR must be a number"),
         ("SOLVER: {STEPS: [ten]}", "STEPS must be a number"),
     ],

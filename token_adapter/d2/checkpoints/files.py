@@ -72,6 +72,14 @@ def recorded_classes(source: str) -> list[dict[str, Any]]:
     return []
 
 
+def recorded_config(source: str) -> dict[str, Any]:
+    """Return the config keys that we saved with the weights, if `source` is such a file."""
+    path = Path(source).expanduser()
+    if path.is_file() and (path.suffix == ".safetensors" or is_zipfile(path)):
+        return read_checkpoint(path).get(RECORD_KEY, {})
+    return {}
+
+
 def checkpoint_contents(path: Path) -> Mapping[Any, Any]:
     try:
         contents = _read(path)

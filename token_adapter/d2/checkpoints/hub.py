@@ -2,34 +2,67 @@
 
 from __future__ import annotations
 
-import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib import import_module
-from importlib.util import find_spec
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 
+from token_adapter.d2.checkpoints.files import read_checkpoint
+from token_adapter.d2.checkpoints.kinds import adapter_advice, what_it_is
+from token_adapter.d2.checkpoints.repository import (
+    is_repository,
+    refuse_adapter,
+    unreachable,
+    weight_files,
+)
+from token_adapter.d2.checkpoints.weights import first_few
 from token_adapter.errors import InputError
+from token_adapter.hosts.versions import require_library
 from token_adapter.ops.linear import linear
 
-_FILES = ["*.json", "*.txt", "model*.safetensors"]
+_SETTINGS = ["*.json", "*.txt"]
 
 
 def load_pretrained(class_name: str, source: str, key: str = "MODEL.WEIGHTS") -> Any:
-    """Return the model in float32 and eval mode, with every one of its weights loaded."""
+    """Return the model in float32 and eval mode. It and the checkpoint have the same tensors."""
     with _loading(source, key) as (transformers, place):
+        refuse_adapter(source, key)
         kind = getattr(transformers, class_name)
-        found = transformers.AutoConfig.from_pretrained(place).model_type
-        if found.removesuffix("_video") != kind.config_class.model_type:  # SAM 2 has both
-            raise InputError(f"{key}: {source} holds a {found} model, not a {class_name}")
-        model, report = kind.from_pretrained(place, dtype=torch.float32, output_loading_info=True)
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{key}: {source} lacks {len(missing)} tensors, such as {missing[0]}")
+        config = transformers.AutoConfig.from_pretrained(place)
+        # SAM 2 is published with its parts for video, which its class knows to leave out.
+        if config.model_type.removesuffix("_video") != kind.config_class.model_type:
+            raise InputError(
+                f"{key}: {source} holds a {config.model_type} model, not a {class_name}. Name a "
+                "config for that model, or call token_adapter.accelerate on it in transformers"
+            )
+        if getattr(config, "quantization_config", None):
+            raise InputError(f"{key}: {source} is quantised. Name the model that it was made from")
+        model, report = kind.from_pretrained(
+            place, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+    if extra := sorted(report["unexpected_keys"]):
+        advice = "Merge them into the weights, or delete them if only training uses them"
+        raise InputError(
+            f"{key}: {source} has {len(extra)} tensors that a {class_name} would drop "
+            f"({first_few(extra)}). {adapter_advice(extra) or advice}"
+        )
+    faults = {
+        "lacks": sorted(report["missing_keys"]),
+        "has, against its config.json, the wrong shape for": sorted(
+            name for name, *_ in report["mismatched_keys"]
+        ),
+    }
+    for fault, names in faults.items():
+        if names:
+            raise InputError(
+                f"{key}: {source} {fault} {len(names)} tensors of a {class_name} "
+                f"({first_few(names)}). Save the whole model again with save_pretrained"
+            )
     return model.eval()
 
 
@@ -45,24 +78,24 @@ def copy_pretrained(source: str, folder: Path, key: str = "MODEL.WEIGHTS") -> No
     """Copy a model's settings, vocabulary and weights into a new folder."""
     with _loading(source, key) as (_, place):
         if not Path(place).is_dir():
-            place = import_module("huggingface_hub").snapshot_download(place, allow_patterns=_FILES)
-    weights = [] if any(Path(place).glob("*.safetensors")) else ["pytorch_model*.bin"]
+            place = snapshot_download(place, allow_patterns=_SETTINGS)
     folder.mkdir()
-    for pattern in _FILES + weights:
-        for path in Path(place).glob(pattern):
-            shutil.copyfile(path, folder / path.name)
+    settings = [path for pattern in _SETTINGS for path in Path(place).glob(pattern)]
+    for path in settings + weight_files(source, key):
+        shutil.copyfile(path, folder / path.name)
 
 
 @contextmanager
 def _loading(source: str, key: str) -> Iterator[tuple[Any, str]]:
-    if find_spec("transformers") is None:
-        raise InputError("this model needs transformers: run `pip install transformers`")
+    try:
+        transformers = require_library("transformers", "Run `pip install transformers --upgrade`")
+    except ModuleNotFoundError as error:
+        raise InputError(str(error)) from error
+    require_repository(source, key)
     folder = Path(source).expanduser()
-    is_folder = bool(source) and folder.is_dir()
-    if not is_folder and (folder.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)):
-        raise InputError(f"{key} must name a hub model or a folder, got {source!r}")
-    transformers = import_module("transformers")
+    is_folder, verbosity = folder.is_dir(), transformers.logging.get_verbosity()
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()  # we refuse what its load report would only list
     try:
         yield transformers, str(folder) if is_folder else source
     except InputError:
@@ -71,10 +104,26 @@ def _loading(source: str, key: str) -> Iterator[tuple[Any, str]]:
         if is_folder:
             cause = str(error).strip().partition("\n")[0]
             raise InputError(f"{key}: cannot load the folder {source}: {cause}") from error
-        raise InputError(
-            f"cannot get {source} from the model hub ({type(error).__name__}). Copy its files "
-            f"into a folder and add `{key} that/folder` to the command"
-        ) from error
+        raise unreachable(source, key, error) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def require_repository(source: str, key: str) -> None:
+    """Refuse a bare file, and say what it is."""
+    if is_repository(source):
+        return
+    path, kind = Path(source).expanduser(), None
+    if path.is_file() and path.with_name("config.json").is_file():
+        kind = f"Name the folder that it is in, {path.parent}"
+    elif path.is_file():
+        with suppress(InputError):
+            kind = what_it_is(read_checkpoint(path)["model"])
+    elif source and "://" not in source:
+        kind = "There is no such folder"
+    raise InputError(
+        f"{key} must name a hub model or a folder, got {source!r}{f'. {kind}' if kind else ''}"
+    )
 
 
 class _TunedLinear(nn.Linear):

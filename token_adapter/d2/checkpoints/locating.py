@@ -31,6 +31,14 @@ def locate(source: str, key: str = "MODEL.WEIGHTS") -> Path:
         source = str(PACKAGE / "configs" / source.removeprefix(PACKAGED))
     if "://" not in source:
         path = Path(source).expanduser()
+        if (path / "model.json").is_file():
+            raise InputError(f"{key}: {source} is a model folder: name it as the config")
+        if path.is_dir():
+            raise InputError(
+                f"{key}: {source} is a folder, and this model needs a checkpoint file. One that "
+                "save_pretrained wrote goes with SAM's or OWL-ViT's config, or in "
+                "MODEL.BACKBONE.WEIGHTS"
+            )
         if not path.is_file():
             raise InputError(f"{key}: no such file: {source}")
         return path

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
-from huggingface_hub import hf_hub_download
+from detectron2.config import CfgNode
 from torch import Tensor
 
 from token_adapter.d2.checkpoints.files import read_checkpoint
 from token_adapter.d2.checkpoints.locating import locate
-from token_adapter.errors import InputError
+from token_adapter.d2.checkpoints.preprocessing import IMAGENET, Normalisation, read_preprocessing
+from token_adapter.d2.checkpoints.repository import is_repository, weight_files
 
 KEY = "MODEL.BACKBONE.WEIGHTS"
 
-_FOLDER_FILES = ("model.safetensors", "pytorch_model.bin")
 # From the names in transformers' files to the official ones, applied in this order.
 _RENAMES = {
     r"^(swin|backbone)\.": "",
@@ -30,11 +29,16 @@ _RENAMES = {
     r"intermediate\.dense": "mlp.fc1",
     r"output\.dense": "mlp.fc2",
 }
-_CLASSIFIER_ONLY = re.compile(r"^(head|classifier|fc|stem\.fc)\.|attn_mask$")
+# The heads of classifying and of masked pre-training, which a backbone is rightly without.
+_HEADS = re.compile(
+    r"^(head|head_dist|classifier|fc|stem\.fc|pre_logits|pooler|decoder)\.|(attn_mask|mask_token)$"
+)
 
 
 def read_backbone_weights(source: str) -> dict[str, Tensor]:
-    return official_backbone_names(read_checkpoint(_find(source))["model"])
+    files = weight_files(source, KEY) if is_repository(source) else [locate(source, KEY)]
+    weights = {key: one for file in files for key, one in read_checkpoint(file)["model"].items()}
+    return official_backbone_names(weights)
 
 
 def official_backbone_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -44,7 +48,7 @@ def official_backbone_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for key, tensor in weights.items():
         for pattern, replacement in renames.items():
             key = re.sub(pattern, replacement, key)
-        if not _CLASSIFIER_ONLY.search(key):
+        if not _HEADS.search(key):
             renamed[key] = tensor
     for key in [key for key in renamed if ".attn.query." in key]:
         parts = [key.replace("query", name) for name in ("query", "key", "value")]
@@ -59,19 +63,14 @@ def official_backbone_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return renamed
 
 
-def _find(source: str) -> Path:
-    path = Path(source).expanduser()
-    if path.is_dir():
-        for name in _FOLDER_FILES:
-            if (path / name).is_file():
-                return path / name
-        raise InputError(f"{KEY}: the folder {source} has no {' or '.join(_FOLDER_FILES)}")
-    if path.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
-        return locate(source, KEY)
-    try:
-        return Path(hf_hub_download(source, _FOLDER_FILES[0]))
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
-        raise InputError(
-            f"cannot get {source} from the model hub ({type(error).__name__}). Put its "
-            f"{_FOLDER_FILES[0]} in a folder and add `{KEY} that/folder` to the command"
-        ) from error
+def check_backbone_preprocessing(cfg: CfgNode) -> None:
+    """Refuse a config that would feed a backbone, with no trained head yet, in another way."""
+    source, given = (
+        cfg.MODEL.BACKBONE.WEIGHTS,
+        Normalisation(cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD),
+    )
+    if cfg.MODEL.WEIGHTS or not is_repository(source):
+        return
+    found = read_preprocessing(source, KEY, IMAGENET)
+    if found.chosen(given) != given or (found.settings and cfg.INPUT.FORMAT != "RGB"):
+        raise found.contradicted(f"INPUT.FORMAT {cfg.INPUT.FORMAT} {given}")

@@ -37,6 +37,9 @@ def check_record(
     """`weights` are all that the model is about to get."""
     given = config_record(cfg)
     for key in [key for key in record if key in given and record[key] != given[key]]:
-        raise InputError(f"{source} needs {key} {record[key]}, but the config has {given[key]}")
+        raise InputError(
+            f"{source} needs {key} {record[key]}, but the config has {given[key]}: "
+            "set that, or remove yours"
+        )
     if BACKBONE in record and record[BACKBONE] != backbone_digest(weights):
         raise InputError(f"{source} was trained on another backbone than MODEL.BACKBONE.WEIGHTS")

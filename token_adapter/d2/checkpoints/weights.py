@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from token_adapter.d2.checkpoints.kinds import what_it_is
 from token_adapter.errors import InputError
 from token_adapter.ops.precision import unrounded
 
@@ -25,7 +26,7 @@ _OPTIONAL = (
 )
 
 
-_LAYER = re.compile(r"\.(blocks|layers)\.\d+\..*weight$")
+_UNREAD = re.compile(r"^criterion\.|^pixel_(mean|std)$|\.attn_mask$")
 
 
 class Fit(NamedTuple):
@@ -47,7 +48,9 @@ def compare_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Fit:
     unused = [
         key
         for key in weights
-        if not (key in own or key.endswith(_OPTIONAL) or key.startswith(needless))
+        if not (
+            key in own or key.endswith(_OPTIONAL) or key.startswith(needless) or _UNREAD.search(key)
+        )
     ]
     fit = Fit({}, [], [], unused)
     for keys in aliases.values():
@@ -68,21 +71,9 @@ def compare_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Fit:
 def load_weights(
     model: nn.Module, weights: Mapping[str, Tensor], source: str, is_ours: bool = False
 ) -> None:
-    """A checkpoint that `is_ours` holds nothing that the model can do without."""
+    """A tensor that the model has no place for means another model, not a harmless extra."""
     fit = compare_weights(model, weights)
-    # A layer or a parameter that the config leaves out means another model, not a harmless extra.
-    left_out = {
-        f"{path}.{name}"
-        for path, module in model.named_modules()
-        for name, value in (vars(module) | module._parameters).items()
-        if value is None
-    }
-    deeper = [
-        key
-        for key in fit.unused
-        if not key.endswith(_OPTIONAL)
-        and (is_ours or _LAYER.search(key) or {key, key.rpartition(".")[0]} & left_out)
-    ]
+    dropped = [key for key in fit.unused if not key.endswith(_OPTIONAL)]
     damaged = [
         key for key, value in fit.usable.items() if not value.sum(dtype=torch.float32).isfinite()
     ]
@@ -91,18 +82,36 @@ def load_weights(
         for fault, keys in (
             ("missing", fit.missing),
             ("mis-shaped", fit.misshapen),
-            ("not in the model", deeper),
+            ("not in the model", dropped),
             ("not finite", damaged),
         )
         if keys
     ]
     if faults:
-        raise InputError(f"the checkpoint {source} does not fit the config: {'; '.join(faults)}")
+        advice = what_it_is(weights) or "Use the config that it was trained with"
+        if len(faults) == 1 and damaged:
+            advice = "Its training diverged, or it is damaged: take an earlier one"
+        elif len(faults) == 1 and dropped:
+            advice += ". Tensors that only training uses may be deleted from it"
+        raise InputError(
+            f"the checkpoint {source} does not fit the config: {'; '.join(faults)}. {advice}"
+        )
+    _check_normalisation(model, weights, source)
     if fit.unused:
         logger.warning(
             "%d tensors of %s are not used: %s", len(fit.unused), source, first_few(fit.unused)
         )
     copy_weights(model, fit.usable)
+
+
+def _check_normalisation(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
+    """Some trainers save these two buffers, which ours take from the config."""
+    for name, own in model.named_buffers(recurse=False):
+        if name in ("pixel_mean", "pixel_std") and name in weights:
+            stored, given = weights[name].flatten().float(), own.flatten().cpu()
+            if stored.shape != given.shape or not torch.allclose(stored, given, rtol=1e-3):
+                values = ",".join(f"{value:g}" for value in stored.tolist())
+                raise InputError(f"{source} comes with MODEL.{name.upper()} [{values}]: set that")
 
 
 def copy_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:

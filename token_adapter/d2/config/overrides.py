@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from difflib import get_close_matches
 from functools import reduce
 from typing import Any
 
 import yaml
 from detectron2.config import CfgNode
 
+from token_adapter.d2.config.unknown import describe_unknown, sections_of
 from token_adapter.d2.config.yaml_files import check_limits
 from token_adapter.errors import InputError
 
-MAX_NAMED = 30
 _MAY_BE_NULL = ("MODEL.SWIN.QK_SCALE", "SOLVER.WEIGHT_DECAY_BIAS", "SOLVER.BIAS_LR_FACTOR")
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 
@@ -35,18 +34,14 @@ def pair_up(options: Sequence[Any]) -> list[tuple[str, Any]]:
     return list(zip(options[::2], options[1::2], strict=True))
 
 
-def merge(cfg: CfgNode, pairs: Sequence[tuple[str, Any]]) -> None:
+def merge(cfg: CfgNode, pairs: Sequence[tuple[str, Any]], file: object = None) -> None:
     """Set dotted keys, converting each value to the type that its key already has."""
     known = dict(flatten(cfg))
     # A section whose lines were all commented out reads as null.
-    sections = {key[:end] for key in known for end, letter in enumerate(key) if letter == "."}
+    sections = sections_of(known)
     pairs = [(key, value) for key, value in pairs if value is not None or key not in sections]
     if unknown := [key for key, _ in pairs if key not in known]:
-        nearest = get_close_matches(unknown[0].upper(), known, n=1)
-        hint = f"; did you mean {nearest[0]}?" if nearest else ""
-        more = f" and {len(unknown) - MAX_NAMED} more" * (len(unknown) > MAX_NAMED)
-        keys = f"key{'s' * (len(unknown) > 1)} {', '.join(unknown[:MAX_NAMED])}{more}"
-        raise InputError(f"unknown config {keys}{hint}")
+        raise InputError(describe_unknown(unknown, known, file))
     for key, value in pairs:
         *parents, leaf = key.split(".")
         reduce(getattr, parents, cfg)[leaf] = _convert(key, value, known[key])

@@ -18,6 +18,11 @@ MANIFEST, CONFIG = "model.json", "config.yaml"
 def read_manifest(folder: Path) -> dict[str, Any]:
     """`parts` maps config keys to places in the folder, and `files` each file to its hash."""
     path = folder / MANIFEST
+    if not path.is_file() and (folder / "config.json").is_file():
+        raise InputError(
+            f"{folder} is from save_pretrained: name its model's config, such as "
+            "coco/sam/vit_base, and add the folder as MODEL.WEIGHTS"
+        )
     if not path.is_file():
         raise InputError(f"{folder} is not a model folder: it has no {MANIFEST}")
     try:
