@@ -15,7 +15,11 @@ from token_adapter.reduction.span import Span, check_ratio
 UNREDUCED, SMALLER_INPUT = "unreduced", "smaller input"
 SECTION = "MODEL.TOKEN_ADAPTER"
 # The fields that a config keeps outside `SECTION`. Another one needs only its line here.
-CONFIG_KEYS = {"precision": "MODEL.PRECISION", "scale": "INPUT.SCALE_TEST"}
+CONFIG_KEYS = {
+    "precision": "MODEL.PRECISION",
+    "scale": "INPUT.SCALE_TEST",
+    "dec_layers": "MODEL.MaskDINO.TEST.DEC_LAYERS",
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Setting:
     scale: float = 1.0  # of the input's sides
     encoder_method: str = ""  # only where the encoder does not follow the first span
     every_block: bool = False  # another library's unreduced blocks run on our operations too
+    dec_layers: int = 0  # MaskDINO's prediction is read after so many decoder layers; 0 is all
 
     def __post_init__(self) -> None:
         check_ratio("ENCODER_R", self.encoder_r)
@@ -35,6 +40,8 @@ class Setting:
             raise InputError(f"MODEL.PRECISION must be {known}, got {self.precision!r}")
         if not 0 < self.scale <= 1:
             raise InputError(f"the input's scale must be above 0 and at most 1, got {self.scale}")
+        if self.dec_layers < 0:
+            raise InputError(f"TEST.DEC_LAYERS must be 0 (all) or more, got {self.dec_layers}")
         for span in self.spans:
             is_calibrated(span.method)
         object.__setattr__(self, "spans", tuple(span for span in self.spans if span.l_m))
@@ -44,7 +51,7 @@ class Setting:
 
     @property
     def reduces(self) -> bool:
-        return bool(self.spans or self.encoder_r)
+        return bool(self.spans or self.encoder_r or self.dec_layers)
 
     @property
     def stops_queries(self) -> bool:
@@ -61,8 +68,8 @@ class Setting:
         return bool(self.calibrated_spans) or self.stops_queries
 
     def unreduced(self) -> Setting:
-        """Return the same precision and input size, with all the tokens."""
-        return replace(self, spans=(), encoder_r=0.0)
+        """Return the same precision and input size, with all the tokens and layers."""
+        return replace(self, spans=(), encoder_r=0.0, dec_layers=0)
 
     @property
     def name(self) -> str:
@@ -76,6 +83,7 @@ class Setting:
         """Name the reduction, and what else differs from `base`."""
         encoder = f"encoder r {self.encoder_r:g}" + " by focus" * self.stops_queries
         parts = [*map(str, self.spans), encoder * bool(self.encoder_r)]
+        parts.append(f"decoder layer {self.dec_layers}" * bool(self.dec_layers))
         parts.append(f"input x {self.scale:g}" * (self.scale != base.scale))
         parts.append(self.precision * (self.precision != base.precision))
         parts.append("our operations" * (not any(parts) and self.every_block > base.every_block))
@@ -84,6 +92,7 @@ class Setting:
     def family_beside(self, base: Setting) -> str:
         """Like `name_beside`, without the numbers: a series of a plot."""
         parts = [span.method for span in self.spans[:1]] + ["encoder"] * bool(self.encoder_r)
+        parts += ["decoder"] * bool(self.dec_layers)
         parts += [SMALLER_INPUT] * (self.scale != base.scale)
         parts += [self.precision] * (self.precision != base.precision)
         return " + ".join(parts) or UNREDUCED
@@ -91,7 +100,7 @@ class Setting:
     def with_keys(self, keys: Mapping[str, Any]) -> Setting:
         """Return the reduction that `keys` describe, as `apply` or `SECTION` spells them.
 
-        They may name a `precision` and a `scale`. Otherwise those stay.
+        They may name any of `CONFIG_KEYS`, such as a `precision`. Otherwise those stay.
         """
         keys = {key.lower(): value for key, value in keys.items()}
         others = {name: keys.pop(name) for name in CONFIG_KEYS if name in keys}

@@ -23,12 +23,14 @@ async def create(environment_file: Path, prefix: Path, cuda: bool) -> None:
     *specs, from_pip = environment["dependencies"]
     records = await rattler.solve(
         environment["channels"],
-        [spec.replace(" cpu*", " cuda*") if cuda else spec for spec in specs],
+        [*(spec.replace(" cpu*", " cuda*") for spec in specs), "gcc"] if cuda else specs,
         virtual_packages=rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env()),
     )
     await rattler.install(records, target_prefix=prefix, show_progress=sys.stderr.isatty())
     pip_install(str(prefix / "bin/python"), *from_pip["pip"])
     prefer_own_cpp_library(prefix)
+    if cuda:
+        offer_own_compiler(prefix)
 
 
 def prefer_own_cpp_library(prefix: Path) -> None:
@@ -37,9 +39,19 @@ def prefer_own_cpp_library(prefix: Path) -> None:
     A wheel such as onnxruntime's would load the system's, which can be too old for torch.
     """
     library = prefix / "lib/libstdc++.so.6"
-    for folder in prefix.glob("lib/python3.*/site-packages") if library.exists() else []:
-        line = f"import ctypes; ctypes.CDLL({str(library)!a})\n"
-        (folder / "own-libstdcxx.pth").write_text(line, encoding="ascii")
+    if library.exists():
+        run_at_start(prefix, "own-libstdcxx", f"import ctypes; ctypes.CDLL({str(library)!a})")
+
+
+def offer_own_compiler(prefix: Path) -> None:
+    """Triton builds its launchers with $CC, and an environment that is not activated has none."""
+    line = f"import os; os.environ.setdefault('CC', {str(prefix / 'bin/gcc')!a})"
+    run_at_start(prefix, "own-compiler", line)
+
+
+def run_at_start(prefix: Path, name: str, line: str) -> None:
+    for folder in prefix.glob("lib/python3.*/site-packages"):
+        (folder / f"{name}.pth").write_text(f"{line}\n", encoding="ascii")
 
 
 def pip_install(python: str, *arguments: str) -> None:

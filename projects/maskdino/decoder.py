@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from token_adapter.blocks.modules import StopsEarly
 from token_adapter.ops.backend import large_shape_cache, without_autocast
 from token_adapter.ops.levels import Levels
 from token_adapter.ops.linear import Dense, in_pieces, linear
@@ -88,7 +90,7 @@ class _Stack(nn.Module):
         self.bbox_embed = nn.ModuleList([box_head] * len(layers))
 
 
-class Decoder(nn.Module):
+class Decoder(StopsEarly):
     def __init__(
         self,
         classes: int = 80,
@@ -107,6 +109,7 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         self.queries, self.two_stage, self.box_style = queries, two_stage, box_style
+        self.depth = depth
         self.query_feat = nn.Embedding(queries, width) if learn_content or not two_stage else None
         if two_stage:
             self.enc_output = nn.Linear(width, width)
@@ -128,7 +131,7 @@ class Decoder(nn.Module):
 
     def forward(self, encoded: Encoded) -> Prediction:
         content, boxes = self.first_queries(encoded, self.propose(encoded))
-        *_, (content, boxes) = self.refine(content, boxes, encoded)
+        *_, (content, boxes) = islice(self.refine(content, boxes, encoded), self.last_layer or None)
         return self.predict(content, boxes)
 
     def propose(self, encoded: Encoded) -> Proposals | None:

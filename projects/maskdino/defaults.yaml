@@ -78,6 +78,7 @@ MODEL:
       PANO_TEMPERATURE: 0.06
       SEM_SEG_POSTPROCESSING_BEFORE_INFERENCE: false
       TEST_FOUCUS_ON_BOX: false
+      DEC_LAYERS: 0  # ours: read the prediction after this layer; 0 is the last
     # Training
     DROPOUT: 0.1
     DEEP_SUPERVISION: true

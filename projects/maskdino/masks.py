@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn import functional as F
 
+from token_adapter.ops.backend import large_shape_cache
 from token_adapter.ops.bands import resize_matrix, row_bands
 from token_adapter.ops.linear import Dense, linear
 from token_adapter.ops.windows import Size
@@ -42,5 +43,11 @@ class Masks:
 
     def resize_matrix(self, axis: int) -> Tensor:
         """Return the map (output lines, feature lines) of both resizes and the crop."""
-        lines = resize_matrix(self.features.shape[axis], self.padded[axis])[: self.unpadded[axis]]
-        return F.interpolate(lines.t()[None], self.output[axis], mode="linear")[0].t().contiguous()
+        sizes = self.features.shape, self.padded, self.unpadded, self.output
+        return _both_resizes(*(size[axis] for size in sizes))
+
+
+@large_shape_cache
+def _both_resizes(lines: int, padded: int, unpadded: int, output: int) -> Tensor:
+    cropped = resize_matrix(lines, padded)[:unpadded]
+    return F.interpolate(cropped.t()[None], output, mode="linear")[0].t().contiguous()

@@ -42,6 +42,8 @@ _BACKBONES = {
 class TokenAdapterMaskDINO(MetaArch):
     """Takes and returns Detectron2's usual formats. Instance masks are boolean."""
 
+    runs_batches = True
+
     def build(self, cfg: CfgNode) -> None:
         dino = cfg.MODEL.MaskDINO
         self.backbone = build_backbone(cfg)
@@ -157,17 +159,25 @@ class TokenAdapterMaskDINO(MetaArch):
             return [self._result(*raw) for raw in self._raw_outputs(batched_inputs)]
 
     @torch.no_grad()
+    def start(self, batch: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        return (self._result(*raw, as_labels=True) for raw in self._raw_outputs(batch))
+
     def find(self, item: dict[str, Any], threshold: float) -> Found:
-        ((logits, boxes, masks),) = self._raw_outputs([item])
-        post, labels = self.postprocessor, None
-        if self.semantic_on:
-            bands = post.semantic_bands(logits, masks)
-            labels = torch.cat([band.argmax(dim=2).to(torch.int16) for _, band in bands])
-        return Found(
-            self._instances_above(threshold, logits, boxes, masks) if self.instance_on else None,
-            post.panoptic(logits, masks) if self.panoptic_on else None,
-            labels,
-        )
+        return self.find_all([item], threshold)[0]
+
+    @torch.no_grad()
+    def find_all(self, batch: list[dict[str, Any]], threshold: float) -> list[Found]:
+        post = self.postprocessor
+        return [
+            Found(
+                self._instances_above(threshold, logits, boxes, masks)
+                if self.instance_on
+                else None,
+                post.panoptic(logits, masks) if self.panoptic_on else None,
+                post.labels(logits, masks) if self.semantic_on else None,
+            )
+            for logits, boxes, masks in self._raw_outputs(batch)
+        ]
 
     @torch.no_grad()
     def importance(self, item: dict[str, Any]) -> Tensor:
@@ -175,20 +185,24 @@ class TokenAdapterMaskDINO(MetaArch):
         classes = logits.shape[1] - self.postprocessor.no_object_class
         return instance_importance(logits[:, :classes], masks)
 
-    def _raw_outputs(
-        self, batched_inputs: list[dict[str, Any]]
-    ) -> Iterator[tuple[Tensor, Tensor, Masks]]:
-        """Yield each image's class logits, boxes and masks."""
-        images = self.preprocess(batched_inputs)
+    def _raw_outputs(self, batch: list[dict[str, Any]]) -> list[tuple[Tensor, Tensor, Masks]]:
+        """Return each image's class logits, boxes and masks."""
+        images, outputs = self.preprocess(batch), []
         prediction, features = self.sem_seg_head(self.backbone(images.tensor))
-        for index, item in enumerate(batched_inputs):
+        for index, item in enumerate(batch):
             logits, boxes, embeddings = (values[index] for values in prediction)
             sizes = tuple(images.tensor.shape[2:]), tuple(images.image_sizes[index])
-            yield logits, boxes, Masks(embeddings, features[index], *sizes, self.output_size(item))
+            masks = Masks(embeddings, features[index], *sizes, self.output_size(item))
+            outputs.append((logits, boxes, masks))
+        return outputs
 
-    def _result(self, logits: Tensor, boxes: Tensor, masks: Masks) -> dict[str, Any]:
+    def _result(
+        self, logits: Tensor, boxes: Tensor, masks: Masks, as_labels: bool = False
+    ) -> dict[str, Any]:
         post, result = self.postprocessor, dict[str, Any]()
-        if self.semantic_on:
+        if self.semantic_on and as_labels:
+            result["labels"] = post.labels(logits, masks)
+        elif self.semantic_on:
             result["sem_seg"] = post.semantic(logits, masks)
         if self.panoptic_on:
             result["panoptic_seg"] = post.panoptic(logits, masks)

@@ -113,6 +113,11 @@ class Postprocessor:
             scores[rows] = band
         return scores.permute(2, 0, 1)
 
+    def labels(self, logits: Tensor, masks: Masks) -> Tensor:
+        """Return each pixel's best class, (H, W), without ever holding all the scores."""
+        bands = self.semantic_bands(logits, masks)
+        return torch.cat([band.argmax(dim=2).to(torch.int16) for _, band in bands])
+
     def semantic_bands(self, logits: Tensor, masks: Masks) -> Iterator[tuple[slice, Tensor]]:
         """Yield rows of the output and the class scores there, (rows, W, K)."""
         if self.resize_scores and masks.output != masks.unpadded:

@@ -19,10 +19,12 @@ from token_adapter.d2.evaluation.running import Evaluation
 from token_adapter.d2.evaluation.scores import SCORES
 from token_adapter.d2.meta_arch import MetaArch
 from token_adapter.d2.models import build_untrained
+from token_adapter.d2.study import ablation
 from token_adapter.d2.study.grids import parse_grid
 from token_adapter.errors import InputError
 from token_adapter.measure import timer
 from token_adapter.ops import backend
+from token_adapter.patch.forwards import spans_in
 from token_adapter.sample.dataset import CATEGORIES
 from token_adapter.study import reports
 from token_adapter.study.trial import Entrant, Trial
@@ -183,12 +185,14 @@ def test_a_compiled_model_is_built_once_for_each_setting(
     assert len(graphs) == 2
 
 
-def test_grids(tiny_config):
-    cfg = load_config(tiny_config)
+def test_grids(tiny_config, tmp_path):
+    cfg, path = load_config(tiny_config), tmp_path / "lr=0.1,b=2.yaml"
+    path.write_text(f"_BASE_: {tiny_config}\nMODEL: {{TOKEN_ADAPTER: {{L_M: 3}}}}")
 
     def spans(text):
         return [spans_from_config(one.cfg)[0] for one in parse_grid(cfg, text, lambda _: 18)]
 
+    assert [span.l_m for span in spans(str(path))] == [3]
     assert [span.l_m for span in spans("L_M=2:6:2")] == [2, 4, 6]
     assert [span.r[1] for span in spans("L_M=1,R=0.1:0.3:0.1")] == [0.1, 0.2, 0.3]
     found = [(s.method, s.l_b, s.l_m) for s in spans("METHOD=lines,paper,L_M=2:3,L_A=1")]
@@ -200,7 +204,34 @@ def test_grids(tiny_config):
             parse_grid(cfg, bad, lambda _: 18)
 
 
+def test_one_grid_spans_stages_of_different_depths(tiny_config, scenes, tmp_path, monkeypatch):
+    plotted = {}
+    monkeypatch.setattr(
+        ablation, "plot_points", lambda p, _, __, names: plotted.update({names[0]: p})
+    )
+    words = [scenes / "images/000000.png", "--config", tiny_config, "--no-control", "--no-gflops"]
+    compared(tmp_path, *words, "--setting", "STAGE=2:3,L_B=0,3,L_A=0", "--setting", "DEC_LAYERS=1")
+    rows = list(csv.DictReader((tmp_path / "compare.csv").open()))
+    spans = ["".join(row[key] for key in ("STAGE", "L_B", "L_M", "L_A")) for row in rows]
+    assert spans == ["0", "2020", "3040", "3310", "0"] and rows[4]["setting"] == "decoder layer 1"
+    series = [point.series for point in plotted["compare.mIoU.png"][1:4]]
+    assert series == ["paper, stage 2", "paper, stage 3", "paper, stage 3"] and len(plotted) == 4
+    assert "$L_a$" in (tmp_path / "compare.tex").read_text()
+    with pytest.raises(SystemExit, match="of 2 blocks"):
+        compared(tmp_path, *words, "--setting", "STAGE=1:2,L_B=3,L_A=0")
+
+
 def test_text_stays_text():
+    line = reports.format_latex([{"a": r"[1] \hline 5% a_b", "b": 0.5}]).splitlines()[4]
+    assert line.split() == [
+        r"{[}1{]}",
+        r"\textbackslash{}hline",
+        r"5\%",
+        r"a\_b",
+        "&",
+        "0.50",
+        r"\\",
+    ]
     rows = [{"setting": '=HYPERLINK("a,b")', "change": -1.5}, {"setting": "a|b\n<c>", "@x": "007"}]
     header, first, second = csv.reader(reports.format_csv(rows).splitlines())
     assert (header[2], first, second[0]) == (
@@ -241,7 +272,15 @@ def test_reproduce_resumes_and_prints_the_published_figures(
         return forward(model, inputs)
 
     monkeypatch.setattr(kind, "forward", stop_once)
-    arguments = ["reproduce", "--suite", "panoptic", "--limit", 4, "--output"]
+    now, clock = [0.0], timer.clock
+    monkeypatch.setattr(timer, "clock", lambda: clock() + now[0])
+
+    def together(part, images):
+        now[0] += 1 / (1 + len(spans_in(part.modules())))
+        return images
+
+    monkeypatch.setattr(reproduce, "_together", together)
+    arguments = ["reproduce", "--suite", "panoptic", "--limit", 4, "--size", 64, "--output"]
     with pytest.raises(SystemExit):
         command(*arguments, tmp_path / "resumed")
     for _ in range(2):
@@ -255,6 +294,13 @@ def test_reproduce_resumes_and_prints_the_published_figures(
     for key in ("bbox", "segm", "panoptic_seg", "sem_seg", "scores"):
         assert [result[key] for result in resumed] == [result[key] for result in whole]
     assert whole[1]["speed_up"] == pytest.approx(1 / (1 - 0.51 / 5))
+    plain, reduced = csv.DictReader((tmp_path / "whole/reproduce.csv").open())
+    keys = "STAGE", "L_B", "L_M", "L_A", "im/s", "ratio", "paper's ratio", "published im/s"
+    assert [reduced[key] for key in keys] == ["1", "1", "1", "0", "2", "1", "1", "6.31"]
+    assert plain["ratio"] == "0.5" and float(plain["GFLOPs"]) > float(reduced["GFLOPs"])
+    assert float(reduced["mIoU"]) == pytest.approx(whole[1]["sem_seg"]["mIoU"], abs=1e-3)
+    assert f" {float(reduced['mIoU']):.2f} &" in (tmp_path / "whole/reproduce.tex").read_text()
+    assert len(list(tmp_path.glob("whole/reproduce.panoptic.*.pdf"))) == 4
     assert whole[1]["scores"]["mIoU"]["low"] < whole[1]["scores"]["mIoU"]["high"]
 
 

@@ -45,17 +45,20 @@ def photos(scenes, tmp_path):
 @pytest.fixture
 def passes(monkeypatch):
     """Lists the pictures that the model ran on. It stops at one named `stop.png` the first time."""
-    seen, find = [], Predictor.find
+    seen, find_all = [], Predictor.find_all
 
-    def counted(self, pixels, threshold, name):
-        seen.append(str(name).rpartition("/")[2])
+    def noted(picture):
+        seen.append(str(picture[1]).rpartition("/")[2])
         if seen.count("stop.png") == 1 and seen[-1] == "stop.png":
             raise KeyboardInterrupt
         if seen[-1] == "huge.png":
             torch.empty(2**60, dtype=torch.uint8)
-        return find(self, pixels, threshold, name)
+        return picture
 
-    monkeypatch.setattr(Predictor, "find", counted)
+    def counted(self, pictures, threshold):
+        return find_all(self, map(noted, pictures), threshold)
+
+    monkeypatch.setattr(Predictor, "find_all", counted)
     return seen
 
 
@@ -100,7 +103,7 @@ def test_outputs_that_are_not_finite_stop_it(tiny_config, photos, tmp_path):
     stored = torch.load(tiny_config.with_suffix(".pth"))
     stored["model"]["backbone.patch_embed.proj.weight"].fill_(1e34)
     torch.save(stored, tmp_path / "huge.pth")
-    with pytest.raises(SystemExit, match=r"0\.png are not finite, with MODEL\.PRECISION fp32"):
+    with pytest.raises(SystemExit, match=r"0\.png are not finite in fp32"):
         predict(tiny_config, tmp_path / "out", photos, "MODEL.WEIGHTS", tmp_path / "huge.pth")
     assert not (tmp_path / "out/instances.json").exists()
 

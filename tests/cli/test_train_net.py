@@ -52,9 +52,11 @@ def test_each_part_is_charged_its_own_time(tiny_config, tmp_path, monkeypatch):
         (Evaluation, "entry", 7000),  # scoring is no part of the model
     ):
         monkeypatch.setattr(kind, method, taking(seconds, getattr(kind, method)))
+    monkeypatch.setattr("token_adapter.d2.evaluation.running.perf_counter", lambda: now[0])
     results = evaluate(tiny_config, tmp_path, "TEST.MAX_IMAGES", 2)
     expected = {"backbone": 100, "head": 20, "postprocessing": 3, "total": 123}
-    assert results["seconds_per_image"] == expected
+    assert results["seconds_per_image"] == expected | {"scoring": 7000, "wall": 7123}
+    assert results["images_per_second"] == 1 / 7123
 
 
 @pytest.mark.parametrize("enabled", [True, False])
@@ -85,7 +87,7 @@ def test_gradients_are_clipped_together_before_the_step(enabled):
         (["TEST.EXPECTED_RESULTS", "[segm]"], "must look like"),
         (
             ["MODEL.PIXEL_STD", "[0, 0, 0]"],
-            r"000000\.png are not finite, with MODEL.PRECISION fp32",
+            r"000000\.png are not finite in fp32",
         ),
         (["MODEL.DEVICE", "cuda:99"], "no such GPU"),
         (["DATASETS.TEST", "[absent]"], "no dataset is registered as 'absent'"),

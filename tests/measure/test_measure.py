@@ -7,12 +7,14 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.helpers import close, small_network
+from tests.support.helpers import close, command, small_network
 from tests.support.hub_models import write_sam
-from token_adapter import InputError, cli
+from token_adapter import cli
 from token_adapter.blocks import swin
 from token_adapter.d2 import load_config, load_model
+from token_adapter.d2.evaluation.running import Evaluation
 from token_adapter.measure import timer
+from token_adapter.measure.flops import count_gflops
 from token_adapter.measure.traffic import count_traffic
 from token_adapter.ops import backend
 from token_adapter.ops import graphs as compiling
@@ -65,10 +67,11 @@ def test_each_part_gets_its_own_time(wait):
     network.backbone.norm0.register_forward_hook(lambda *_: wait(5))
     network.sem_seg_head.predictor.register_forward_hook(lambda *_: wait(2))
     network.register_forward_hook(lambda *_: wait(1))
+    network.device = torch.device("cpu")
     with timer.PartTimer(network) as parts:
         for images in torch.randn(2, 1, 3, 32, 32):
             network(images)
-    assert parts.passes == [{"backbone": 5, "head": 2, "postprocessing": 1, "total": 8}] * 2
+    assert parts.seconds() == {"backbone": 10, "head": 4, "postprocessing": 2}
 
 
 def test_benchmark_divides_the_unreduced_time_by_the_reduced(
@@ -105,14 +108,42 @@ def test_off_the_cpu_the_head_compiles_too_and_no_timer_sees_it(
     model = load_model(load_config(tiny_config, ["MODEL.COMPILE", True]))
     with timer.PartTimer(model) as parts:
         (result,) = model(inputs)
-    assert parts.passes == [{"backbone": 1, "head": 1, "postprocessing": 0, "total": 2}]
+    assert parts.seconds() == {"backbone": 1, "head": 1, "postprocessing": 0}
     assert compiling.building_seconds() == 2 * 1001
     close(result["sem_seg"], load_model(load_config(tiny_config))(inputs)[0]["sem_seg"], 1e-3)
 
 
-def test_cuda_graphs_are_refused_on_a_cpu(tiny_config):
-    with pytest.raises(InputError, match="CUDA_GRAPHS needs a GPU"):
-        load_model(load_config(tiny_config, ["MODEL.CUDA_GRAPHS", True]))
+def test_a_cpu_says_that_it_uses_no_cuda_graphs(tiny_config, monkeypatch, caplog):
+    monkeypatch.setattr(backend, "_ran", set())
+    model = load_model(load_config(tiny_config, ["MODEL.CUDA_GRAPHS", True]))
+    assert "not used on cpu" in caplog.text and "forward" not in vars(model.backbone)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@torch.no_grad()
+def test_flops_are_those_that_fvcore_counts():
+    from fvcore.nn import FlopCountAnalysis
+
+    steps = nn.Conv2d(3, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.BatchNorm2d(8)
+    steps += nn.Upsample(scale_factor=2, mode="bilinear"), nn.Linear(20, 7), nn.LayerNorm(7)
+    model, images = nn.Sequential(*steps).eval(), torch.randn(2, 3, 6, 10)
+    assert count_gflops(model, images) * 1e9 == pytest.approx(
+        FlopCountAnalysis(model, images).total()
+    )
+
+
+@pytest.mark.parametrize("task", ["instance", "panoptic"])
+def test_the_evaluation_benchmark_scores_every_image(task, tmp_path, monkeypatch):
+    scored, entry = [], Evaluation.entry
+    monkeypatch.setattr(Evaluation, "entry", lambda *a: scored.append(entry(*a)) or scored[-1])
+    words = ["--scope", "evaluation", "--config", f"coco/{task}/swin_large_gpu", "--repeats", 10]
+    command("benchmark", *words, "--json", tmp_path / "pace.json")
+    report = json.loads((tmp_path / "pace.json").read_text())
+    assert report["images_per_second"] == pytest.approx(1 / report["seconds_per_image"]["wall"])
+    assert len(scored) == report["images"] == 10
+    assert all(len(one["tallies"]) == (2 if task == "instance" else 4) for one in scored)
+    assert all(any(one["tallies"]["mask AP"][2]) for one in scored)  # some masks hit
+    assert scored[0]["coco_instances_results.json"].count("counts") == 100
 
 
 def test_traffic_equals_a_sum_by_hand():

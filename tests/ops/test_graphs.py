@@ -78,7 +78,7 @@ def test_maskdino_gives_what_a_cpu_gives_eagerly_and_replayed(method):
     network = reduced(small_network(), method, (96, 128), encoder_r=0.5)
     eager, replayed = (copy.deepcopy(network).to(DEVICE) for _ in range(2))
     compiling.use_graphs(replayed, compiled=False, replayed=True)
-    inputs = [torch.randn(2, 3, *size).to(DEVICE) for size in [(96, 128), (128, 64)] * 2]
+    inputs = [torch.randn(2, 3, *size).to(DEVICE) for size in [(96, 128), (128, 64)] * 3]
     results = [replayed(images) for images in inputs]  # no later pass may overwrite one
     assert len(replayed.backbone.forward._graphs) == len(replayed.sem_seg_head.forward._graphs) == 2
     for images, result in zip(inputs, results, strict=True):
@@ -104,10 +104,10 @@ def test_our_towers_replay_in_both_precisions(name, method):
     apply_setting(tower, replace(setting, every_block=True), calibration)
     expected = tower(second)
     compiling.replay(tower.to(DEVICE))
-    tower(first.to(DEVICE))
+    tower(first.to(DEVICE)), tower(first.to(DEVICE))
     assert error(tower(second.to(DEVICE)), expected) < 2e-3 and tower.forward._graphs
     set_precision(getattr(tower.vision, "encoder", tower.vision).layers, torch.float16)
-    assert error(tower(second.to(DEVICE)), expected) < 0.3
+    assert all(error(tower(second.to(DEVICE)), expected) < 0.3 for _ in range(2))
 
 
 def test_replaying_follows_settings_weights_and_hooks():
@@ -123,8 +123,9 @@ def test_replaying_follows_settings_weights_and_hooks():
         lambda model: model.norm3.register_forward_hook(lambda *call: seen.append(call)),
     ):
         change(eager), change(replayed)
-        close(replayed(images), eager(images), 1e-3)
-    assert len(seen) == 2
+        for _ in range(2):
+            close(replayed(images), eager(images), 1e-3)
+    assert len(seen) == 4
 
 
 def test_a_cuda_graph_keeps_the_tables_that_it_reads():
@@ -144,12 +145,14 @@ def test_a_cuda_graph_keeps_the_tables_that_it_reads():
     assert (result == -3).all() and read() is table(-1.0)
 
 
-def test_past_the_limit_of_sizes_the_model_runs_as_usual_and_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(compiling, "MOST_REPLAYS", 1)
-    monkeypatch.setattr(backend, "_ran", set())
-    model = torch.nn.Linear(3, 2).to(DEVICE).eval()
+def test_every_size_that_comes_again_gets_a_graph_in_bounded_memory(monkeypatch):
+    monkeypatch.setattr(compiling, "MOST_KEPT_BYTES", 1500)
+    model, eager = torch.nn.Linear(3, 2).to(DEVICE).eval(), []
     compiling.replay(model)
-    for rows in (1, 2):
+    plain = model.forward.forward
+    model.forward.forward = lambda x: eager.append(len(x)) or plain(x)
+    for rows in [99, *(rows for rows in range(1, 41) for _ in range(4))]:
         x = torch.randn(rows, 3, device=DEVICE)
         close(model(x), x @ model.weight.t() + model.bias)
-    assert len(model.forward._graphs) == 1 and "TEST.PAD_MULTIPLE" in caplog.text
+        assert sum(graph.kept_bytes for graph in model.forward._graphs.values()) <= 1500
+    assert eager == [99, *(rows for rows in range(1, 41) for _ in ("first", "captured"))]

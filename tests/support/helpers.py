@@ -138,10 +138,15 @@ def spans_from_config(cfg):
 
 def score_outputs(evaluation, outputs):
     """Score one of Detectron2's outputs for each record, as a run would."""
+    from token_adapter.d2.evaluation.annotations import annotations_of
+
     pairs = enumerate(zip(evaluation.records, outputs, strict=True))
-    entries = {str(at): evaluation.entry(*pair, evaluation.metrics()) for at, pair in pairs}
+    entries = {
+        str(at): evaluation.entry(record, annotations_of(output), evaluation.metrics())
+        for at, (record, output) in pairs
+    }
     scores = evaluation.conclude(entries)
-    del scores["seconds_per_image"]
+    del scores["seconds_per_image"], scores["fp16_overflows"]
     return scores
 
 

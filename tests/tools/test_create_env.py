@@ -26,3 +26,14 @@ def test_python_loads_the_environments_own_cpp_library_as_it_starts(tmp_path):
     assert not is_loaded()
     runpy.run_path(str(ROOT / "tools/create_env.py"))["prefer_own_cpp_library"](tmp_path)
     assert is_loaded()
+
+
+def test_triton_is_told_of_the_environments_compiler(tmp_path):
+    (site := tmp_path / "lib/python3.12/site-packages").mkdir(parents=True)
+    runpy.run_path(str(ROOT / "tools/create_env.py"))["offer_own_compiler"](tmp_path)
+    script = f"import os, site; site.addsitedir({str(site)!r}); print(os.environ['CC'])"
+    for given, used in (({}, tmp_path / "bin/gcc"), ({"CC": "clang"}, "clang")):
+        printed = subprocess.check_output(
+            [sys.executable, "-S", "-c", script], env=given, text=True
+        )
+        assert printed == f"{used}\n"

@@ -31,6 +31,7 @@ def feed_forward(mlp: nn.Module, home: str = "") -> Callable[[Tensor], Tensor]:
     kind = type(mlp)
     is_beside = (kind.__module__, kind.__name__, kind.__bases__) == (home, "Mlp", (nn.Module,))
     parts = [part for part in mlp.children() if not isinstance(part, nn.Dropout | nn.Identity)]
+    parts = [part for part in parts if not isinstance(part, nn.ModuleList) or len(part)]
     layers = [part for part in parts if type(part) is nn.Linear]
     if not (is_beside or is_library_class(mlp)) or (len(parts), len(layers)) != (3, 2):
         return mlp

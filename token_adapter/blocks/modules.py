@@ -146,3 +146,10 @@ class MergesQueries(nn.Module):
     def finest(self, tokens: Tensor, arguments: Sequence[Any]) -> Tensor:
         """Pick the finest level (B, h, w, C) from the `tokens` that a layer took or made."""
         raise NotImplementedError
+
+
+class StopsEarly(nn.Module):
+    """A decoder that was trained to predict after each of its layers. `apply` says after which."""
+
+    depth: int
+    last_layer: int = 0  # from 1; 0 is all

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import argparse
+import resource
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from token_adapter.cli.arguments import add_config_arguments, image_size, load_command, positive_int
 from token_adapter.cli.console import print_table
+from token_adapter.d2.config.overrides import with_overrides
+from token_adapter.d2.evaluation.stand_in import NETWORK_SECONDS, evaluate_stand_in
 from token_adapter.d2.hook import config_calibration, without_reduction
 from token_adapter.d2.meta_arch import architecture
 from token_adapter.d2.models import build_untrained
+from token_adapter.d2.runner import GPU_BATCH
 from token_adapter.errors import InputError
+from token_adapter.io.progress import progress
 from token_adapter.io.writing import output_file
 from token_adapter.measure.environment import describe_environment
 from token_adapter.measure.flops import count_gflops
@@ -34,17 +40,26 @@ from token_adapter.setting import UNREDUCED, Setting
 
 NOTICEABLE_SPEED_UP = 1.02
 CALIBRATION_SIDE = 256
+EVALUATED_IMAGES = 500
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser, default="coco/instance/swin_large_stage3_lb15_lm3")
     parser.add_argument(
-        "--scope", choices=["backbone", "model"], help="default: as the paper measures"
+        "--scope",
+        choices=["backbone", "model", "evaluation"],
+        help="default: as the paper measures. evaluation is the whole loop, around a stand-in",
     )
     parser.add_argument("--size", type=image_size, help="N or HxW; default: as the paper measures")
-    parser.add_argument("--batch", type=positive_int, default=1)
+    parser.add_argument(
+        "--batch", type=positive_int, help="default: 1; in an evaluation, as on a GPU"
+    )
     parser.add_argument("--warm-up", type=positive_int, help="untimed passes (CPU: 1, GPU: 10)")
-    parser.add_argument("--repeats", type=positive_int, help="timed passes (CPU: 5, GPU: 50)")
+    parser.add_argument(
+        "--repeats",
+        type=positive_int,
+        help=f"timed passes (CPU: 5, GPU: 50), or an evaluation's images ({EVALUATED_IMAGES})",
+    )
     parser.add_argument(
         "--count",
         action="store_true",
@@ -57,6 +72,11 @@ def run(args: argparse.Namespace) -> None:
     cfg, _, _, inputs = load_command(args)
     path = args.json or Path(cfg.OUTPUT_DIR, "benchmark.json")
     outputs = output_file(path, inputs)
+    if args.scope == "evaluation":
+        outputs.write_json(path.name, _time_evaluation(cfg, args))
+        print(f"Saved {path}")
+        return
+    args.batch = args.batch or 1
     if args.count:
         cfg = _for_counting(cfg)
     scope, side = architecture(cfg).benchmarked(cfg)
@@ -92,6 +112,29 @@ def run(args: argparse.Namespace) -> None:
         for line in _verdict(results):
             print(line)
     print(f"Saved {path}")
+
+
+def _time_evaluation(cfg: CfgNode, args: argparse.Namespace) -> dict[str, Any]:
+    if args.count or args.size or args.warm_up:
+        raise InputError("--count, --size and --warm-up are not for --scope evaluation")
+    batch = args.batch or cfg.TEST.IMS_PER_BATCH or GPU_BATCH
+    images = args.repeats or cfg.TEST.MAX_IMAGES or EVALUATED_IMAGES
+    with TemporaryDirectory() as folder:
+        results = evaluate_stand_in(
+            with_overrides(cfg, {"TEST.IMS_PER_BATCH": batch}), images, Path(folder)
+        )
+    report = {"config": args.config_file, "scope": args.scope, "images": images, "batch": batch}
+    report |= {
+        key: results[key] for key in ("images_per_second", "seconds_per_image", "environment")
+    }
+    unit = 1 if sys.platform == "darwin" else 1024
+    report["peak_bytes"] = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    hardware, seconds = report["environment"]["hardware"], report["seconds_per_image"]
+    print(f"evaluation around a network that waits {1000 * NETWORK_SECONDS:g} ms, on {hardware}")
+    row = {"images": images, "batch": batch, "im/s": report["images_per_second"]}
+    row |= {f"{part} ms": 1000 * seconds[part] for part in ("wall", "scoring")}
+    print_table([row | {"peak MB": round(report["peak_bytes"] / 1e6)}])
+    return report
 
 
 class _Pass(NamedTuple):
@@ -149,8 +192,8 @@ def _count(name: str, one: _Pass) -> dict[str, Any]:
 
 def _time(passes: dict[str, _Pass], plan: dict[str, Any]) -> list[dict[str, Any]]:
     runs = {name: one.one_pass for name, one in passes.items()}
-    progress = partial(tqdm, desc="timing", unit="pass", leave=False)
-    latencies = time_in_turns(runs, plan["repeats"], plan["warm_up"], progress)
+    shown = partial(progress, desc="timing", unit="pass", leave=False)
+    latencies = time_in_turns(runs, plan["repeats"], plan["warm_up"], shown)
     results = []
     for name, (network, images, one_pass) in passes.items():
         latency = latencies[name]

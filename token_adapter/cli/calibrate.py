@@ -5,14 +5,13 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from tqdm import tqdm
-
 from token_adapter.cli.arguments import add_config_arguments, load_command, positive_int
 from token_adapter.d2 import load_model
 from token_adapter.d2.config.overrides import with_overrides
 from token_adapter.d2.hook import without_reduction
 from token_adapter.errors import InputError
 from token_adapter.io.photos import read_photo, readable_photos
+from token_adapter.io.progress import progress
 from token_adapter.io.writing import output_file
 from token_adapter.patch.calibrate import calibrate
 from token_adapter.setting import Setting
@@ -43,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     outputs, paths = output_file(args.output, inputs), readable_photos(sources, args.limit)
     overrides = {f"MODEL.{key}": value for key, value in _PLAIN.items()}
     model = load_model(with_overrides(without_reduction(cfg), overrides))
-    items = (model.prepare(read_photo(path)) for path in tqdm(paths, unit="photo", leave=False))
+    items = (model.prepare(read_photo(path)) for path in progress(paths, unit="photo", leave=False))
     stages = {cfg.MODEL.TOKEN_ADAPTER.STAGE, *(span.stage for span in setting.spans)}
     calibration = calibrate(model, items, stage=sorted(stages))
     if args.trim:

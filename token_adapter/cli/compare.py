@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
-from itertools import islice
+from itertools import chain
+from operator import or_
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -14,8 +15,11 @@ from detectron2.config import CfgNode
 from token_adapter.cli.arguments import add_photo_arguments, load_command
 from token_adapter.cli.console import format_table, logging_to
 from token_adapter.d2.data.classes import class_names
-from token_adapter.d2.evaluation.scores import changes_metric, headline
+from token_adapter.d2.data.coco_json import Record
+from token_adapter.d2.evaluation.scores import SCORES, changes_metric, headline
 from token_adapter.d2.models import load_model
+from token_adapter.d2.runner import batch_size
+from token_adapter.d2.study.ablation import paper_rows, plot_by_stage, plot_files, setting_columns
 from token_adapter.d2.study.comparison import Comparison, Row, shown_metrics
 from token_adapter.d2.study.examples import Photos, StudyData
 from token_adapter.d2.study.grids import parse_grid, stack_depth, usual_contenders
@@ -23,12 +27,13 @@ from token_adapter.errors import InputError
 from token_adapter.io.photos import readable_photos
 from token_adapter.io.writing import Outputs
 from token_adapter.measure.environment import describe_environment
+from token_adapter.metrics.features import FEATURE_ERROR
 from token_adapter.study import reports
-from token_adapter.study.controls import PILOT_PASSES
-from token_adapter.study.plot import Point, plot_points
+from token_adapter.study.trial import Result
 
 FORMAT, SHEET = 2, "compare.worst.jpg"
-FILES = [f"compare.{suffix}" for suffix in ("md", "json", "csv", "png", "pdf")]
+FILES = [f"compare.{suffix}" for suffix in ("md", "json", "csv", "tex", "png", "pdf")]
+PLOTS = plot_files("compare", [*SCORES, FEATURE_ERROR])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="takes the unreduced model, and returns a function from an input to an output",
     )
     parser.add_argument("--no-control", action="store_true", help="add no smaller inputs")
-    parser.add_argument("--no-gflops", action="store_true", help="save a slow pass per setting")
+    parser.add_argument("--no-gflops", action="store_true", help="leave the count of GFLOPs out")
     parser.add_argument(
         "--statistics", type=Path, metavar="FOLDER", help="photos that standardise the features"
     )
@@ -63,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
     if args.peer and not whole_model:
         raise InputError("--peer needs a whole model")
     with Outputs(args.output, inputs) as outputs, logging_to(args.output / "log.txt"):
-        outputs.check(*FILES, SHEET)
+        outputs.check(*FILES, SHEET, *chain(*PLOTS.values()))
         data = StudyData(cfg, named, args.limit, whole_model)
         metric = headline(data.metrics(), args.metric).name
         comparison = Comparison(cfg, whole_model)
@@ -75,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
         examples = data.examples(model, args.size, keeps_size=has_files)
         scales = {one.cfg.INPUT.SCALE_TEST for one in members if one.cfg}
         if not args.no_control and len(scales) == 1 and members[0].is_open:
-            comparison.add_controls(list(islice(examples, PILOT_PASSES)))
+            comparison.add_controls(examples)
         threshold = model.usual_threshold if args.threshold is None else args.threshold
         if data.evaluation:
             changes = changes_metric(data.tasks, threshold)
@@ -89,17 +94,23 @@ def run(args: argparse.Namespace) -> None:
             "precision": cfg.MODEL.PRECISION,
             "environment": describe_environment(cfg.MODEL.DEVICE),
             "images": len(examples),
+            "batch": batch_size(cfg),
             "scored_against": data.scored_against,
             "classes": class_names(cfg),
         }
-        text = _save(outputs, report, rows, metric)
+        columns = [setting_columns(one.cfg, one.model) for one in members]
+        text = _save(outputs, report, rows, columns, metric)
+        _plot(outputs, [row.result for row in rows], columns, metric, data.scored_against)
         outputs.remove(SHEET)
         if has_sheet := whole_model and len(rows) > 1:
             with outputs.writing(SHEET) as scratch:
                 comparison.worst_sheet(metric, threshold).save(scratch, quality=90)
-        if not args.no_gflops:  # last, so that a model that cannot be traced loses no result
-            text = _save(outputs, report, comparison.with_gflops(rows, examples[0]), metric)
-    print(f"{text}\nSaved {', '.join(FILES + [SHEET] * has_sheet)} in {args.output}")
+        if not args.no_gflops:  # last, so that a model that cannot be counted loses no result
+            text = _save(
+                outputs, report, comparison.with_gflops(rows, examples[0]), columns, metric
+            )
+    saved = ", ".join(FILES + [SHEET] * has_sheet)
+    print(f"{text}\nSaved {saved} and a plot per score in {args.output}")
 
 
 def _add_contenders(
@@ -129,13 +140,22 @@ def _add_contenders(
         comparison.add_peer(name.rpartition(":")[2], make(load_model(comparison.cfg)))
 
 
-def _save(outputs: Outputs, report: dict[str, Any], rows: Sequence[Row], metric: str) -> str:
+def _save(
+    outputs: Outputs,
+    report: dict[str, Any],
+    rows: Sequence[Row],
+    columns: Sequence[Record],
+    metric: str,
+) -> str:
     """Write the files, and return the table with its heading and legend."""
     results = [row.result for row in rows]
     table, sheet = reports.table_rows(results, shown_metrics(results[0])), []
-    for row, shown in zip(rows, table, strict=True):
+    speeds = [{"GFLOPs": row.gflops, "im/s": 1 / row.result.seconds} for row in rows]
+    scores = [{n: one.scores[n].score for n in shown_metrics(one)} for one in results]
+    printed = paper_rows(results, columns, [*map(or_, scores, speeds)])
+    for row, shown, own, speed in zip(rows, table, columns, speeds, strict=True):
         sheet.append(reports.csv_row(row.result) | {"GFLOPs": row.gflops, "control": row.control})
-        sheet[-1] |= reports.csv_changes(row.over_control, " over control")
+        sheet[-1] |= reports.csv_changes(row.over_control, " over control") | own | speed
         if row.gflops is not None:
             shown["GFLOPs"] = row.gflops
         if row.control:
@@ -150,9 +170,17 @@ def _save(outputs: Outputs, report: dict[str, Any], rows: Sequence[Row], metric:
         text += f"\n{format_table(objects)}\n\n{reports.OBJECTS_LEGEND}\n"
     listed = [row.as_json(report["classes"]) for row in rows]
     outputs.write_json("compare.json", report | {"results": listed})
-    outputs.write_text("compare.md", text)
+    outputs.write_text("compare.md", f"{text}\n{format_table(printed)}\n")
+    outputs.write_text("compare.tex", reports.format_latex(printed))
     outputs.write_text("compare.csv", reports.format_csv(sheet))
-    label = f"{metric}, against {report['scored_against']}"
-    points = [Point.of(result, metric) for result in results]
-    plot_points(points, label, outputs, ["compare.png", "compare.pdf"])
     return text
+
+
+def _plot(
+    outputs: Outputs, results: list[Result], columns: Sequence[Record], metric: str, against: str
+) -> None:
+    files = {score: PLOTS[score] for score in shown_metrics(results[0])}
+    files[metric] = [*files.get(metric, ()), "compare.png", "compare.pdf"]
+    for name in {*chain(*PLOTS.values())} - {*chain(*files.values())}:  # of an earlier comparison
+        outputs.remove(name)
+    plot_by_stage(outputs, files, results, columns, f"{{}}, against {against}")

@@ -26,6 +26,7 @@ from token_adapter.d2.launch import Cluster, launch
 from token_adapter.d2.meta_arch import MetaArch
 from token_adapter.d2.model_folder import check_model_folder, save_model_folder
 from token_adapter.d2.models import free_memory
+from token_adapter.d2.study.runs import RunsFile
 from token_adapter.d2.training.checkpointer import last_checkpoint
 from token_adapter.d2.training.trainer import Trainer
 from token_adapter.errors import InputError
@@ -67,6 +68,7 @@ def run(args: argparse.Namespace) -> None:
         if rank == 0:
             stack.enter_context(outputs).adopt(_files_of_an_earlier_release(output))
             outputs.check("results.json", _config_name(outputs, args.eval_only))
+            runs = RunsFile(output) if args.eval_only else None
         comm.synchronize()
         stack.enter_context(logging_to(output / (f"log.rank{rank}.txt" if rank else "log.txt")))
         logger.info("Config:\n%s", cfg.dump())
@@ -84,6 +86,8 @@ def run(args: argparse.Namespace) -> None:
             if args.eval_only:
                 outputs.write_text(_config_name(outputs, True), cfg.dump())
             _report(outputs, results)
+            if runs:
+                runs.append(cfg, model, results)
             for evaluation in evaluations:
                 evaluation.discard()
             require_expected(cfg, results[0])
@@ -172,18 +176,22 @@ def _report(outputs: Outputs, results: list[dict[str, Any]]) -> None:
     runs_in = "onnxruntime" if settings["WEIGHTS"].endswith(".onnx") else settings["PRECISION"]
     print(f"\n{settings['reduction']}; {runs_in} on {hardware}")
     print_table([_row(result) for result in results])
-    print(f"Times are per image. Results: {output / 'results.json'}  Log: {output / 'log.txt'}")
+    print("Times are per image. im/s is by the wall clock, with loading, scoring and writing.")
+    if overflows := sum(result["fp16_overflows"] for result in results):
+        print(f"{overflows} images overflowed fp16, and ran in fp32.")
+    print(f"Results: {output / 'results.json'}  Log: {output / 'log.txt'}")
 
 
 def _row(result: dict[str, Any]) -> dict[str, Any]:
     seconds = result["seconds_per_image"]
     parts = {"backbone": "backbone", "head": "head", "post": "postprocessing", "total": "total"}
+    parts["scoring"] = "scoring"
     return {
         "dataset": result["dataset"],
         "images": result["images"],
         **headline_scores(result),
         **{f"{label} ms": 1000 * seconds[part] for label, part in parts.items()},
-        "im/s": 1 / seconds["total"],
+        "im/s": result["images_per_second"],
     }
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
-from tqdm import tqdm
 
 from token_adapter.cli.arguments import add_photo_arguments, load_command
 from token_adapter.cli.console import logging_to, print_table
@@ -20,11 +19,13 @@ from token_adapter.d2.evaluation.scores import changes_metric, headline
 from token_adapter.d2.hook import without_reduction
 from token_adapter.d2.meta_arch import architecture
 from token_adapter.d2.models import config_digest
+from token_adapter.d2.runner import batch_size
 from token_adapter.d2.study.examples import StudyData, config_variants
 from token_adapter.d2.study.tuned_files import TunedFiles
 from token_adapter.d2.study.worst import MOST_ROWS, worst_sheet
 from token_adapter.errors import InputError
 from token_adapter.io.digest import digest
+from token_adapter.io.progress import progress
 from token_adapter.io.resume import ResumeLog
 from token_adapter.measure.environment import describe_environment
 from token_adapter.reduction.methods import METHODS
@@ -140,14 +141,14 @@ def _screening(args: argparse.Namespace, cfg: CfgNode, data: StudyData, log: Pat
     if passes := ResumeLog(log, key):
         print(f"Resuming with {len(passes)} passes from {log}")
     label = (lambda example: evaluation.labels(example.record)) if evaluation else None
-    return Screening(
-        variants, examples, metric, label, passes, _shown, *changes_metric(data.tasks, threshold)
-    )
+    changes = next(iter(changes_metric(data.tasks, threshold)), None)
+    batches = examples.batches(batch_size(cfg))
+    return Screening(variants, examples, metric, label, passes, _shown, changes, batches)
 
 
 def _shown(images: Sequence[int], text: str) -> Iterable[int]:
     print(f"{text}, on {len(images)} images", flush=True)
-    return tqdm(images, unit="image", leave=False, disable=None)
+    return progress(images, unit="image", leave=False)
 
 
 def _verdict(tuned: Tuned, base: Setting, against: str, scope: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,10 +14,9 @@ from torch import Tensor, nn
 class FiniteWatch:
     """While active, notes the sums of what a model's backbone and head return."""
 
-    def __init__(self, model: nn.Module, precision: str) -> None:
+    def __init__(self, model: nn.Module) -> None:
         parts = (getattr(model, name, None) for name in ("backbone", "sem_seg_head"))
         self._parts = [part for part in parts if isinstance(part, nn.Module)]
-        self._precision = precision
         self._sums: list[Tensor] = []
 
     def __enter__(self) -> FiniteWatch:
@@ -27,16 +27,12 @@ class FiniteWatch:
         for hook in self._hooks:
             hook.remove()
 
-    def check(self, image: object, output: Any = None) -> None:
+    def check(self, output: Any = None) -> None:
         """Judge `output`, and the passes since the last check."""
         self._note(output)
         sums, self._sums = self._sums, []
-        if not all(value.isfinite() for value in sums):
-            hint = "try fp32" if self._precision != "fp32" else "the weights may be damaged"
-            raise FloatingPointError(
-                f"the model's outputs for {image} are not finite, "
-                f"with MODEL.PRECISION {self._precision}: {hint}"
-            )
+        if not math.isfinite(sum(sums)):
+            raise FloatingPointError
 
     @torch.compiler.disable
     def _note(self, *call: Any) -> None:

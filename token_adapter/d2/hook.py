@@ -43,4 +43,5 @@ def with_setting(cfg: CfgNode, setting: Setting) -> CfgNode:
 def without_reduction(cfg: CfgNode) -> CfgNode:
     unreduced = cfg.clone()
     unreduced.MODEL.TOKEN_ADAPTER.update(L_M=0, MORE_SPANS=[], ENCODER_R=0.0)
+    unreduced.MODEL.MaskDINO.TEST.DEC_LAYERS = 0
     return unreduced

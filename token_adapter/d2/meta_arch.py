@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -52,6 +52,7 @@ class MetaArch(nn.Module, ABC):
     pretrained_keys: tuple[str, ...] = ()  # all the keys that name such models
     has_unused_weights = False  # that a step of training may leave without a gradient
     is_sealed = False  # it only predicts: it has no features, and results have the photo's size
+    runs_batches = False  # inputs of one padded size share a pass
     open_vocabulary = False  # it takes any classes, by their names
     usual_threshold = 0.5  # the lowest score of an instance that is worth showing
 
@@ -127,6 +128,30 @@ class MetaArch(nn.Module, ABC):
     def find(self, item: dict[str, Any], threshold: float) -> Found:
         """Run on one input, keeping the instances that score at least `threshold`."""
 
+    def find_all(self, batch: list[dict[str, Any]], threshold: float) -> list[Found]:
+        """The same for inputs of one `batch_key`."""
+        return [self.find(item, threshold) for item in batch]
+
+    def batch_key(self, item: dict[str, Any]) -> tuple[int, int] | None:
+        """Return the input's padded size, if others of that size can share its pass."""
+        if not self.runs_batches:
+            return None
+        multiple = self.padded_multiple
+        height, width = (-(-side // multiple) * multiple for side in item["image"].shape[1:])
+        return height, width
+
+    def start(self, batch: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        """Run the network now. Post-processing may wait until each output is asked for.
+
+        The outputs are `forward`'s, but may have each pixel's class as `labels`, for `sem_seg`.
+        """
+        return iter(self(batch))
+
+    @property
+    def is_asynchronous(self) -> bool:
+        """Whether the host is free while the network runs."""
+        return self.device.type == "cuda"
+
     def importance(self, item: dict[str, Any]) -> Tensor:
         """Run on one input, and map how much of the result depends on each place, 0 or more.
 
@@ -148,7 +173,7 @@ class MetaArch(nn.Module, ABC):
                 f"the whole model was cast to {self.pixel_mean.dtype}, but some layers need "
                 "float32: set MODEL.PRECISION in its config instead"
             )
-        return (image.to(self.device) - self.pixel_mean) / self.pixel_std
+        return (image.to(self.device, non_blocking=image.is_cpu) - self.pixel_mean) / self.pixel_std
 
     def preprocess(self, batched_inputs: list[dict[str, Any]]) -> ImageList:
         images = [self.normalise(item["image"]) for item in batched_inputs]

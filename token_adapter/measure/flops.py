@@ -1,33 +1,45 @@
-"""FLOPs as fvcore counts them: a multiply-add is one."""
+"""FLOPs by fvcore's rules, in which a multiply-add is one, counted without computing anything."""
 
 from __future__ import annotations
 
-import math
-import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from fvcore.nn import FlopCountAnalysis
-from fvcore.nn.jit_handles import get_shape
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from token_adapter.ops.graphs import without_graphs
+from token_adapter.patch.copies import meta_copy
+
+# For each value of the result. Torch has formulas only for products and convolutions.
+_PER_VALUE = {"native_layer_norm": 5, "native_group_norm": 5, "native_batch_norm": 2}
+_PER_VALUE |= {"upsample_bilinear2d": 4, "grid_sampler_2d": 4}
 
 
 def count_gflops(network: nn.Module, images: Tensor) -> float:
-    """Count one pass over `images`. Tracing takes the plain form of every operation."""
-    analysis = FlopCountAnalysis(network, images)
-    analysis.set_op_handle("aten::scaled_dot_product_attention", _attention_flops)
-    analysis.set_op_handle("aten::matmul", _product_flops)
-    analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", torch.jit.TracerWarning)
-        return analysis.tracer_warnings("none").total() / 1e9
+    """Count one pass over `images`, on the meta device, in the plain form of every operation."""
+    network, images = meta_copy(network), images.to("meta")
+    with torch.no_grad(), without_graphs():
+        network(images)  # what is made once, from the weights or the size, does not count
+        with _Counter() as counter:
+            network(images)
+    return counter.flops / 1e9
 
 
-def _product_flops(inputs: list[Any], outputs: list[Any]) -> int:
-    """fvcore's own fails on a vector, and misses a batch that only the second factor has."""
-    return math.prod(get_shape(outputs[0])) * get_shape(inputs[0])[-1]
+class _Counter(TorchDispatchMode):
+    flops = 0
 
-
-def _attention_flops(inputs: list[Any], _: list[Any]) -> int:
-    query, key, value = (get_shape(tensor) for tensor in inputs[:3])
-    return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result, operation = func(*args, **kwargs or {}), func.overloadpacket
+        if operation in flop_registry:
+            self.flops += flop_registry[operation](*args, **kwargs or {}, out_val=result) // 2
+        elif operation.__name__ in _PER_VALUE:
+            self.flops += _PER_VALUE[operation.__name__] * tree_leaves(result)[0].numel()
+        elif operation is torch.ops.aten.mv:
+            self.flops += args[0].numel()
+        return result

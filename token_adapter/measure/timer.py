@@ -1,4 +1,4 @@
-"""Wall-clock time, with the device synchronised around every reading."""
+"""Time: on a clock that waits for the device, or by marks in the device's own queue."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from operator import sub
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -60,37 +61,55 @@ def time_in_turns(
     return {key: Latency(statistics.median(v), min(v), max(v)) for key, v in kept.items()}
 
 
-class PartTimer:
-    """While active, records each pass of a meta-architecture by part.
+class Mark:
+    """The moment at which `device` has done what this thread gave it so far. Nothing waits."""
 
-    `postprocessing` is all that is neither backbone nor head, so it includes normalising the input.
-    """
+    def __init__(self, device: torch.device) -> None:
+        self._event = None
+        if device.type == "cuda":
+            self._event = torch.cuda.Event(enable_timing=True, blocking=True)
+            self._event.record(torch.cuda.current_stream(device))
+        self._seconds = -building_seconds() if self._event else clock()
+
+    def wait(self) -> None:
+        if self._event:
+            self._event.synchronize()
+
+    def __sub__(self, earlier: Mark) -> float:
+        self.wait()
+        on_device = earlier._event.elapsed_time(self._event) / 1000 if earlier._event else 0.0
+        return max(0.0, on_device + self._seconds - earlier._seconds)
+
+
+class PartTimer:
+    """Marks the time of one `with` block, and of a meta-architecture's backbone and head in it."""
 
     def __init__(self, model: Any) -> None:
-        self._parts = {"backbone": model.backbone, "head": model.sem_seg_head, "total": model}
-        self._current = dict.fromkeys(self._parts, 0.0)
-        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
-        self.passes: list[dict[str, float]] = []
+        self._device, self._parts = model.device, [model.backbone, model.sem_seg_head]
+        self._marks: list[list[Mark]] = [[], []]  # of each part: start, end, start, ...
 
     def __enter__(self) -> PartTimer:
-        for name, part in self._parts.items():
-            self._hooks.append(part.register_forward_pre_hook(partial(self._start, name)))
-            self._hooks.append(part.register_forward_hook(partial(self._stop, name)))
+        self._hooks = [
+            register(partial(self._mark, marks))
+            for part, marks in zip(self._parts, self._marks, strict=True)
+            for register in (part.register_forward_pre_hook, part.register_forward_hook)
+        ]
+        self._start = Mark(self._device)
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.end = Mark(self._device)
         for hook in self._hooks:
             hook.remove()
 
-    def _start(self, name: str, *_: object) -> None:
-        self._current[name] -= clock()
+    def _mark(self, marks: list[Mark], *_: object) -> None:
+        marks.append(Mark(self._device))
 
-    def _stop(self, name: str, *_: object) -> None:
-        self._current[name] += clock()
-        if name == "total":
-            done, self._current = self._current, dict.fromkeys(self._parts, 0.0)
-            rest = done["total"] - done["backbone"] - done["head"]
-            self.passes.append({**done, "postprocessing": rest})
+    def seconds(self) -> dict[str, float]:
+        """`postprocessing` is all that is neither part, so it includes normalising the input."""
+        backbone, head = (sum(map(sub, own[1::2], own[::2])) for own in self._marks)
+        rest = self.end - self._start - backbone - head
+        return {"backbone": backbone, "head": head, "postprocessing": rest}
 
 
 def warm_up_passes(passes: int) -> int:
@@ -99,6 +118,7 @@ def warm_up_passes(passes: int) -> int:
 
 
 def mean_by_part(passes: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Average the passes. A resumed run may have none, and then the times are NaN."""
-    parts = "backbone", "head", "postprocessing", "total"
-    return {part: statistics.fmean([one[part] for one in passes] or [math.nan]) for part in parts}
+    """Average the passes, or give NaN without any. `total` is the model's own time."""
+    parts = "backbone", "head", "postprocessing", "scoring"
+    means = {part: statistics.fmean([one[part] for one in passes] or [math.nan]) for part in parts}
+    return means | {"total": sum(means[part] for part in parts[:3])}

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from token_adapter.metrics.metric import Metric, Tally, class_sums, mean_ratio, same
+from token_adapter.metrics.runs import pair_counts
 
 
 def mean_iou(classes: Callable[[Any], Tensor] = same) -> Metric:
@@ -22,11 +25,18 @@ def match_pixels(predicted: Tensor, truth: Tensor) -> Tally:
 
     Pixels whose truth is negative are ignored.
     """
-    scored = truth.cpu() >= 0
-    predicted, truth = predicted.cpu()[scored].long(), truth.cpu()[scored].long()
-    size = int(max(predicted.max(), truth.max())) + 1 if len(truth) else 0
+    if predicted.shape != truth.shape:
+        raise ValueError(f"a map of {tuple(predicted.shape)} has labels of {tuple(truth.shape)}")
+    pairs = pair_counts(truth.cpu(), predicted.cpu())
+    labels, chosen, pixels = (part[pairs[0] >= 0] for part in pairs)
+    size = max(labels.max(initial=-1), chosen.max(initial=-1)) + 1
     both, labelled, found = (
-        part.bincount(minlength=size) for part in (truth[truth == predicted], truth, predicted)
+        torch.from_numpy(np.bincount(kinds, counts, size)).long()
+        for kinds, counts in (
+            (labels, pixels * (labels == chosen)),
+            (labels, pixels),
+            (chosen, pixels),
+        )
     )
     union = labelled + found - both
     classes = union.nonzero()[:, 0]

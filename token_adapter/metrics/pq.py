@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from token_adapter.metrics.metric import Tally, class_sums
+from token_adapter.metrics.runs import pair_counts, relabelled
 
 
 class Segments(NamedTuple):
@@ -17,16 +18,17 @@ class Segments(NamedTuple):
     classes: Mapping[int, int]  # by id
     crowds: Sequence[int] = ()  # ids
 
+    def class_map(self) -> Tensor:
+        """Return each pixel's class, (H, W). Void is -1."""
+        return torch.from_numpy(relabelled(self.ids.cpu(), self.classes, -1))
+
 
 def match_segments(predicted: Segments, truth: Segments) -> Tally:
     """Tally classes, IoU in %, and weights: 1 for a match, a half for a miss or an extra."""
-    pairs = truth.ids.cpu().long() << 32 | predicted.ids.cpu()
-    runs, lengths = pairs.flatten().unique_consecutive(return_counts=True)  # far fewer to sort
-    pairs, places = runs.unique(return_inverse=True)
-    sizes = torch.zeros_like(pairs).index_add_(0, places, lengths)
-    shared = {
-        divmod(pair, 2**32): size for pair, size in zip(pairs.tolist(), sizes.tolist(), strict=True)
-    }
+    labels, segments, sizes = (
+        v.tolist() for v in pair_counts(truth.ids.cpu(), predicted.ids.cpu())
+    )
+    shared = dict(zip(zip(labels, segments, strict=True), sizes, strict=True))
     labelled, found = Counter[int](), Counter[int]()
     for (label, segment), size in shared.items():
         labelled[label] += size

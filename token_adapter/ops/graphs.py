@@ -1,7 +1,7 @@
 """Running a model's parts as graphs: compiled by torch.compile, replayed by CUDA, or both.
 
-Either kind is built at the first pass of each input size. That time is booked apart, and the
-clock of `measure.timing` leaves it out.
+Either kind is built once for each input size. That time is booked apart, and the clock of
+`measure/timer.py` leaves it out.
 """
 
 from __future__ import annotations
@@ -16,14 +16,15 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from token_adapter.errors import InputError
 from token_adapter.ops import backend
 
 REPLAY_DEVICE = "cuda"
 MOST_GRAPHS = 512  # one per input size and setting; torch's own limit of 8 is too few for COCO
-MOST_REPLAYS = 16  # each keeps its inputs and outputs: 0.25 GB for Swin-L MaskDINO at COCO's size
+# Of the inputs and outputs that one module's CUDA graphs keep. The latest stays in any case.
+MOST_KEPT_BYTES = 2**31
 
 _building = {"seconds": 0.0}
 _suspended: list[bool] = []
@@ -45,9 +46,13 @@ def without_graphs() -> Iterator[None]:
         _suspended.pop()
 
 
-def _book_since(start: float, booked_before: float) -> None:
+def _wait_for_device() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+
+
+def _book_since(start: float, booked_before: float) -> None:
+    _wait_for_device()
     _building["seconds"] = booked_before + time.perf_counter() - start
 
 
@@ -77,13 +82,23 @@ class _Graph(NamedTuple):
     inputs: list[Tensor]
     outputs: Any
 
+    @property
+    def kept_bytes(self) -> int:
+        leaves = tree_leaves((self.inputs, self.outputs))
+        return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
+
 
 class _ReplayedForward:
-    """Shadows `forward` with CUDA graphs, which cost the host one launch in all."""
+    """Shadows `forward` with CUDA graphs, which cost the host one launch in all.
+
+    A size is captured at its second pass: a rare one then costs nothing, and the first has compiled
+    and checked the kernels. The graph that was used longest ago makes room.
+    """
 
     def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
         self.module, self.forward = module, forward
-        self._graphs: dict[Hashable, _Graph] = {}
+        self._graphs: dict[Hashable, _Graph] = {}  # the latest used comes last
+        self._seen: set[Hashable] = set()
         self._members: list[nn.Module] = []
         self._state: list[Any] = []
 
@@ -99,21 +114,31 @@ class _ReplayedForward:
         with _replaying, torch.cuda.device_of(tensors[0]):
             self._forget_if_changed()
             if key not in self._graphs:
-                obstacle = self._obstacle()
-                if obstacle:
+                if obstacle := self._obstacle():
                     backend.note("CUDA graphs", f"not used {obstacle}", logging.WARNING)
-                    return self.forward(*args, **kwargs)
+                if obstacle or key not in self._seen:
+                    result = self.forward(*args, **kwargs)
+                    self._seen.add(key)
+                    return result
                 self._graphs[key] = self._capture(leaves, partial(tree_unflatten, treespec=layout))
+                self._make_room()
             backend.note("CUDA graphs", "replayed")
-            graph, inputs, outputs = self._graphs[key]
+            graph, inputs, outputs = self._graphs[key] = self._graphs.pop(key)
             for static, given in zip(inputs, tensors, strict=True):
                 static.copy_(given)
             graph.replay()
             return tree_map_only(Tensor, Tensor.clone, outputs)
 
+    def _make_room(self) -> None:
+        for key in list(self._graphs)[:-1]:
+            if sum(graph.kept_bytes for graph in self._graphs.values()) > MOST_KEPT_BYTES:
+                del self._graphs[key]
+                self._seen.remove(key)
+
     def _forget_if_changed(self) -> None:
         if not self._members or self._state != _state_of(self._members):
             self._graphs.clear()
+            self._seen.clear()
             self._members = list(self.module.modules())
             self._state = _state_of(self._members)
 
@@ -122,15 +147,13 @@ class _ReplayedForward:
             return "while inner modules have hooks"
         if any(member.training for member in self._members):
             return "in training mode"
-        if len(self._graphs) >= MOST_REPLAYS:
-            return f"past the first {MOST_REPLAYS} input sizes; raise TEST.PAD_MULTIPLE"
         return ""
 
     def _capture(self, leaves: list[Any], arrange: Callable[[list[Any]], Any]) -> _Graph:
+        _wait_for_device()  # or an earlier batch's time would be booked as building
         start, booked = time.perf_counter(), building_seconds()
         leaves = tree_map_only(Tensor, Tensor.clone, leaves)
         args, kwargs = arrange(leaves)
-        self.forward(*args, **kwargs)  # kernels compile and check themselves, and tables are built
         # Graphs share their working memory: one runs at a time, and its outputs are copied at once.
         pool = next((earlier.graph.pool() for earlier in self._graphs.values()), None)
         graph = torch.cuda.CUDAGraph()
@@ -162,7 +185,8 @@ def _state_of(modules: list[nn.Module]) -> list[Any]:
     state: list[Any] = []
     for index, own in enumerate(map(vars, modules)):
         is_watched = index > 0 and _is_watched(own)
-        state += own.get("forward"), own.get("merged_share"), own["training"], is_watched
+        state += own.get("forward"), own["training"], is_watched
+        state += own.get("merged_share"), own.get("last_layer")
         state += own["_modules"].values()
         for tensors in (own["_parameters"], own["_buffers"]):
             if tensors:
@@ -204,7 +228,8 @@ def use_graphs(model: Any, compiled: bool, replayed: bool) -> None:
         return
     device = next(model.parameters()).device
     if replayed and device.type != REPLAY_DEVICE:
-        raise InputError(f"MODEL.CUDA_GRAPHS needs a GPU, not {device}: set it to False")
+        backend.note("CUDA graphs", f"not used on {device}, which is no GPU", logging.WARNING)
+        replayed = False
     parts = [model.backbone]
     # On a CPU, a compiled head would lose the tuned sampling, which is several times faster.
     if getattr(model.sem_seg_head, "is_one_graph", False) and device.type != backend.TUNED_DEVICE:

@@ -109,7 +109,7 @@ def quantised(layers: Sequence[Any]) -> QuantisedWeight | None:
         return None
     if torch.compiler.is_dynamo_compiling():
         raise InputError("int8 cannot be compiled: use fp32 or bf16 with torch.compile")
-    if backend.is_recording():  # FLOPs are those of the float32 model
+    if backend.is_recording() or layers[0].weight.is_meta:  # FLOPs are those of the float32 model
         return None
     if torch.is_grad_enabled():
         backend.note("int8 layers", "float32, since gradients are on", logging.WARNING)

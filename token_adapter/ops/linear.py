@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from token_adapter.errors import UnsupportedModelError
 from token_adapter.ops import int8
 from token_adapter.ops.backend import (
     fuses_relu,
@@ -63,6 +64,8 @@ Layer = nn.Linear | Dense | Joined
 
 def linear(x: Tensor, layer: Layer, activation: Activation = "none") -> Tensor:
     """Map (..., in) to (..., out)."""
+    if isinstance(layer, nn.Module) and not isinstance(layer, nn.Linear):
+        refuse_wrapper(layer)
     parts = layer.parts if isinstance(layer, Joined) else [layer]
     if is_exporting() and (y := int8.exported(x, parts)) is not None:
         return activate(y, activation)
@@ -89,6 +92,16 @@ def linear(x: Tensor, layer: Layer, activation: Activation = "none") -> Tensor:
     if activation == "relu" and bias is not None and fuses_relu(x):
         return torch._addmm_activation(bias, x.flatten(0, -2), weight.t()).view(*x.shape[:-1], -1)
     return activate(F.linear(x, weight, bias), activation)
+
+
+def refuse_wrapper(layer: nn.Module) -> NoReturn:
+    """We read weights directly, which would skip a wrapper such as LoRA."""
+    kind = type(layer)
+    raise UnsupportedModelError(
+        f"the model has a {kind.__module__}.{kind.__name__} in place of a plain nn.Linear, which "
+        "our operations would skip. Merge an adapter such as LoRA into the weights first, as "
+        "peft's merge_and_unload() does, and load a quantised model unquantised"
+    )
 
 
 def two_layers(x: Tensor, first: Layer, activation: Activation, second: Layer) -> Tensor:

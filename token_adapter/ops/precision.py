@@ -77,6 +77,8 @@ def compact(model: nn.Module, blocks: Iterable[nn.Module] = ()) -> None:
     It is for a command that owns its model, since it cannot be undone. In int8 the float weights
     of `blocks`, which multiply by nothing else, are halved.
     """
+    if any(layer.weight.dtype == torch.float16 for layer in _layers([model])):
+        return  # an input that overflows runs again on the unrounded weights
     whole = set(_layers(blocks))
     for layer in _layers([model]):
         if _UNROUNDED in vars(layer):

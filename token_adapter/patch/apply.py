@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from token_adapter.blocks.modules import MergesQueries
+from token_adapter.blocks.modules import MergesQueries, StopsEarly
 from token_adapter.calibration.file import HOW, Calibration, check_weights, load_calibration
 from token_adapter.calibration.folding import FoldedEncoder, FoldedSpan
 from token_adapter.errors import InputError, UnsupportedModelError
@@ -102,6 +102,10 @@ def apply_setting(model: Model, setting: Setting, calibration: Calibration | Non
     if setting.encoder_r and not encoders:
         name = type(model).__name__
         raise UnsupportedModelError(f"ENCODER_R needs this project's MaskDINO, not {name}")
+    decoders = [module for module in model.modules() if isinstance(module, StopsEarly)]
+    if setting.dec_layers > (depth := min((one.depth for one in decoders), default=0)):
+        has = f"has {depth} layers" if decoders else "is not this project's MaskDINO's"
+        raise InputError(f"TEST.DEC_LAYERS is {setting.dec_layers}, but the decoder {has}")
     parts, dtype = list[nn.Module](), PRECISIONS[setting.precision]
     if own_parts := getattr(model, "low_precision_parts", None):
         parts = own_parts(setting.precision)
@@ -121,6 +125,8 @@ def apply_setting(model: Model, setting: Setting, calibration: Calibration | Non
         shadow.install()
     for encoder in encoders:
         encoder.merged_share, encoder.fitted = setting.encoder_r, stopping
+    for decoder in decoders:
+        decoder.last_layer = setting.dec_layers
     if set_input_scale := getattr(model, "set_input_scale", None):
         set_input_scale(setting.scale)
     vars(model)[_APPLIED] = Applied(setting, calibration)
@@ -179,6 +185,8 @@ def _unpatch(model: nn.Module) -> None:
             module.forward.uninstall()
         if isinstance(module, MergesQueries):
             module.merged_share, module.fitted = 0.0, None
+        if isinstance(module, StopsEarly):
+            module.last_layer = 0
 
 
 def _shadows(model: nn.Module, setting: Setting, calibration: Calibration | None) -> list[Shadow]:

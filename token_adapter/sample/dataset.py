@@ -10,9 +10,9 @@ import numpy as np
 from filelock import FileLock
 from PIL import Image
 from pycocotools import mask as rle
-from tqdm import trange
 
 from token_adapter.io.photos import segment_id_image
+from token_adapter.io.progress import progress
 from token_adapter.io.writing import json_text, replacing
 from token_adapter.sample.scenes import CLASSES, THINGS, draw_scene
 
@@ -47,7 +47,7 @@ def write_scenes(folder: Path, seed: int, count: int) -> None:
         (folder / name).mkdir(parents=True)
     images, panoptic = [], []
     instances: list[dict[str, Any]] = []
-    for index in trange(count, desc="drawing scenes", unit="scene", leave=False):
+    for index in progress(range(count), desc="drawing scenes", unit="scene", leave=False):
         scene, name = draw_scene(np.random.RandomState([seed, index])), f"{index:06}.png"
         Image.fromarray(scene.image).save(folder / "images" / name, compress_level=1)
         segment_id_image(scene.ids).save(folder / "panoptic" / name)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from token_adapter.blocks.modules import MergesQueries
+from token_adapter.blocks.modules import MergesQueries, StopsEarly
 from token_adapter.hosts.discovery import find_backbone
 from token_adapter.reduction.methods import is_calibrated
 from token_adapter.reduction.span import Span
 from token_adapter.setting import Setting
 from token_adapter.study.variants import Variants
 
-AXES = ("tokens", "encoder", "precision", "size")
+AXES = ("tokens", "encoder", "decoder", "precision", "size")
 SCALES = (0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5, 0.4)
-ENCODER_RATIOS = (0.3, 0.5, 0.7)
+ENCODER_RATIOS = (0.3, 0.5, 0.65, 0.75)
+DECODER_SHARES = (1 / 3, 1 / 2, 2 / 3)  # of its layers
 # Shares of the stack that stay unreduced, and ratios. Spans end with the stack, which hurts least.
 GRID = [(start, ratio) for start in (0, 1 / 4, 1 / 2, 2 / 3) for ratio in (0.3, 0.45, 0.6)]
 GRID += [(5 / 6, 0.45), (1 / 2, 0.2), (0, 0.2)]
@@ -40,6 +42,9 @@ class Candidates:
         self.scales = [round(self.base.scale * share, 4) for share in shares]
         has_encoder = any(isinstance(part, MergesQueries) for part in variants.model.modules())
         self.encoder_ratios = ENCODER_RATIOS if "encoder" in axes and has_encoder else ()
+        depths = [one.depth for one in variants.model.modules() if isinstance(one, StopsEarly)]
+        counts = {math.ceil(share * depth) % depth for share in DECODER_SHARES for depth in depths}
+        self.decoder_layers = sorted(counts - {0}) if "decoder" in axes else []
         self.precisions = variants.other_precisions() if "precision" in axes else []
 
     def smaller_inputs(self, base: Setting) -> list[Setting]:
@@ -55,7 +60,8 @@ class Candidates:
             for start, ratio in grid
         )
         settings = [replace(base, spans=(span,)) for span in dict.fromkeys(spans)]
-        return self.covered(settings + [replace(base, encoder_r=r) for r in self.encoder_ratios])
+        settings += [replace(base, encoder_r=ratio) for ratio in self.encoder_ratios]
+        return self.covered(settings + [replace(base, dec_layers=n) for n in self.decoder_layers])
 
     def _span(self, method: str, l_b: int, ratio: float) -> Span:
         l_m = self.depth - l_b
@@ -69,6 +75,7 @@ class Candidates:
         """Change one thing at a time, or trade the span's length against its ratio."""
         found = [replace(setting, encoder_r=ratio) for ratio in self.encoder_ratios]
         found += [replace(setting, encoder_r=0.0)]
+        found += [replace(setting, dec_layers=count) for count in (0, *self.decoder_layers)]
         for step in (-SCALE_STEP, SCALE_STEP) if self.scales else ():
             scale = round(min(self.base.scale, max(self.scales[-1], setting.scale + step)), 4)
             found.append(replace(setting, scale=scale))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import cycle, islice, pairwise
+from itertools import count, cycle, islice, pairwise
 from typing import Any
 
 from token_adapter.study.trial import Entrant, Result, Trial
@@ -14,13 +14,17 @@ ALIKE, COMPARABLE = 1.04, 1.1  # ratios of time: to share a control, and to be h
 
 
 def equal_time_scales(
-    entrants: Sequence[Entrant], smaller: Callable[[float], Entrant], inputs: Sequence[Any]
+    entrants: Sequence[Entrant],
+    smaller: Callable[[float], Entrant],
+    batches: Sequence[Sequence[Any]],
 ) -> list[float]:
     """Time a few passes, and return the scales at which the first entrant is as fast as the others.
 
     `smaller(scale)` is the first entrant on an input with that share of each side.
     """
-    pilot = Trial().run([*entrants, *map(smaller, ANCHORS)], islice(cycle(inputs), PILOT_PASSES))
+    numbers = count()
+    numbered = ({next(numbers): one for one in own} for own in islice(cycle(batches), PILOT_PASSES))
+    pilot = Trial().run_batches([*entrants, *map(smaller, ANCHORS)], numbered)
     times = [1 / result.speed_up.median for result in pilot]
     curve = list(zip((1.0, *ANCHORS), (1.0, *times[len(entrants) :]), strict=True))
     targets = [1.0]

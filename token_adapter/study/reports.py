@@ -23,6 +23,16 @@ OBJECTS_LEGEND = (
     "Objects that the unreduced model finds and a setting loses (-), and new ones (+). A burst is "
     f"a photo\nthat gains over {BURST}, and half as many again as it had."
 )
+_LATEX = str.maketrans(
+    {mark: f"\\{mark}" for mark in "#$%&_{}"}
+    | {mark: f"{{{mark}}}" for mark in "[]*"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+)
+_LATEX_NAMES = {f"L_{part.upper()}": f"$L_{part}$" for part in "bma"}
+_LATEX_NAMES |= {f"R_{side.upper()}": f"$r_{side}$" for side in "hw"}
+_LATEX_NAMES |= {f"RP_{side.upper()}": f"$rp_{side}$" for side in "hw"}
+_LATEX_NAMES |= {key: key.title() for key in ("METHOD", "STAGE", "PRECISION")}
 
 
 def as_json(result: Result) -> dict[str, Any]:
@@ -129,14 +139,29 @@ def csv_changes(changes: Mapping[str, Change], suffix: str = "") -> dict[str, An
 def format_csv(rows: Sequence[Mapping[str, Any]]) -> str:
     text, columns = io.StringIO(), list(dict.fromkeys(key for row in rows for key in row))
     lines: list[Sequence[Any]] = [columns, *([row.get(key) for key in columns] for row in rows)]
-    csv.writer(text, lineterminator="\n").writerows(map(_cell, line) for line in lines)
+    csv.writer(text, lineterminator="\n").writerows(map(csv_cell, line) for line in lines)
     return text.getvalue()
 
 
-def _cell(value: Any) -> Any:
+def csv_cell(value: Any) -> Any:
     if isinstance(value, float):
         return f"{value:.6g}" if math.isfinite(value) else ""
     if isinstance(value, str):  # a spreadsheet would run it as a formula
         value = " ".join(value.splitlines())
         return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
     return value
+
+
+def format_latex(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Return a `tabular` for the booktabs package."""
+    from tabulate import tabulate  # not a dependency of the library itself
+
+    def cell(value: Any) -> Any:
+        return " ".join(value.splitlines()).translate(_LATEX) if isinstance(value, str) else value
+
+    cells = [{_LATEX_NAMES.get(key) or cell(key): cell(row[key]) for key in row} for row in rows]
+    texts = [at for at, key in enumerate(cells[0]) if any(isinstance(r[key], str) for r in cells)]
+    table = tabulate(cells, "keys", "latex_raw", ".2f", missingval="--", disable_numparse=texts)
+    for rule in ("toprule", "midrule", "bottomrule"):
+        table = table.replace("\\hline", f"\\{rule}", 1)
+    return table + "\n"

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -50,12 +51,17 @@ class Screening(Trial):
         log: ResumeLog | None = None,
         progress: Progress = logged,
         changes: Metric | None = None,
+        batches: Iterable[Sequence[int]] = (),
     ) -> None:
-        """`changes` is `object_changes`, for a model that finds objects."""
+        """`changes` is `object_changes`, for a model that finds objects.
+
+        The images of each of `batches` always run together, so that their times can be compared.
+        """
         fidelity = [replace(metric, name=_FIDELITY, ignores_labels=True)] if label else []
         super().__init__([metric, *fidelity, *filter(None, [changes])], log)
         self.variants, self.inputs, self.metric, self.label = variants, inputs, metric, label
         self.base, self.progress = variants.base, progress
+        self._batch_of = {image: tuple(batch) for batch in batches for image in batch}
         self.screened: Sequence[int] = ()  # with labels, these are held against both truths
         self.deadline, self.ran_out = math.inf, False
         self.running = self.base  # in the latest pass
@@ -94,22 +100,27 @@ class Screening(Trial):
         for done, image in enumerate(self.progress(left, text) if left else ()):
             if len(images) - len(left) + done >= FEWEST_IMAGES and self.is_late():
                 break
-            source = self.inputs[image]
-            labels = {self.metric.name: self.label(source)} if self.label else {}
+            if all(image in own for own in passes.values()):  # it came with an earlier batch
+                continue
+            batch = self._batch(image)
+            labels = {at: self.label(source) for at, source in batch.items()} if self.label else {}
             self._shared.new_image()
             for setting, own in passes.items():
                 # After resuming, the unreduced model's predictions have to be made again.
-                lacks_truth = self._without_labels(image) and image not in self._unreduced
-                if image not in own or lacks_truth:
-                    self._run(setting, image, source, labels)
+                lacks_truth = any(self._without_labels(at) for at in batch - self._unreduced.keys())
+                if not batch.keys() <= own.keys() or lacks_truth:
+                    self._run(setting, batch, labels)
         return [image for image in images if all(image in own for own in passes.values())]
+
+    def _batch(self, image: int) -> dict[int, Any]:
+        return {at: self.inputs[at] for at in self._batch_of.get(image, [image])}
 
     def _without_labels(self, image: int) -> list[Metric]:
         """List the metrics that hold this image against the unreduced model."""
         metrics = [one for one in self.metrics.values() if one.ignores_labels or not self.label]
         return [one for one in metrics if one.name != _FIDELITY or image in self.screened]
 
-    def _run(self, setting: Setting, image: int, source: Any, labels: Mapping[str, Any]) -> None:
+    def _run(self, setting: Setting, batch: Mapping[int, Any], labels: Mapping[int, Any]) -> None:
         if setting not in self._entrants:
             model = self.variants.model_in(setting)
             self._shared.install(model, setting)
@@ -118,13 +129,16 @@ class Screening(Trial):
             entrant.is_cold = not setting.reduces and setting.scale == self.base.scale
         self.running = setting
         self._shared.new_pass(setting)
-        output, seconds = self._entrants[setting].timed(source)
-        if setting == self.base:
-            metrics = self._without_labels(image)
-            self._unreduced[image] = {one.name: one.as_truth(output) for one in metrics}
-        if image not in self.passes[key := self.key(setting)]:
-            tallies = self.tally(output, {**labels, **self._unreduced.get(image, {})})
-            self.record(key, image, Pass(seconds + self._shared.seconds_saved, tallies))
+        outputs, key = self._entrants[setting].timed_batch([*batch.values()]), self.key(setting)
+        saved = self._shared.seconds_saved / len(batch)
+        for image, (output, seconds) in zip(batch, outputs, strict=True):
+            if setting == self.base:
+                metrics = self._without_labels(image)
+                self._unreduced[image] = {one.name: one.as_truth(output) for one in metrics}
+            if image not in self.passes[key]:
+                truths = {self.metric.name: labels[image]} if labels else {}
+                tallies = self.tally(output, truths | self._unreduced.get(image, {}))
+                self.record(key, image, Pass(seconds + saved, tallies))
 
     def median_seconds(self, images: Sequence[int]) -> float:
         """Run the unreduced model on `images`, and return its time."""
@@ -167,7 +181,9 @@ class Screening(Trial):
         """Time whole passes in turns: a search's times are pieced together, and may be old."""
         entrants = [self.variants.entrant(one) for one in dict.fromkeys((self.base, setting))]
         shown = self.progress(images, f"Timing {setting.name}")
-        return Trial().run(entrants, (self.inputs[image] for image in shown))[-1]
+        numbers = count()  # an image may come twice
+        batches = ({next(numbers): one for one in self._batch(at).values()} for at in shown)
+        return Trial().run_batches(entrants, batches)[-1]
 
 
 class _Kept(NamedTuple):

@@ -39,16 +39,22 @@ class Entrant:
     finish: Callable[[Any, Any], Any] = lambda ready, output: output
     family: str = ""  # its series in a plot
     is_cold: bool = True
+    run_batch: Callable[[list[Any]], list[Any]] | None = None  # `run`, for several at once
 
-    @torch.no_grad()
     def timed(self, source: Any) -> tuple[Any, float]:
         """Return the output for one input, and the seconds that `run` took."""
+        return self.timed_batch([source])[0]
+
+    @torch.no_grad()
+    def timed_batch(self, sources: Sequence[Any]) -> list[tuple[Any, float]]:
+        """The same for several, each of which has an equal share of the time."""
+        run = self.run_batch or (lambda batch: [*map(self.run, batch)])
         if self.is_cold:
-            self.run(self.prepare(source))
+            run([*map(self.prepare, sources)])
             self.is_cold = False
-        ready = self.prepare(source)
-        output, seconds = timer.timed(partial(self.run, ready))
-        return self.finish(ready, output), seconds
+        ready = [*map(self.prepare, sources)]
+        outputs, seconds = timer.timed(partial(run, ready))
+        return [(output, seconds / len(ready)) for output in map(self.finish, ready, outputs)]
 
 
 class Result(NamedTuple):
@@ -95,17 +101,28 @@ class Trial:
 
         `label(input)` is an input's truth. Without it, the first entrant's output is.
         """
-        count, images = len(entrants), []
-        for image, source in enumerate(inputs):
-            images.append(image)
-            if all(image in self.passes[str(place)] for place in range(count)):
+        return self.run_batches(entrants, ({at: one} for at, one in enumerate(inputs)), label)
+
+    def run_batches(
+        self,
+        entrants: Sequence[Entrant],
+        batches: Iterable[Mapping[int, Any]],
+        label: Callable[[Any], Any] | None = None,
+    ) -> list[Result]:
+        """The same, for inputs that go together, each under its number."""
+        count, images = len(entrants), list[int]()
+        for number, batch in enumerate(batches):
+            images += batch
+            if all(batch.keys() <= self.passes[str(place)].keys() for place in range(count)):
                 continue
             # A new image size costs its first user extra, so the turns rotate.
-            order = [(image + turn) % count for turn in range(count)]
-            outputs = {place: entrants[place].timed(source) for place in order}
-            truths = self.truths(label and label(source), outputs[0][0], label is not None)
-            for place, (output, seconds) in outputs.items():
-                self.record(str(place), image, Pass(seconds, self.tally(output, truths)))
+            order = [(number + turn) % count for turn in range(count)]
+            outputs = {place: entrants[place].timed_batch([*batch.values()]) for place in order}
+            for at, (image, source) in enumerate(batch.items()):
+                truths = self.truths(label and label(source), outputs[0][at][0], label is not None)
+                for place, own in outputs.items():
+                    self.record(str(place), image, Pass(own[at][1], self.tally(own[at][0], truths)))
+        images.sort()
         if not images:
             raise InputError("a trial needs at least one input")
         return [

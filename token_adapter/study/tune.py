@@ -121,6 +121,7 @@ def find_setting(
         for one in candidates.covered(suggested)
         if all(span.method in candidates.methods for span in one.spans)
         and (not one.encoder_r or candidates.encoder_ratios)
+        and (not one.dec_layers or candidates.decoder_layers)
     ]
 
     confirming = unseen or searched
@@ -176,6 +177,7 @@ def _unreached(search: Search) -> str:
     kinds = {
         "fewer tokens": candidates.methods and not any(one.spans for one in scored),
         "the encoder": candidates.encoder_ratios and not any(one.encoder_r for one in scored),
+        "the decoder": candidates.decoder_layers and not any(one.dec_layers for one in scored),
         "a smaller input": candidates.scales
         and all(one.scale == search.base.scale for one in scored),
     }

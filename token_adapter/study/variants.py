@@ -33,6 +33,7 @@ class Variants:
     finish: Callable[[Any, Any, Any], Any] = lambda model, source, output: output
     build_graphs: Callable[[Any], None] | None = None  # for the timings that are reported
     calibration: Calibration | None = None
+    call_batch: Callable[[Any, list[Any]], list[Any]] | None = None  # `call`, for several at once
 
     def __post_init__(self) -> None:
         self.base = setting_of(self.model)
@@ -72,6 +73,7 @@ class Variants:
         entrant = Entrant(
             name, partial(self.call, model), same, partial(self.finish, model), family
         )
+        entrant.run_batch = self.call_batch and partial(self.call_batch, model)
         if setting.scale != 1:
             if (resize := self.resize) is None:
                 raise InputError(

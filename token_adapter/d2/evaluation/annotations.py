@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from detectron2.structures import BoxMode
-from pycocotools import mask as rle
 from torch import Tensor
 
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.datasets import read_semantic_labels
 from token_adapter.d2.data.shapes import encoded
-from token_adapter.io.photos import photo_size, read_segment_ids
+from token_adapter.d2.runner import record_size
+from token_adapter.io.photos import read_segment_ids
 from token_adapter.metrics.ap import Objects
 from token_adapter.metrics.features import Features
 from token_adapter.metrics.pq import Segments
+from token_adapter.metrics.runs import encode_masks
 
 
 class Annotations(NamedTuple):
@@ -27,17 +28,16 @@ class Annotations(NamedTuple):
     segments: Segments | None = None
     classes: Tensor | None = None  # (H, W); negative is unlabelled
     features: Features | None = None
-    backbone_seconds: float | None = None
 
 
 def annotations_of(output: Mapping[str, Any]) -> Annotations:
     """Read one of Detectron2's outputs, or of `Predictor`'s."""
     objects = segments = classes = None
     if "instances" in output:
-        found, masks = output["instances"].to("cpu"), None
-        if found.has("pred_masks"):
-            masks = [rle.encode(np.asfortranarray(m, np.uint8)) for m in found.pred_masks.numpy()]
-        objects = Objects(found.pred_classes, found.pred_boxes.tensor, found.scores, None, masks)
+        found = output["instances"]
+        masks = encode_masks(found.pred_masks) if found.has("pred_masks") else None
+        classes_of, boxes = found.pred_classes.cpu(), found.pred_boxes.tensor.cpu()
+        objects = Objects(classes_of, boxes, found.scores.cpu(), None, masks)
     if "panoptic_seg" in output:
         ids, listed = output["panoptic_seg"]
         segments = Segments(ids.cpu(), {one["id"]: one["category_id"] for one in listed})
@@ -46,7 +46,7 @@ def annotations_of(output: Mapping[str, Any]) -> Annotations:
         if not best.values.isfinite().all():
             raise FloatingPointError("the model's class scores are not finite")
         classes = best.indices.to("cpu", torch.int32)
-    return Annotations(objects, segments, output.get("labels", classes))
+    return Annotations(objects, segments, output["labels"].cpu() if "labels" in output else classes)
 
 
 def read_labels(record: Record, tasks: Collection[str], classes: int, ignore: int) -> Annotations:
@@ -54,14 +54,16 @@ def read_labels(record: Record, tasks: Collection[str], classes: int, ignore: in
     objects = segments = pixels = None
     if {*tasks} - {"panoptic", "semantic"}:
         objects = _objects(record)
-    if "panoptic" in tasks:
+    if "panoptic" in tasks or ("semantic" in tasks and "sem_seg_file_name" not in record):
         listed = record["segments_info"]
         segments = Segments(
             torch.from_numpy(read_segment_ids(record["pan_seg_file_name"])),
             {one["id"]: one["category_id"] for one in listed},
             [one["id"] for one in listed if one.get("iscrowd")],
         )
-    if "semantic" in tasks:
+    if "semantic" in tasks and "sem_seg_file_name" not in record:
+        pixels = segments and segments.class_map()
+    elif "semantic" in tasks:
         labels = read_semantic_labels(record, classes, ignore)
         pixels = torch.from_numpy(np.where(labels == ignore, -1, labels))
     return Annotations(objects, segments, pixels)
@@ -71,8 +73,7 @@ def _objects(record: Record) -> Objects:
     listed, masks = record["annotations"], None
     boxes = np.array([one["bbox"] for one in listed], float).reshape(-1, 4)
     if all(one.get("segmentation") for one in listed):
-        size = (record["height"], record["width"]) if "height" in record else None
-        size = size or photo_size(record["file_name"])
+        size = record_size(record)
         masks = [encoded(one["segmentation"], *size) for one in listed]
     return Objects(
         torch.tensor([one["category_id"] for one in listed], dtype=torch.int64),

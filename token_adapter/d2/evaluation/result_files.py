@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import base64
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
-from zipfile import ZipFile
+from zipfile import ZIP_DEFLATED, ZipFile
 
-import numpy as np
 from detectron2.data import MetadataCatalog
 from detectron2.structures import BoxMode
 
@@ -20,6 +20,7 @@ from token_adapter.d2.data.matching import match_classes
 from token_adapter.io.photos import encoded_picture, segment_id_image
 from token_adapter.metrics.ap import Objects
 from token_adapter.metrics.pq import Segments
+from token_adapter.metrics.runs import relabelled
 
 INSTANCE_RESULTS, PANOPTIC_RESULTS = "coco_instances_results.json", "panoptic_results.zip"
 
@@ -55,7 +56,7 @@ def panoptic_result(segments: Segments, classes: Classes) -> Record:
     listed = [{"id": key, "category_id": own} for key, own in ids.items() if own is not None]
     pixels = segments.ids.numpy()
     if len(listed) < len(ids):
-        pixels = pixels * np.isin(pixels, [one["id"] for one in listed])
+        pixels = relabelled(pixels, {one["id"]: one["id"] for one in listed}, 0)
     return {"segments_info": listed, "png": encoded_picture(segment_id_image(pixels), "PNG")}
 
 
@@ -80,3 +81,24 @@ def instance_ids(dataset: str, classes: Classes) -> dict[int, Any]:
         places = match_classes(own, classes, (), metadata.json_file, dataset)
         ids |= {place: own[index]["id"] for index, place in places.items()}
     return ids
+
+
+def upload_names(dataset: str, files: Iterable[str]) -> dict[str, str]:
+    """For one of COCO's test sets, name the archive of each result file as its server asks."""
+    source = Path(MetadataCatalog.get(dataset).get("json_file") or "").stem
+    if not (found := re.fullmatch(r"image_info_(test(-dev)?\d{4})", source)):
+        return {}
+    kinds = {INSTANCE_RESULTS: "detections", PANOPTIC_RESULTS: "panoptic"}
+    return {name: f"{kinds[name]}_{found[1]}_tokenadapter_results.zip" for name in files}
+
+
+def write_upload(path: Path, results: Path, name: str) -> None:
+    """Pack `results` so that what the archive holds is called as it is: `name`."""
+    stem = Path(name).stem
+    with ZipFile(path, "w", ZIP_DEFLATED) as archive:
+        if results.suffix == ".json":
+            archive.write(results, f"{stem}.json")
+            return
+        with ZipFile(results) as packed:
+            for member in packed.namelist():
+                archive.writestr(stem + member.removeprefix(results.stem), packed.read(member))

@@ -6,7 +6,11 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from itertools import count
 from pathlib import Path
+from threading import Lock
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -14,16 +18,15 @@ from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
 from detectron2.evaluation import inference_context
 from detectron2.utils import comm
-from tqdm import tqdm
 
 from token_adapter.d2.classes import configured_classes
+from token_adapter.d2.config.overrides import with_overrides
 from token_adapter.d2.data.classes import Labelled, in_model_order, with_known_classes
 from token_adapter.d2.data.coco_json import Record, id_order
 from token_adapter.d2.data.datasets import (
-    batches_of,
-    build_test_loader,
     check_files,
     load_records,
+    read_record_photo,
     require_masks,
 )
 from token_adapter.d2.evaluation.annotations import Annotations, annotations_of, read_labels
@@ -33,20 +36,31 @@ from token_adapter.d2.evaluation.result_files import (
     instance_ids,
     instance_results,
     panoptic_result,
+    upload_names,
     write_instance_results,
     write_panoptic_results,
+    write_upload,
 )
 from token_adapter.d2.evaluation.scores import SCORES, summarise, task_metrics
-from token_adapter.d2.finite import FiniteWatch
 from token_adapter.d2.inputs import InputMaker
 from token_adapter.d2.meta_arch import MetaArch, predicted_tasks
 from token_adapter.d2.models import config_digest
+from token_adapter.d2.runner import (
+    Finished,
+    Runner,
+    batch_size,
+    by_shape,
+    dataset_input,
+    record_size,
+)
 from token_adapter.errors import InputError
 from token_adapter.io.digest import digest
+from token_adapter.io.progress import progress
 from token_adapter.io.resume import ResumeLog
+from token_adapter.io.threads import ahead
 from token_adapter.io.writing import Outputs
 from token_adapter.measure.environment import describe_environment
-from token_adapter.measure.timer import PartTimer, mean_by_part, warm_up_passes
+from token_adapter.measure.timer import mean_by_part, warm_up_passes
 from token_adapter.metrics.ap import MOST_PER_CLASS
 from token_adapter.metrics.metric import Metric, Tally, tallies_from_json, tallies_to_json
 from token_adapter.ops.graphs import building_seconds
@@ -67,6 +81,7 @@ class Evaluation:
     def __init__(self, cfg: CfgNode, dataset: str, outputs: Outputs | None = None) -> None:
         """With `outputs`, predictions are saved below them, and an interrupted run can resume."""
         self.cfg, self.dataset, self.outputs = cfg, dataset, outputs
+        self.batch_size = batch_size(cfg)
         self.folder = Path("inference", dataset.replace("/", "%2F"))
         known, predicted = with_known_classes(cfg), predicted_tasks(cfg)
         wants_objects = bool(_OBJECT_TASKS.intersection(predicted))
@@ -77,14 +92,16 @@ class Evaluation:
         else:
             labelled, saved = self._without_labels(known, records)
         self.records, self.classes, self.ignore = labelled
-        check_files(self.records, dataset, self.ignore)
+        if comm.is_main_process():  # on copies, so that all processes have the same records
+            check_files([dict(record) for record in self.records], dataset, self.ignore)
         if {"instance", "prompted"} & {*self.tasks}:
             require_masks(self.records, dataset)
         self.files = {_FILES[task] for task in saved if outputs and task in _FILES}
         self._ids = instance_ids(dataset, self.classes) if INSTANCE_RESULTS in self.files else {}
         self._log = ResumeLog()
+        self._uploads = upload_names(dataset, self.files)
         if outputs and comm.is_main_process():
-            outputs.check(*(self.folder / name for name in self.files))
+            outputs.check(*(self.folder / name for name in (*self.files, *self._uploads.values())))
 
     def _without_labels(self, cfg: CfgNode, records: list[Record]) -> tuple[Labelled, list[str]]:
         """A set such as COCO's test-dev gets predictions in its test server's format."""
@@ -122,48 +139,78 @@ class Evaluation:
         log = self._log = ResumeLog()
         if self.outputs:
             path = self.outputs.folder / self.folder / "unfinished.jsonl"
-            log = self._log = ResumeLog(path, self.digest(model), comm.get_rank())
+            key = comm.all_gather(self.digest(model) if comm.is_main_process() else "")[0]
+            log = self._log = ResumeLog(path, key, comm.get_rank())
         comm.synchronize()  # all have read the log before any adds to it
         if log:
             logger.warning("resuming %s after %d images", self.dataset, len(log))
-        built_before = building_seconds()
+        built_before, start, left = building_seconds(), perf_counter(), len(self.records) - len(log)
         self._infer(model, log)
         comm.synchronize()
         if not comm.is_main_process():
             return {}
-        log.reload()
+        if comm.get_world_size() > 1:
+            log.reload()
         if len(log) < len(self.records):
             raise InputError("the other machines' results are missing: they must share OUTPUT_DIR")
+        results = self.conclude(log)
+        wall = (perf_counter() - start) / left if left else math.nan
+        results["seconds_per_image"]["wall"] = wall
         return {
             "dataset": self.dataset,
             "images": len(self.records),
-            **self.conclude(log),
+            **results,
+            "images_per_second": 1 / wall,
             "settings": describe_settings(self.cfg),
             "seconds_building": building_seconds() - built_before,
             "environment": describe_environment(self.cfg.MODEL.DEVICE),
         }
 
     def _infer(self, model: MetaArch, log: ResumeLog) -> None:
-        """Run this process's share of the images that `log`, by their places, still lacks."""
-        left = [place for place in range(len(self.records)) if str(place) not in log]
+        """Run this process's share of the images that `log`, by their places, still lacks.
+
+        Loading, the model and scoring overlap, and each is only a few images ahead of the next.
+        """
+        left = [at for at in by_shape([*map(record_size, self.records)]) if str(at) not in log]
         own = left[comm.get_rank() :: comm.get_world_size()]
         prepare = getattr(model, "prepare", None) or InputMaker(self.cfg)
-        loader = build_test_loader(self.cfg, [self.records[place] for place in own], prepare)
-        progress = tqdm(
-            loader, self.dataset, unit="image", leave=False, disable=comm.get_rank() > 0
+        runner, metrics, counted = Runner(self.batch_size), self.metrics(), count()
+        # On a CPU, more threads would only take cores from the model.
+        threads = min(
+            self.cfg.DATALOADER.NUM_WORKERS, 1 if model.device.type == "cpu" else math.inf
         )
-        watch, metrics = FiniteWatch(model, self.cfg.MODEL.PRECISION), self.metrics()
-        with inference_context(model), torch.no_grad(), PartTimer(model) as parts, watch:
-            for done, (place, inputs) in enumerate(zip(own, batches_of(progress), strict=True)):
-                (output,) = model(inputs)
-                watch.check(inputs[0]["file_name"], output)
-                seconds = parts.passes[-1] if done >= warm_up_passes(len(own)) else None
-                entry = self.entry(self.records[place], output, metrics)
-                log.add(str(place), entry | {"seconds": seconds})
 
-    def entry(self, record: Record, output: Record, metrics: Sequence[Metric]) -> Record:
+        def load(place: int) -> Record:
+            item = dataset_input(prepare, record := self.records[place], read_record_photo(record))
+            if model.device.type == "cuda":  # copying it then blocks no one
+                with torch.cuda.device(model.device):
+                    item["image"] = item["image"].pin_memory()
+            return item
+
+        def score(job: tuple[int, Finished[Annotations]]) -> None:
+            start, (place, done) = perf_counter(), job
+            entry = self.entry(self.records[place], done.output, metrics)
+            done.seconds["scoring"] += perf_counter() - start
+            is_warm = next(counted) >= warm_up_passes(len(own))
+            entry |= {"seconds": done.seconds if is_warm else None, "in_fp32": done.overflowed}
+            with writing:
+                log.add(str(place), entry)
+
+        most, writing = 2 * self.batch_size, Lock()
+        with ExitStack() as stack, inference_context(model):
+            items = stack.enter_context(closing(ahead(load, own, threads, most)))
+            outputs = stack.enter_context(closing(runner.stream(model, items, annotations_of)))
+            jobs = zip(own, outputs, strict=True)
+            scored = stack.enter_context(closing(ahead(score, jobs, threads, most)))
+            shown = progress(
+                own, self.dataset, unit="image", leave=False, disable=comm.get_rank() > 0
+            )
+            for _ in zip(shown, scored, strict=True):
+                pass
+
+    def entry(self, record: Record, found: Annotations, metrics: Sequence[Metric]) -> Record:
         """Return all that is kept of one image: its tallies, and its part of each result file."""
-        found, truth = annotations_of(output), self.labels(record)
+        truth = self.labels(record)
         entry: Record = {
             "tallies": tallies_to_json({m.name: m.match(found, truth) for m in metrics})
         }
@@ -184,12 +231,19 @@ class Evaluation:
                     write_instance_results(scratch, parts)
                 else:
                     write_panoptic_results(scratch, [self.records[at] for at in places], parts)
-        tallies, passes = defaultdict[str, list[Tally]](list), []
+            if name in self._uploads:
+                with self.outputs.writing(self.folder / self._uploads[name]) as scratch:
+                    write_upload(
+                        scratch, self.outputs.folder / self.folder / name, self._uploads[name]
+                    )
+        tallies, passes, in_fp32 = defaultdict[str, list[Tally]](list), [], 0
         for entry in (entries[str(place)] for place in places):
             passes.append(entry.get("seconds"))
+            in_fp32 += entry.get("in_fp32", False)
             for name, tally in tallies_from_json(entry["tallies"]).items():
                 tallies[name].append(tally)
-        return self.summary(tallies) | {"seconds_per_image": mean_by_part([*filter(None, passes)])}
+        seconds = mean_by_part([*filter(None, passes)])
+        return self.summary(tallies) | {"seconds_per_image": seconds, "fp16_overflows": in_fp32}
 
     def by_image_id(self) -> list[int]:
         """Return the records' places in the order in which equal scores rank, as in pycocotools."""
@@ -207,7 +261,8 @@ class Evaluation:
     def digest(self, model: MetaArch) -> str:
         """Hash what the results depend on: the model, the images and the labels, by content."""
         classes = configured_classes(with_known_classes(self.cfg)), self.classes, self._ids
-        return digest(config_digest(self.cfg, model), sorted(self.files), classes, self.records)
+        cfg = with_overrides(self.cfg, {"TEST.IMS_PER_BATCH": 0})  # which changes no result
+        return digest(config_digest(cfg, model), sorted(self.files), classes, self.records)
 
 
 def _has_labels(record: Record, task: str) -> bool:
@@ -221,6 +276,7 @@ def describe_settings(cfg: CfgNode) -> dict[str, Any]:
         "reduction": cfg.MODEL.ONNX.SETTING or Setting.from_config(cfg).reduction,
         "TOKEN_ADAPTER": dict(cfg.MODEL.TOKEN_ADAPTER),
         "PRECISION": cfg.MODEL.PRECISION,
+        "IMS_PER_BATCH": batch_size(cfg),
         "WEIGHTS": cfg.MODEL.WEIGHTS,
         "MIN_SIZE_TEST": cfg.INPUT.MIN_SIZE_TEST,
         "MAX_SIZE_TEST": cfg.INPUT.MAX_SIZE_TEST,

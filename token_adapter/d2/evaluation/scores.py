@@ -27,7 +27,7 @@ from token_adapter.metrics.ap import (
 from token_adapter.metrics.changes import object_agreement, object_changes
 from token_adapter.metrics.iou import iou_summary, match_pixels
 from token_adapter.metrics.metric import Metric, Tally, class_sums, mean_of, mean_ratio
-from token_adapter.metrics.pq import Segments, match_segments, pq_summary
+from token_adapter.metrics.pq import match_segments, pq_summary
 
 # Where results.json has each score. The first that a model has is its headline.
 SCORES = {
@@ -149,14 +149,9 @@ def agreement(first: Annotations, second: Annotations, with_scores: bool = False
     """Average over the tasks: the share of pixels with equal class, or the objects' overlap."""
     maps = [(first.classes, second.classes)]
     if first.segments and second.segments:
-        maps.append((class_map(first.segments), class_map(second.segments)))
+        maps.append((first.segments.class_map(), second.segments.class_map()))
     shares = [float(a.eq(b).float().mean()) for a, b in maps if a is not None and b is not None]
     if first.objects and second.objects:
         overlaps = box_overlaps if first.objects.masks is None else mask_overlaps
         shares.append(object_agreement(first.objects, second.objects, overlaps, with_scores))
     return fmean(shares)
-
-
-def class_map(segments: Segments) -> Tensor:
-    ids = range(max(segments.classes, default=0) + 1)
-    return torch.tensor([segments.classes.get(one, -1) for one in ids])[segments.ids.long()]

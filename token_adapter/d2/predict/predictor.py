@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,15 @@ from token_adapter.d2.config.loading import load_config
 from token_adapter.d2.config.overrides import pair_up, with_overrides
 from token_adapter.d2.data.classes import model_classes
 from token_adapter.d2.data.coco_json import Record
-from token_adapter.d2.finite import FiniteWatch
 from token_adapter.d2.meta_arch import Found, predicted_tasks
 from token_adapter.d2.models import load_model
 from token_adapter.d2.predict.annotate import Annotated, annotate
+from token_adapter.d2.runner import Runner, batch_size
 from token_adapter.errors import InputError
 from token_adapter.io.overlay import Overlay
 from token_adapter.io.photos import as_pixels
+
+BATCHES_AHEAD = 4
 
 
 class Prediction(dict[str, Any]):
@@ -81,6 +84,7 @@ class Predictor:
         self.classes = model_classes(self.cfg)
         self.class_names = [category["name"] for category in self.classes]
         self.tasks = predicted_tasks(self.cfg)
+        self._runner = Runner(batch_size(self.cfg))
 
     def __call__(self, photo: Any, threshold: float | None = None) -> Any:
         """Take a path, a file's bytes, a PIL image, an RGB array (H, W, 3) or a tensor (3, H, W).
@@ -88,14 +92,14 @@ class Predictor:
         Returns its `Prediction`, with the instances that score at least `threshold`. A list or a
         batch of photos gives a list.
         """
-        if isinstance(photo, list | tuple) or getattr(photo, "ndim", 0) == 4:
-            return [self._predict(one, threshold) for one in photo]
-        return self._predict(photo, threshold)
+        is_many = isinstance(photo, list | tuple) or getattr(photo, "ndim", 0) == 4
+        pictures = [(as_pixels(one), _name_of(one)) for one in (photo if is_many else [photo])]
+        pairs = zip(self.find_all(pictures, threshold), pictures, strict=True)
+        results = [self._prediction(found, *picture) for found, picture in pairs]
+        return results if is_many else results[0]
 
-    def _predict(self, photo: Any, threshold: float | None) -> Prediction:
-        pixels = as_pixels(photo)
-        name = os.fspath(photo) if isinstance(photo, str | os.PathLike) else "the photo"
-        found, result = self.find(pixels, threshold, name), Prediction(pixels, name, self.classes)
+    def _prediction(self, found: Found, pixels: NDArray[np.uint8], name: str) -> Prediction:
+        result = Prediction(pixels, name, self.classes)
         if found.instances is not None:
             parts = [some.to("cpu") for some in found.instances]
             result["instances"] = self._named(Instances.cat(parts or [_none(pixels.shape[:2])]))
@@ -107,15 +111,21 @@ class Predictor:
             result["labels"] = found.labels.cpu().long()
         return result
 
-    def find(self, pixels: NDArray[np.uint8], threshold: float | None, name: object) -> Found:
-        """Return the model's own result, whose masks are made a few at a time."""
-        threshold = self.model.usual_threshold if threshold is None else threshold
-        if not 0 <= threshold <= 1:
+    def find_all(
+        self, pictures: Iterable[tuple[NDArray[np.uint8], object]], threshold: float | None
+    ) -> Iterator[Found]:
+        """Yield the model's own result, whose masks are made a few at a time, for each picture.
+
+        A picture is its pixels and its name. With batches, a few are read ahead, to match sizes.
+        """
+        least = self.model.usual_threshold if threshold is None else threshold
+        if not 0 <= least <= 1:
             raise InputError(f"the threshold must be from 0 to 1, got {threshold}")
-        with FiniteWatch(self.model, self.cfg.MODEL.PRECISION) as watch:
-            found = self.model.find(self.model.prepare(pixels), threshold)
-            watch.check(name)
-        return found
+        items = ({**self.model.prepare(pixels), "file_name": name} for pixels, name in pictures)
+        size = self._runner.size if self.model.runs_batches else 1
+        while some := list(islice(items, BATCHES_AHEAD * size if size > 1 else 1)):
+            yield from self._runner.run(self.model, some, lambda m, batch: m.find_all(batch, least))
+            del some  # before the next, perhaps huge, photo is read
 
     def _named(self, instances: Instances) -> Instances:
         instances = instances[instances.scores.argsort(descending=True, stable=True)]
@@ -126,13 +136,33 @@ class Predictor:
         return instances
 
 
-class _Field(list[Any]):
-    """A list that takes a tensor as its index, as `Instances` asks of its fields."""
+class _Field(tuple[Any, ...]):
+    """Takes a tensor as its index, as `Instances` asks of its fields, and equals a list.
+
+    It is no list, since `Instances.cat` would make a plain one of it.
+    """
+
+    @classmethod
+    def cat(cls, parts: Iterable[Iterable[Any]]) -> _Field:
+        return cls(chain(*parts))
 
     def __getitem__(self, index: Any) -> Any:
         places = torch.arange(len(self))[index].tolist()
         pick = super().__getitem__
         return _Field(map(pick, places)) if isinstance(places, list) else pick(places)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | tuple) and list(self) == list(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+def _name_of(photo: Any) -> str:
+    return os.fspath(photo) if isinstance(photo, str | os.PathLike) else "the photo"
 
 
 def _none(size: tuple[int, ...]) -> Instances:

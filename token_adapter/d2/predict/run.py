@@ -96,7 +96,7 @@ class PredictionRun:
                 self._unfinished.rmdir()
 
     def _find_all(self, pictures: Iterable[_Named]) -> Iterator[Found]:
-        return (self.predictor.find(p, self.options.threshold, name) for p, name in pictures)
+        return self.predictor.find_all(pictures, self.options.threshold)
 
     def _while_few_wait(self, pictures: Iterator[_Named]) -> Iterator[_Named]:
         for picture in pictures:

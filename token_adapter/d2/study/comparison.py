@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from detectron2.config import CfgNode
 from PIL import Image
-from tqdm import tqdm
 
 from token_adapter.d2.classes import plain_name
 from token_adapter.d2.config.overrides import with_overrides
@@ -24,10 +23,12 @@ from token_adapter.d2.evaluation.running import Evaluation
 from token_adapter.d2.evaluation.scores import SCORES, agreement, changes_metric, task_metrics
 from token_adapter.d2.hook import config_calibration, with_setting, without_reduction
 from token_adapter.d2.meta_arch import MetaArch, predicted_tasks
+from token_adapter.d2.runner import batch_size
 from token_adapter.d2.study.examples import Example, Examples, config_variants, features_of
 from token_adapter.d2.study.grids import Contender
 from token_adapter.d2.study.worst import MOST_ROWS, worst_sheet
 from token_adapter.errors import InputError
+from token_adapter.io.progress import progress
 from token_adapter.io.resume import ResumeLog
 from token_adapter.measure.flops import count_gflops
 from token_adapter.metrics.features import FEATURE_ERROR, Moments, feature_error
@@ -36,7 +37,7 @@ from token_adapter.metrics.metric import Metric, mean_of
 from token_adapter.ops.graphs import use_graphs
 from token_adapter.patch.apply import check_calibration
 from token_adapter.setting import SMALLER_INPUT, UNREDUCED, Setting
-from token_adapter.study.controls import control_of, equal_time_scales
+from token_adapter.study.controls import PILOT_PASSES, control_of, equal_time_scales
 from token_adapter.study.reports import as_json, changes_as_json, objects_as_json
 from token_adapter.study.trial import Entrant, Result, Trial
 from token_adapter.study.variants import Variants
@@ -145,7 +146,7 @@ class Comparison:
             entrant.prepare = partial(_in_own_protocol, model)
         return Member(entrant, cfg, model)
 
-    def add_controls(self, examples: Sequence[Example]) -> None:
+    def add_controls(self, examples: Examples) -> None:
         """Add smaller inputs that take as long, on `examples`, as the peers and the settings do.
 
         Settings in another precision get none: theirs would have to be in that precision too.
@@ -159,9 +160,9 @@ class Comparison:
         rivals = [
             m.entrant for m in self.members if not m.cfg or precision == m.cfg.MODEL.PRECISION
         ]
-        for share in equal_time_scales(
-            rivals, lambda s: self._member(smaller(s)).entrant, examples
-        ):
+        fullest = sorted(examples.batches(batch_size(self.cfg)), key=len, reverse=True)
+        pilot = [[examples[place] for place in batch] for batch in fullest[:PILOT_PASSES]]
+        for share in equal_time_scales(rivals, lambda s: self._member(smaller(s)).entrant, pilot):
             self.add(smaller(share))
 
     def with_labels(
@@ -229,8 +230,9 @@ class Comparison:
         self, trial: Trial, examples: Examples, label: Callable[[Example], Any] | None = None
     ) -> list[Row]:
         self._trial, self._examples = trial, examples
-        progress = tqdm(examples, unit="image", leave=False)
-        results, rows = trial.run([one.entrant for one in self.members], progress, label), []
+        shown = progress(examples.batches(batch_size(self.cfg)), unit="batch", leave=False)
+        batches = ({place: examples[place] for place in batch} for batch in shown)
+        results, rows = trial.run_batches([m.entrant for m in self.members], batches, label), []
         controls = [index for index, one in enumerate(results) if one.family == SMALLER_INPUT]
         for index, (result, member) in enumerate(zip(results, self.members, strict=True)):
             rows.append(Row(result, member.cfg, {}))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
+from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,17 +24,17 @@ from token_adapter.d2.data.datasets import read_record_photo
 from token_adapter.d2.evaluation.annotations import Annotations, annotations_of
 from token_adapter.d2.evaluation.running import Evaluation
 from token_adapter.d2.evaluation.scores import task_metrics
-from token_adapter.d2.finite import FiniteWatch
 from token_adapter.d2.hook import without_reduction
 from token_adapter.d2.meta_arch import MetaArch, predicted_tasks
 from token_adapter.d2.models import configure_torch, load_model_or_backbone
+from token_adapter.d2.runner import Runner, batch_size, by_shape, dataset_input, record_size
 from token_adapter.errors import InputError
 from token_adapter.io.photos import read_photo, readable_photos
 from token_adapter.metrics.features import Features, feature_error
 from token_adapter.metrics.metric import Metric
 from token_adapter.ops.graphs import use_graphs
 from token_adapter.ops.windows import Size
-from token_adapter.patch.apply import setting_of
+from token_adapter.patch.apply import applied_to
 from token_adapter.study.variants import Variants
 
 KEPT_EXAMPLES = 32  # as many as a search screens on
@@ -47,6 +50,7 @@ class Examples(Sequence[Example]):
     """Makes each example, at the model's usual size, when it is asked for. Keeps the latest few."""
 
     def __init__(self, model: MetaArch, records: Sequence[Record]) -> None:
+        self.model = model
         self.prepare, self.records = model.prepare.at_scale(1.0), records
         self._get = lru_cache(KEPT_EXAMPLES)(lambda index: self._make(records[index]))
 
@@ -56,10 +60,19 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: Any) -> Any:
         return self._get(index)
 
+    def batches(self, size: int) -> list[list[int]]:
+        """Group the places by the padded size of their inputs, `size` at most."""
+        if size == 1 or not self.model.runs_batches:
+            return [[place] for place in range(len(self))]
+        sizes, alike = [*map(record_size, self.records)], defaultdict[Any, list[int]](list)
+        for _, run in groupby(by_shape(sizes), sizes.__getitem__):
+            places = list(run)
+            alike[self.model.batch_key(self[places[0]].item)] += places
+        return [own[at : at + size] for own in alike.values() for at in range(0, len(own), size)]
+
     def _make(self, record: Record) -> Example:
         photo = read_record_photo(record)
-        names = {key: record[key] for key in ("file_name", "image_id") if key in record}
-        return Example(photo, names | self.prepare.of_record(photo, record), record)
+        return Example(photo, dataset_input(self.prepare, record, photo), record)
 
 
 class Photos(Examples):
@@ -124,20 +137,28 @@ def config_variants(cfg: CfgNode, whole_model: bool = True) -> Variants:
     with configure_torch(cfg):  # which then leaves the other configs of a study alone
         base = load_model_or_backbone(without_reduction(plain))
 
-    def call(model: MetaArch, example: Example) -> Any:
-        with configure_torch(cfg), FiniteWatch(model, setting_of(model).precision) as watch:
-            output = model([example.item])[0] if whole_model else features_of(model, example.item)
-            watch.check(example.record["file_name"])
-        return output
+    def in_float32(model: MetaArch) -> Any:
+        setting, calibration = applied_to(model)
+        return variants.model_in(replace(setting, precision="fp32"), calibration)
 
-    return Variants(
+    def run(model: MetaArch, batch: list[Record]) -> list[Any]:
+        return model(batch) if whole_model else _features(model, batch)
+
+    def call_batch(model: MetaArch, examples: list[Example]) -> list[Any]:
+        with configure_torch(cfg):
+            return runner.run(model, [example.item for example in examples], run)
+
+    runner = Runner(batch_size(cfg), in_float32)
+    variants = Variants(
         base,
-        call,
+        lambda model, example: call_batch(model, [example])[0],
         resize=lambda example, scale: example._replace(item=base.scaled(example.item, scale)),
         importance=_importance if cfg.MODEL.WEIGHTS else None,
         finish=lambda _, __, out: annotations_of(out) if whole_model else Annotations(features=out),
         build_graphs=lambda model: use_graphs(model, *graphs),
+        call_batch=call_batch,
     )
+    return variants
 
 
 def _importance(model: MetaArch, example: Example) -> Tensor:
@@ -145,6 +166,13 @@ def _importance(model: MetaArch, example: Example) -> Tensor:
 
 
 def features_of(model: MetaArch, item: Record) -> Features:
-    images = model.preprocess([item]).tensor
-    height, width = (item["image"].shape[axis] / images.shape[axis] for axis in (-2, -1))
-    return Features(model.feature_maps(images), (height, width))
+    return _features(model, [item])[0]
+
+
+def _features(model: MetaArch, batch: list[Record]) -> list[Features]:
+    images = model.preprocess(batch).tensor
+    maps, features = model.feature_maps(images), []
+    for at, item in enumerate(batch):
+        height, width = (item["image"].shape[axis] / images.shape[axis] for axis in (-2, -1))
+        features.append(Features([one[at : at + 1] for one in maps], (height, width)))
+    return features

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
 from itertools import product
 from math import prod
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from detectron2.config import CfgNode
@@ -20,7 +21,7 @@ from token_adapter.d2.hook import without_reduction
 from token_adapter.errors import InputError
 from token_adapter.hosts.discovery import find_backbone
 from token_adapter.reduction.methods import METHODS, is_calibrated
-from token_adapter.setting import SECTION, Setting
+from token_adapter.setting import CONFIG_KEYS, SECTION, Setting
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,10 @@ class Contender(NamedTuple):
     note: str = ""  # what sets it apart beside its setting, such as another key
 
 
+class _DoesNotFit(InputError):
+    """A span needs more blocks than its stage has."""
+
+
 def parse_grid(
     cfg: CfgNode,
     text: str,
@@ -43,11 +48,12 @@ def parse_grid(
     """Read `METHOD=lines,adaptive,L_M=2:6:2,L_A=0`, or a config's name, as every combination.
 
     `L_A` blocks follow the span, of the `depth(cfg)` that there are. `overrides` are the command's.
+    A grid over several stages leaves out the spans that a stage is too short for.
     """
     axes: dict[str, list[str]] = {}
     key = "CONFIG"
-    for part in _COMMA.split(text):
-        if "=" in part:
+    for part in [text] if _is_path(text) else _COMMA.split(text):
+        if "=" in part and not _is_path(part.strip()):
             name, part = part.split("=", 1)
             key = name.strip() if "." in name else name.strip().upper()
             if key in axes:
@@ -58,7 +64,24 @@ def parse_grid(
     if (count := prod(map(len, axes.values()))) > MOST_SETTINGS:
         raise InputError(f"{text!r} makes {count} settings, and the most is {MOST_SETTINGS}")
     combinations = (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
-    return [_contender(cfg, keys, depth, overrides) for keys in combinations]
+    contenders, misfits = [], list[_DoesNotFit]()
+    for keys in combinations:
+        try:
+            contenders.append(_contender(cfg, keys, depth, overrides))
+        except _DoesNotFit as misfit:
+            misfits.append(misfit)
+    if misfits and not (contenders and len(axes.get("STAGE", ())) > 1):
+        raise misfits[0]
+    if misfits:
+        logger.warning("%d of %s are left out, as in: %s", len(misfits), text, misfits[0])
+    return contenders
+
+
+def _is_path(text: str) -> bool:
+    try:
+        return bool(text) and Path(text).expanduser().exists()
+    except (OSError, RuntimeError):  # too long for a name, or no one's home
+        return False
 
 
 def _values(key: str, text: str) -> list[str]:
@@ -87,6 +110,8 @@ def _contender(
     scale = _number(float, "SCALE", keys.pop("SCALE", "1"))
     if not 0 < scale <= 1:
         raise InputError(f"SCALE must be above 0 and at most 1, got {scale}")
+    if "DEC_LAYERS" in keys:
+        keys[CONFIG_KEYS["dec_layers"]] = keys.pop("DEC_LAYERS")
     others = {key: keys.pop(key) for key in list(keys) if "." in key or key in _OF_MODEL}
     own = with_overrides(own, {("." not in k) * "MODEL." + k: v for k, v in others.items()})
     own.INPUT.SCALE_TEST = round(own.INPUT.SCALE_TEST * scale, 4)
@@ -94,7 +119,7 @@ def _contender(
     notes += [
         f"{key} {value}"
         for key, value in others.items()
-        if key.removeprefix("MODEL.") != "PRECISION"
+        if key not in ("PRECISION", CONFIG_KEYS["precision"], CONFIG_KEYS["dec_layers"])
     ]
 
     after = keys.pop("L_A", None)
@@ -106,8 +131,12 @@ def _contender(
         count, blocks = _number(int, "L_A", after), depth(own)
         rest = blocks - count - own.MODEL.TOKEN_ADAPTER[given]
         if rest < 0:
-            raise InputError(f"{given} + L_A is {keys[given]} + {after}, of {blocks} blocks")
+            raise _DoesNotFit(f"{given} + L_A is {keys[given]} + {after}, of {blocks} blocks")
         own = changed(own, **{other: rest})
+    span = own.MODEL.TOKEN_ADAPTER
+    if depth and "STAGE" in keys and span.L_M and (blocks := depth(own)) < span.L_B + span.L_M:
+        where = f"stage {span.STAGE} has {blocks} blocks"
+        raise _DoesNotFit(f"L_B + L_M is {span.L_B} + {span.L_M}, but {where}")
     if keys.keys() - {"ENCODER_R"} and "L_M" not in keys and not Setting.from_config(own).spans:
         logger.warning("a setting with %s but no L_M reduces no block", min(keys))
     return Contender(own, "; ".join(notes))

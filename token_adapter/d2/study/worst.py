@@ -9,7 +9,6 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as rle
 
-from token_adapter.d2.evaluation.scores import class_map
 from token_adapter.d2.study.examples import Example
 from token_adapter.io.overlay import Overlay
 from token_adapter.io.sheets import contact_sheet
@@ -38,7 +37,7 @@ def worst_sheet(
                 if objects.masks:
                     overlay.add(rle.decode(objects.masks[index]) > 0, kind, "", is_thing=True)
         else:
-            classes = class_map(found.segments) if found.classes is None else found.classes
+            classes = found.segments.class_map() if found.classes is None else found.classes
             for kind in classes[classes >= 0].unique().tolist():
                 overlay.add((classes == kind).numpy(), kind, names[kind], is_thing=False)
         return overlay.draw()

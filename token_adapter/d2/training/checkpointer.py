@@ -36,7 +36,7 @@ class Checkpointer(DetectionCheckpointer):
         path = Path(self.get_checkpoint_file())
         contents = read_checkpoint(path)
         check_record(contents.get(RECORD_KEY, {}), self.cfg, contents["model"], path)
-        load_weights(self.model, contents["model"], str(path), is_ours=True)
+        load_weights(self.model, contents["model"], str(path))
         try:
             for key, part in self.checkpointables.items():
                 part.load_state_dict(contents[key])

@@ -14,11 +14,11 @@ from detectron2.config import CfgNode
 from detectron2.data import detection_utils
 from detectron2.data.samplers import TrainingSampler
 from detectron2.utils import comm
-from tqdm import tqdm
 
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.training.mapper import TrainingMapper
 from token_adapter.io.digest import digest, file_digest, model_digest
+from token_adapter.io.progress import progress
 from token_adapter.io.writing import replacing
 from token_adapter.patch.apply import applied_to, apply_setting
 from token_adapter.patch.copies import twin
@@ -50,8 +50,8 @@ class CachedFeatures:
         setting, calibration = applied_to(self.model)  # which trains in float32
         setting = replace(setting, precision=self.cfg.MODEL.PRECISION)
         backbone: Any = apply_setting(twin(self.model, True), setting, calibration).backbone
-        progress = tqdm(wanted, "caching features", unit="image", leave=False)
-        for batch in self._batches(progress, BACKBONE_BATCH):
+        shown = progress(wanted, "caching features", unit="image", leave=False)
+        for batch in self._batches(shown, BACKBONE_BATCH):
             with torch.no_grad():
                 features = backbone(self.model.preprocess([item for _, item in batch]).tensor)
             for row, (index, _) in enumerate(batch):

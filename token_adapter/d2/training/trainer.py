@@ -23,7 +23,6 @@ from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import CommonMetricPrinter, JSONWriter
 from torch import nn
-from tqdm import tqdm
 
 from token_adapter.calibration.file import Calibration
 from token_adapter.d2.checkpoints.files import recorded_classes
@@ -39,6 +38,7 @@ from token_adapter.d2.training.mapper import large_scale_jitter
 from token_adapter.d2.training.optimizer import build_optimizer
 from token_adapter.d2.training.records import training_records
 from token_adapter.errors import InputError
+from token_adapter.io.progress import progress
 from token_adapter.io.writing import Outputs
 from token_adapter.patch.apply import applied_to, apply_setting
 
@@ -172,7 +172,7 @@ class Trainer(DefaultTrainer):
 class _ProgressBar(HookBase):
     def before_train(self) -> None:
         trainer = self.trainer
-        self._bar = tqdm(desc="training", total=trainer.max_iter, initial=trainer.start_iter)
+        self._bar = progress(desc="training", total=trainer.max_iter, initial=trainer.start_iter)
 
     def after_step(self) -> None:
         loss = self.trainer.storage.history("total_loss").median(WRITE_PERIOD)
