@@ -3,16 +3,19 @@
 import json
 import resource
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from detectron2.structures import Boxes, Instances
 from PIL import Image
 
 from tests.support.clips import played, shades, write_clip
 from token_adapter import cli
 from token_adapter.d2 import Predictor
+from token_adapter.d2.meta_arch import Found
 from token_adapter.io.overlay import Overlay, colour
 from token_adapter.io.photos import read_segment_ids
 from token_adapter.io.videos import write_video
@@ -140,7 +143,43 @@ def test_a_folder_means_every_picture_in_it(tiny_config, photos, tmp_path, capsy
     assert scores and sorted(scores, reverse=True) == pytest.approx(expected.tolist())
 
 
-def test_a_damaged_video_keeps_its_sound_frames(tiny_config, tmp_path, capfd):
+def test_batches_across_files_change_nothing(tiny_config, photos, tmp_path):
+    write_clip(photos / "1a.mp4", shades(3))
+    (photos / "0a.png").touch()
+    for size in (1, 4):
+        with pytest.raises(SystemExit, match="1 of 5 files"):
+            predict(tiny_config, tmp_path / str(size), photos, "TEST.IMS_PER_BATCH", size)
+    alone, batched = (written(tmp_path / size) for size in "14")
+    assert alone["images"] == batched["images"] and len(alone["images"]) == 6
+    for one, other in zip(alone["annotations"], batched["annotations"], strict=True):
+        assert (one["image_id"], one["area"]) == (other["image_id"], other["area"])
+        assert [one["score"], *one["bbox"]] == pytest.approx(
+            [other["score"], *other["bbox"]], abs=1e-3
+        )
+
+
+def test_a_longer_video_holds_no_more_results(tiny_config, tmp_path, monkeypatch):
+    def find_all(self, pictures, threshold):
+        tracemalloc.start()  # only now, to leave out the model
+        for pixels, _ in pictures:
+            fields = {"scores": torch.ones(99), "pred_classes": torch.zeros(99, dtype=torch.long)}
+            boxes = Instances(pixels.shape[:2], pred_boxes=Boxes(torch.rand(99, 4)), **fields)
+            yield Found([boxes], (torch.zeros(pixels.shape[:2], dtype=torch.int32), []))
+
+    monkeypatch.setattr(Predictor, "find_all", find_all)
+    peaks = []
+    for count in (1, 5, 65):  # the first run also imports
+        clip = write_clip(tmp_path / f"{count}.mp4", shades(count, (128, 160)))
+        try:
+            predict(tiny_config, tmp_path / str(count), clip, "--no-overlays")
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    # The pixels of 60 frames are 3.7 MB, and their annotations as much.
+    assert peaks[1] > 0 and peaks[2] - peaks[1] < 1.5e6
+
+
+def test_a_damaged_video_keeps_its_intact_frames(tiny_config, tmp_path, capfd):
     data = write_clip(tmp_path / "cut.mkv", shades(12), g=2).read_bytes()
     (tmp_path / "cut.mkv").write_bytes(data[: len(data) // 2])
     (tmp_path / "bad.mp4").write_bytes(data[100:900])
@@ -173,7 +212,7 @@ def test_a_photo_too_large_for_the_memory_is_told(tiny_config, photos, passes, t
     (photos / "1.png").rename(photos / "huge.png")
     (photos / "2.png").rename(photos / "last.png")
     with pytest.raises(SystemExit, match="1 of 3 files were skipped"):
-        predict(tiny_config, tmp_path / "out", photos)
+        predict(tiny_config, tmp_path / "out", photos, "TEST.IMS_PER_BATCH", 2)
     assert "huge.png: there is not enough memory for its 81 x 60" in capsys.readouterr().err
     assert [path.stem for path in sorted(tmp_path.glob("out/overlays/*"))] == ["0", "last"]
 

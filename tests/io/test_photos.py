@@ -57,6 +57,15 @@ def test_every_orientation_is_undone_once(tmp_path, name, orientation):
     assert photo_size(tmp_path / name) == upright.shape[:2]
 
 
+@pytest.mark.parametrize("kind", ["JPEG", "HEIF", "AVIF"])
+def test_a_phones_portrait_is_upright(tmp_path, kind):
+    sideways = SMOOTH.transpose(Image.Transpose.ROTATE_90)
+    sideways.getexif()[0x0112] = 6
+    pillow_heif.register_heif_opener()  # whose writer records the turn as a camera does
+    sideways.save(path := tmp_path / "a", kind, exif=sideways.getexif().tobytes())
+    assert photo_size(path) == (64, 96) and np.abs(read_photo(path) - np.int16(SMOOTH)).mean() < 4
+
+
 @pytest.mark.parametrize("name", ["a.tif", "a.png"])
 @pytest.mark.parametrize("band", [NOISE[..., 3], 40 + NOISE[..., 3] // 3])
 def test_a_fourth_band_is_no_transparency(tmp_path, name, band):

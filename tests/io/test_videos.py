@@ -68,17 +68,39 @@ def test_a_clip_trimmed_without_encoding_is_whole(tmp_path):
     assert numbers(read_frames(path)) == [6, 7, 8, 9]
 
 
-def test_recordings_that_are_joined_or_begin_late_are_whole(tmp_path):
-    path = write_clip(tmp_path / "a.ts", shades(20), g=5, sc_threshold=0)
-    data = path.read_bytes()
-    path.write_bytes(2 * data)
+def test_joined_recordings_are_whole(tmp_path):
+    path = write_clip(tmp_path / "a.ts", shades(20))
+    path.write_bytes(2 * path.read_bytes())
     assert [frame.time for frame in read_frames(path)] == pytest.approx(np.arange(40) / 10)
-    path.write_bytes(data[188 * (len(data) // 188 // 3) :])
-    assert numbers(read_frames(path)) == list(range(10, 20))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"x264-params": "open-gop=1:scenecut=0:b-adapt=0"},
+        {"codec": "libx265", "x265-params": "log-level=none:scenecut=0"},
+        {"codec": "mpeg2video", "bf": 2, "qmax": 2},
+        {"codec": "mpeg4", "bf": 2, "qmax": 2},
+    ],
+)
+def test_a_recording_may_begin_between_key_frames(tmp_path, options):
+    path = write_clip(tmp_path / "a.ts", shades(30), rate=25, g=6, **options)
+    with av.open(str(path)) as container:
+        start = list(container.demux())[8].pos
+    data = path.read_bytes()
+    path.write_bytes(data[: 3 * 188] + data[start:])  # after the tables of its streams
+    assert numbers(read_frames(path)) == list(range(12, 30))
+
+
+def test_a_broadcast_may_gain_sound_and_change_its_size(tmp_path):
+    first = write_clip(tmp_path / "a.ts", shades(20), rate=1).read_bytes()
+    second = write_clip(tmp_path / "a.ts", shades(3, (48, 64)), sound=1).read_bytes()
+    (tmp_path / "a.ts").write_bytes(first + second)
+    assert [len(frame.read()) for frame in read_frames(tmp_path / "a.ts")] == [64] * 20 + [48] * 3
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "fragments.mp4", "hevc.mov", "a.mkv", "a.avi", "a.flv"])
-def test_a_cut_video_gives_its_sound_frames_and_then_an_error(tmp_path, name):
+def test_a_cut_video_gives_its_intact_frames_and_then_an_error(tmp_path, name):
     path = write_clip(tmp_path / name, shades(20), g=8, **KINDS[name])
     with av.open(str(path)) as container:
         packet, data = list(container.demux())[12], path.read_bytes()
@@ -137,17 +159,18 @@ def test_wide_pixels_become_square(tmp_path):
     assert [frame.read().shape for frame in read_frames(path)] == [(64, 128, 3)] * 2
 
 
-def test_text_sound_and_playlists_are_no_videos(tmp_path):
+def test_documents_sound_and_playlists_are_no_videos(tmp_path):
     write_clip(tmp_path / "a.ts", shades(3))
     (tmp_path / "notes.txt").write_text("Taken on Monday.\n" * 99)
     (tmp_path / "list").write_text("ffconcat version 1.0\nfile a.ts\n")
     (tmp_path / "weights.h5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(999))
     (tmp_path / "a.wav").write_bytes(b"RIFF\x24\0\0\0WAVEfmt " + bytes(99))
     (tmp_path / "empty").touch()
+    Image.fromarray(shades(1)[0]).save(tmp_path / "report.pdf")
     (tmp_path / "damaged.mp4").write_bytes(bytes(999))
     media = [path.name for path in sorted(tmp_path.iterdir()) if is_media(path)]
     assert media == ["a.ts", "damaged.mp4"]
-    for name in ("notes.txt", "damaged.mp4", "list"):
+    for name in ("notes.txt", "damaged.mp4", "list", "report.pdf"):
         with pytest.raises(InputError, match=f"cannot read .*{name}"):
             list(read_frames(tmp_path / name))
 
@@ -160,6 +183,14 @@ def test_what_is_written_is_h264_with_the_same_times_and_colours(tmp_path, times
     assert codec == "h264" and written == pytest.approx(times, abs=1e-5)
     assert length == pytest.approx(times[-1] + 0.5, abs=1e-3) and pixels[0].shape == (32, 46, 3)
     assert np.abs(np.int16(pixels)[:, :31, :45] - frames).max() < 6
+
+
+@pytest.mark.parametrize("size, written", [((1, 1), (2, 2)), ((1, 20000), (2, 8192))])
+def test_any_size_and_any_pause_can_be_written(tmp_path, size, written):
+    pictures = files([np.zeros((*size, 3), np.uint8)] * 2)
+    write_video(tmp_path / "a.mp4", zip([0, 50000], pictures, strict=True), 50001)
+    _, times, pixels, length = played(tmp_path / "a.mp4")
+    assert (times[-1], length, pixels[0].shape[:2]) == (50000, 50001, written)
 
 
 def test_a_frame_of_another_size_is_fitted(tmp_path):

@@ -1,5 +1,7 @@
 """No command replaces an input, or a file that it did not write."""
 
+import resource
+
 import pytest
 
 from tests.support.helpers import command
@@ -58,6 +60,21 @@ def test_a_command_refuses_a_users_file_in_its_folder(words, file, tmp_path):
     (tmp_path / file).write_text("mine")
     with pytest.raises(SystemExit, match=f"{file} is not as this program wrote it"):
         command(*words, "--output", tmp_path)
+
+
+def test_saving_at_a_file_size_limit_is_one_line(tiny_config, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for words in (
+        ["save-head", tiny_config.with_suffix(".pth"), tmp_path / "head.safetensors"],
+        ["save-model", "--config", tiny_config, "--output", tmp_path / "model"],
+    ):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+        try:
+            with pytest.raises(SystemExit, match=rf"^error: .*too large: '{words[-1]}'$"):
+                command(*words)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_input_is_not_replaced_even_if_we_wrote_it(tiny_config, scenes, tmp_path):

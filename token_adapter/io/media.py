@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
@@ -15,7 +14,13 @@ from PIL import Image
 from token_adapter.errors import InputError
 from token_adapter.io import photos
 from token_adapter.io.pixels import pixels_of
-from token_adapter.io.videos import Frame, NotAVideoError, opened_video, video_frames
+from token_adapter.io.videos import (
+    Frame,
+    NotAVideoError,
+    is_named_mjpeg,
+    opened_video,
+    video_frames,
+)
 
 _ANIMATED = "GIF", "PNG", "WEBP", "AVIF", "FLI"  # Pillow's formats whose pictures have times
 _USUAL_DELAY = 100  # milliseconds for which browsers show a frame that names none
@@ -44,9 +49,7 @@ def read_frames(path: Path) -> Iterator[Frame]:
     try:
         with photos.opened(path) as stored:
             numbers = photos.picture_numbers(stored)
-            # A bare Motion JPEG is one JPEG after another, so only its name tells it from a photo.
-            is_jpeg = stored.format == "JPEG" and not photos.is_named_photo(path)
-            if is_jpeg and path.suffix[1:].lower() in av.ContainerFormat("mjpeg").extensions:
+            if stored.format == "JPEG" and is_named_mjpeg(path):
                 numbers, kind = [], "mjpeg"
     except photos.NotAPhotoError:
         numbers = []

@@ -82,7 +82,7 @@ class Overlay:
 
     def _tinted(self, owner: NDArray[np.integer], categories: list[int]) -> Image.Image:
         """Tint and outline the regions, in bands, so that a large photo is not copied whole."""
-        tints = np.uint8([(0, 0, 0), *(OPACITY * colour(category) for category in categories)])
+        tints = np.array([(0, 0, 0), *(OPACITY * colour(one) for one in categories)], np.uint8)
         picture, rows = Image.new("RGB", self.size), max(1, BAND // self.size[0])
         for top in range(0, self.size[1], rows):
             own, photo = owner[top : top + rows], self.photo[top : top + rows]

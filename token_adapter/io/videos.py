@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -15,11 +16,14 @@ import av
 import numpy as np
 from av.stream import Disposition
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
 from token_adapter.errors import InputError
+from token_adapter.io.photos import read_photo
 
 TICKS = 90_000  # per second, in the videos that we write
+LONGEST_SIDE, MOST_PIXELS = 8192, 8192 * 4320  # of H.264's highest level
+LONGEST_FRAME = 3600 * TICKS  # MP4 counts a frame's ticks in 31 bits, so a longer one is repeated
 # FFmpeg plays any text as a terminal would, and a file of zeros as a karaoke disc.
 _ANYTHING = "ansi", "bintext", "xbin", "idf", "cdgraphics"
 # Before version 19, a title that is not UTF-8 fails the whole file.
@@ -51,12 +55,18 @@ def opened_video(path: Path, kind: str | None = None) -> Iterator[Any]:
             av.open(file, "r", kind, container_options=options, **_ANY_TITLE) as container,
         ):
             streams = [stream for stream in container.streams.video if _is_moving(stream)]
-            if not streams:
+            # FFmpeg takes any file that has a JPEG inside, such as a PDF, for Motion JPEG.
+            if not streams or (container.format.name == "mjpeg" and not is_named_mjpeg(path)):
                 raise NotAVideoError(f"cannot read {path}: it holds no video that FFmpeg decodes")
             best = container.streams.best("video")
             yield best if best in streams else streams[0]
     except (av.FFmpegError, OSError) as error:
         raise NotAVideoError(f"cannot read {path}: {error.strerror}") from error
+
+
+def is_named_mjpeg(path: Path) -> bool:
+    """Bare Motion JPEG is one JPEG after another, so only its name tells it from a photo."""
+    return path.suffix[1:].lower() in av.ContainerFormat("mjpeg").extensions
 
 
 def _is_moving(stream: Any) -> bool:
@@ -71,7 +81,7 @@ def _is_moving(stream: Any) -> bool:
 
 
 def video_frames(path: Path, kind: str | None = None) -> Iterator[Frame]:
-    """Yield frames as a player shows them. A damaged video raises after its last sound frame."""
+    """Yield frames as a player shows them. A damaged video raises after its last intact frame."""
     with _complaints() as complaints, opened_video(path, kind) as stream:
         decoder = _Decoder(stream, path.stat().st_size, complaints)
         start, time, duration, number = None, 0.0, 0.0, -1
@@ -101,7 +111,7 @@ def video_frames(path: Path, kind: str | None = None) -> Iterator[Frame]:
 
 
 class _Decoder:
-    """Iterates over a stream's sound frames. After damage it goes on at the next key frame."""
+    """Iterates over a stream's intact frames. After damage it goes on at the next key frame."""
 
     def __init__(self, stream: Any, file_size: int, complaints: list[Any]) -> None:
         self.stream, self.file_size, self.complaints = stream, file_size, complaints
@@ -164,7 +174,7 @@ def _complaints() -> Iterator[list[Any]]:
         av.logging.set_skip_repeated(skips)
 
 
-def _as_shown(frame: Any, pixel_aspect: Fraction, matrix: NDArray[Any]) -> NDArray[np.uint8]:
+def _as_shown(frame: Any, pixel_aspect: float, matrix: NDArray[Any]) -> NDArray[np.uint8]:
     """Make the pixels square, then turn and mirror them by the display matrix (9,)."""
     pixels = frame.to_ndarray(format="rgb24", width=max(1, round(frame.width * pixel_aspect)))
     a, b, _, c, d = matrix[:5].tolist()
@@ -174,13 +184,10 @@ def _as_shown(frame: Any, pixel_aspect: Fraction, matrix: NDArray[Any]) -> NDArr
 
 
 def write_video(path: Path, pictures: Iterable[tuple[float, bytes]], end: float) -> None:
-    """Join picture files, each with its time in seconds, as H.264 that browsers play.
-
-    All get the first one's size, in which an odd side gains a line, as the format needs.
-    """
+    """Join picture files, each with its time in seconds, as H.264 that browsers play."""
     try:
         with av.open(str(path.absolute()), "w", "mp4", {"movflags": "faststart"}) as container:
-            stream, durations, tick = None, {}, 0
+            stream, durations, stop = None, dict[int, int](), 0
 
             def mux(packets: list[Any]) -> None:
                 for packet in packets:
@@ -188,30 +195,49 @@ def write_video(path: Path, pictures: Iterable[tuple[float, bytes]], end: float)
                     container.mux(packet)
 
             for (time, file), (following, _) in pairwise(chain(pictures, [(end, b"")])):
-                pixels = np.asarray(Image.open(io.BytesIO(file)).convert("RGB"))
-                height, width = pixels.shape[:2]
-                pixels = np.pad(pixels, [(0, height % 2), (0, width % 2), (0, 0)], "edge")
-                stream = stream or _add_h264(container, pixels.shape, following - time)
-                size = stream.codec_context.width, stream.codec_context.height
-                picture = ImageOps.pad(Image.fromarray(pixels), size)
-                frame = av.VideoFrame.from_image(picture).reformat(
-                    format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
-                )
-                frame.pts, frame.time_base = max(tick, round(time * TICKS)), Fraction(1, TICKS)
-                tick = max(frame.pts + 1, round(following * TICKS))
-                durations[frame.pts] = tick - frame.pts
-                mux(stream.encode(frame))
+                picture = _even(file)
+                stream = stream or _add_h264(container, picture.size, following - time)
+                frame = _fitted(picture, stream.codec_context)
+                start = max(stop, round(time * TICKS))
+                stop = max(start + 1, round(following * TICKS))
+                for tick in range(start, stop, LONGEST_FRAME):
+                    frame.pts, durations[tick] = tick, min(stop - tick, LONGEST_FRAME)
+                    mux(stream.encode(frame))
             mux(stream.encode() if stream else [])
     except av.FFmpegError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
 
 
-def _add_h264(container: Any, shape: tuple[int, ...], interval: float) -> Any:
+def _even(file: bytes) -> Image.Image:
+    """Decode a picture. An odd side gains a line, as the format needs."""
+    pixels = read_photo(io.BytesIO(file))
+    height, width = pixels.shape[:2]
+    return Image.fromarray(np.pad(pixels, [(0, height % 2), (0, width % 2), (0, 0)], "edge"))
+
+
+def _fitted(picture: Image.Image, codec: Any) -> Any:
+    """Return a frame of the video's size, with black margins if the picture has another shape."""
+    if picture.size != (codec.width, codec.height):
+        scale = min(codec.width / picture.width, codec.height / picture.height)
+        width, height = (max(1, round(scale * side)) for side in picture.size)
+        left, top = (width - codec.width) // 2, (height - codec.height) // 2
+        picture = picture.resize((width, height))
+        picture = picture.crop((left, top, left + codec.width, top + codec.height))
+    frame = av.VideoFrame.from_image(picture).reformat(
+        format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
+    )
+    frame.time_base = codec.time_base
+    return frame
+
+
+def _add_h264(container: Any, size: tuple[int, int], interval: float) -> Any:
     # The rate only guides the encoder. Without B-frames, uneven times keep their durations.
     rate = round(1 / min(max(interval, 1 / 240), 1))
     stream = container.add_stream("libx264", rate, {"preset": "veryfast", "crf": "20", "bf": "0"})
+    scale = min(1, LONGEST_SIDE / max(size), math.sqrt(MOST_PIXELS / math.prod(size)))
     codec = stream.codec_context
-    codec.height, codec.width, codec.pix_fmt = shape[0], shape[1], "yuv420p"
+    codec.width, codec.height = (2 * max(1, round(scale * side / 2)) for side in size)
+    codec.pix_fmt = "yuv420p"
     codec.colorspace = codec.color_primaries = codec.color_trc = _BT_709
     stream.time_base = codec.time_base = Fraction(1, TICKS)
     return stream

@@ -31,6 +31,7 @@ from token_adapter.io.overlay import NoOverlay, Overlay
 from token_adapter.io.photos import encoded_picture, segment_id_image
 from token_adapter.io.progress import progress
 from token_adapter.io.resume import ResumeLog
+from token_adapter.io.videos import Frame
 from token_adapter.io.writing import Outputs
 
 LONGEST_JPEG = 65500  # pixels
@@ -68,7 +69,7 @@ class PredictionRun:
         self.log = ResumeLog(
             self._unfinished / "pictures.jsonl", digest(model, predictor.classes, shown)
         )
-        self._is_all_read = False
+        self._resumed, self._is_all_read = set(self.log), False
         self._waiting = deque[_Waiting]()  # read, and not yet in the log
 
     def predict(self) -> None:
@@ -118,8 +119,7 @@ class PredictionRun:
             source.hashed = file_digest(source.path)
         except OSError as error:
             raise InputError(f"cannot read {source.path}: {error.strerror}") from error
-        frames = read_frames(source.path)
-        for frame in progress(frames, source.name[:20], unit=" frames", leave=False, delay=2):
+        for frame in _counted(read_frames(source.path), source.name[:20]):
             number = frame.number or 0
             if frame.time is not None:
                 source.end = frame.time + frame.duration
@@ -128,7 +128,7 @@ class PredictionRun:
             key = f"{source.hashed} {number}"
             picture = Picture(key, frame.number, frame.time)
             if key in self.log:
-                self.reused += 1
+                self.reused += key in self._resumed  # and not a copy of a file of this run
                 source.done.append(picture)
                 continue
             place = "" if frame.number is None else f"frame {number} of "
@@ -173,6 +173,15 @@ class PredictionRun:
             is_begun = any(picture.number is not None for picture in source.done)
             tqdm.write(f"{'incomplete' if is_begun else 'skipped'}: {fault}", file=sys.stderr)
         source.is_faulty = True
+
+
+def _counted(frames: Iterator[Frame], name: str) -> Iterator[Frame]:
+    """Show a bar for a file of several pictures, once it has taken a while."""
+    with progress(desc=name, unit=" frames", leave=False, delay=2) as bar:
+        for frame in frames:
+            yield frame
+            if frame.number is not None:
+                bar.update()
 
 
 def _is_one_pictures_fault(error: Exception) -> bool:
