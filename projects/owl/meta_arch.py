@@ -35,7 +35,7 @@ class TokenAdapterOwl(MetaArch):
     """Returns `instances` without masks."""
 
     input_maker = OwlInputs
-    borrows_blocks = loads_own_weights = open_vocabulary = True
+    borrows_blocks = loads_own_weights = open_vocabulary = runs_batches = True
     pretrained_keys = ("MODEL.WEIGHTS",)
     usual_threshold = USUAL_THRESHOLD
 
@@ -85,11 +85,16 @@ class TokenAdapterOwl(MetaArch):
             for item, logits, boxes in self._raw_outputs(batched_inputs)
         ]
 
-    @torch.no_grad()
     def find(self, item: dict[str, Any], threshold: float) -> Found:
-        ((_, logits, boxes),) = self._raw_outputs([item])
-        found = self._instances(distinct_objects(logits, boxes, self.detections), item)
-        return Found([found[(found.scores >= threshold) & (found.scores > 0)]])
+        return self.find_all([item], threshold)[0]
+
+    @torch.no_grad()
+    def find_all(self, batch: list[dict[str, Any]], threshold: float) -> list[Found]:
+        every = (
+            self._instances(distinct_objects(logits, boxes, self.detections), item)
+            for item, logits, boxes in self._raw_outputs(batch)
+        )
+        return [Found([one[(one.scores >= threshold) & (one.scores > 0)]]) for one in every]
 
     @torch.no_grad()
     def importance(self, item: dict[str, Any]) -> Tensor:

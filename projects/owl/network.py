@@ -68,7 +68,7 @@ def load_network(source: str, prompts: Sequence[str], key: str = "MODEL.WEIGHTS"
         raise InputError(
             f"OWL-ViT reads at most {longest} tokens, and these are longer: {', '.join(long)}. "
             "Shorten MODEL.OWL.PROMPT, whose least is '{}', or the names: a dataset's as in "
-            "DATASETS.CLASS_MAP '[long name=short name]'"
+            "DATASETS.CLASS_MAP '{long name: short name}'"
         )
     with torch.no_grad():
         queries = owl.owlvit.get_text_features(text.input_ids, text.attention_mask).pooler_output

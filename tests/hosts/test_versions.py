@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+from unittest import mock
 
 import pytest
 import timm
@@ -11,7 +12,7 @@ import transformers
 import token_adapter
 from tests.support.helpers import ROOT
 from tests.support.libraries import VITS
-from token_adapter.hosts.versions import FLOORS
+from token_adapter.hosts.versions import FLOORS, require_library
 
 PIP_NAMES = {
     "PIL": "pillow",
@@ -52,3 +53,20 @@ def test_a_host_below_its_floor_is_refused_by_name(library, name, old, monkeypat
         token_adapter.apply(model, l_m=2)
     monkeypatch.setattr(sys.modules[library], "__version__", f"{FLOORS[library]}.0.dev0")
     token_adapter.apply(model, l_m=2)
+
+
+@pytest.mark.parametrize(
+    "source, cause",
+    [
+        (None, "this needs OpenCV. Get it"),
+        ("__version__ = '4.5.5'", "needs OpenCV 4.8 or later, but 4.5.5 is installed. Get it"),
+        ("import sys; sys.script", "OpenCV does not import.*no attribute 'script'.* Get it"),
+    ],
+)
+def test_an_absent_old_or_broken_library_gets_one_line(tmp_path, monkeypatch, source, cause):
+    if source:
+        (tmp_path / "cv2.py").write_text(source)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    with mock.patch.dict(sys.modules), pytest.raises(ModuleNotFoundError, match=cause):
+        sys.modules.pop("cv2", None)
+        require_library("cv2", "Get it")

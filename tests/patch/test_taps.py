@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import token_adapter
 from tests.support.helpers import METHODS, close, reduce, shake, small_swin
 from token_adapter import UnsupportedModelError
+from token_adapter.hosts.versions import COMPILING_TORCH
 from token_adapter.reduction.merging import Merged
 
 VIT = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "patch_size": 8}
@@ -122,6 +123,7 @@ def test_tokens_changed_between_a_spans_blocks_are_used(edit, mode):
         close(token_adapter.apply(model, "lines", l_m=4, r=0).forward_features(IMAGES), expected)
 
 
+@pytest.mark.skipif(torch.__version__ < COMPILING_TORCH, reason="needs a later compiler")
 @torch.no_grad()
 def test_taps_are_right_in_one_compiled_graph():
     torch.compiler.reset()
@@ -215,6 +217,7 @@ def double(x):
     return 2 * x
 
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 READERS = {
     "torch.tensor": lambda h: torch.tensor(h),
     "DLPack": lambda h: torch.from_dlpack(torch.utils.dlpack.to_dlpack(h)),
@@ -235,6 +238,10 @@ READERS = {
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 @pytest.mark.parametrize("reader", READERS)
 def test_a_tap_is_right_however_it_is_read(reader, mode):
+    if not HAS_TORCHSCRIPT and ("trac" in reader or "script" in reader):
+        pytest.skip("this torch has no TorchScript")
+    if reader == "as_subclass" and torch.__version__ < "2.10":
+        pytest.skip("an older torch raises here")
     model = dinov2()
     with mode():
         expected = model(IMAGES, output_hidden_states=True).hidden_states[3]
@@ -252,5 +259,6 @@ def test_a_gradient_through_a_tap_is_right_or_refused():
         token_adapter.apply(model, "lines", l_m=4, r=0)
     close(*gradients, 1e-3)
     tap = model(IMAGES, output_hidden_states=True).hidden_states[2]
-    with pytest.raises(UnsupportedModelError, match="no gradient from TorchScript"):
-        torch.jit.script(double)(tap).sum().backward()
+    if HAS_TORCHSCRIPT:
+        with pytest.raises(UnsupportedModelError, match="no gradient from TorchScript"):
+            torch.jit.script(double)(tap).sum().backward()

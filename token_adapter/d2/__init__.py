@@ -4,7 +4,10 @@ from token_adapter.hosts.versions import require_library
 
 require_library(
     "detectron2",
-    "Run `make env` in a checkout of Token Adapter, or `conda install -c conda-forge detectron2`",
+    "Run `make env` in a checkout of Token Adapter, or `conda install -c conda-forge detectron2`, "
+    "which brings a torch and a Pillow that suit it",
+    "modeling",
+    "data",
 )
 require_library("cv2", "Run `pip install --upgrade opencv-python-headless`")
 

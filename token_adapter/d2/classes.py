@@ -35,6 +35,12 @@ def dataset_classes(name: str) -> Classes:
     ]
 
 
+def mapped_classes(cfg: CfgNode, name: str) -> Classes:
+    """Return a dataset's classes under the names that DATASETS.CLASS_MAP gives them."""
+    names = {plain_name({"name": old}): new for old, new in cfg.DATASETS.CLASS_MAP}
+    return [{**c, "name": names.get(plain_name(c), c["name"])} for c in dataset_classes(name)]
+
+
 def has_fixed_classes(cfg: CfgNode) -> bool:
     """A model that is asked for classes, or prompted with objects, takes any."""
     return not {*architecture(cfg).tasks(cfg)} <= {"detection", "prompted"}
@@ -64,15 +70,13 @@ def named_classes(cfg: CfgNode) -> Classes:
         if is_fixed and len(listed) != count:
             raise InputError(f"MODEL.CLASSES has {len(listed)} entries, but NUM_CLASSES is {count}")
         return listed
-    trained = [dataset_classes(name) for name in cfg.DATASETS.TRAIN[:1]]
-    tested = [dataset_classes(name) for name in cfg.DATASETS.TEST]
+    trained = [mapped_classes(cfg, name) for name in cfg.DATASETS.TRAIN[:1]]
+    tested = [mapped_classes(cfg, name) for name in cfg.DATASETS.TEST]
     if not is_fixed:
         first = next(filter(None, tested + trained), [])
         return [category for category in first if category["isthing"]]
     if tested and len(tested[0]) == count and not cfg.DATASETS.TRAIN_FILES.IMAGES:
-        # With another count, or no name in common, it is a leftover of the base config.
-        names = {*map(plain_name, tested[0])}
-        trained = [own for own in trained if len(own) == count and names & {*map(plain_name, own)}]
+        trained = [own for own in trained if len(own) == count]  # or it is the base config's
     is_panoptic = "panoptic" in architecture(cfg).tasks(cfg)
     for own in trained + tested:
         if len(own) == count or (is_panoptic and 0 < len(own) < count and _all_things(own)):
@@ -89,7 +93,7 @@ def _entry(index: int, entry: Any) -> dict[str, Any]:
     if not (
         type(given.get("name")) in (str, int)
         and str(given["name"]).strip()
-        and {*given} <= {"id", "name", "isthing"}
+        and {*given} <= {"id", "name", "isthing", "frequency"}
     ):
         raise InputError(f"MODEL.CLASSES needs names, or {{name, id, isthing}}: got {entry!r}")
     name, is_thing = str(given["name"]), given.get("isthing", 1) not in (0, "0")

@@ -29,6 +29,7 @@ from token_adapter.d2.data.classes import with_known_classes
 from token_adapter.d2.hook import attach
 from token_adapter.d2.meta_arch import MetaArch, architecture
 from token_adapter.errors import InputError
+from token_adapter.hosts.versions import COMPILING_TORCH
 from token_adapter.io.digest import digest, model_digest
 from token_adapter.ops.backend import configure_ops
 from token_adapter.ops.graphs import use_graphs
@@ -130,6 +131,8 @@ def build_untrained(cfg: CfgNode) -> MetaArch:
         require_support(cfg.MODEL.DEVICE)
         if cfg.MODEL.COMPILE:
             raise InputError("int8 cannot be compiled: set MODEL.COMPILE to False")
+    if cfg.MODEL.COMPILE and torch.__version__ < COMPILING_TORCH:
+        raise InputError(f"MODEL.COMPILE needs torch {COMPILING_TORCH} or later")
     configure_torch(cfg)
     model = build_model(with_known_classes(cfg)).eval()
     if not isinstance(model, MetaArch):  # ours attach the hook as they are built

@@ -15,7 +15,7 @@ from token_adapter.blocks.view import FeedForward, View
 from token_adapter.errors import UnsupportedModelError
 from token_adapter.hosts.leftovers import leftovers
 from token_adapter.hosts.versions import too_old
-from token_adapter.ops.linear import Joined
+from token_adapter.ops.linear import Joined, refuse_wrapper
 from token_adapter.ops.windows import Size
 
 
@@ -95,12 +95,7 @@ def require(condition: bool, block: nn.Module, reason: str) -> None:
 def plain_linear(layer: nn.Module) -> nn.Linear:
     """Our block reads weights directly, which would skip a wrapper such as LoRA."""
     if type(layer) is not nn.Linear:
-        kind = type(layer)
-        raise UnsupportedModelError(
-            f"the attention has a {kind.__module__}.{kind.__name__} in place of a plain nn.Linear, "
-            "so it cannot be reduced. Merge an adapter such as LoRA into the weights first, as "
-            "peft's merge_and_unload() does, and load a quantised model unquantised"
-        )
+        refuse_wrapper(layer)
     return layer
 
 

@@ -18,6 +18,7 @@ FLOORS = {
 }
 
 
+COMPILING_TORCH = "2.10"  # the first that is known to take our blocks as one graph
 _NAMES = {"cv2": "OpenCV", "detectron2": "Detectron2"}
 
 
@@ -32,13 +33,22 @@ def too_old(library: str) -> str | None:
     return f"this needs {name} {FLOORS[library]} or later, but {found} is installed"
 
 
-def require_library(library: str, advice: str) -> ModuleType:
-    """Import `library`. One that is too old counts as absent."""
+def require_library(library: str, advice: str, *parts: str) -> ModuleType:
+    """Import `library` and its `parts`. One that is too old, or broken, counts as absent."""
+    name = _NAMES.get(library, library)
     if find_spec(library) is None:
+        raise ModuleNotFoundError(f"this needs {name}. {advice}.", name=library)
+    try:
+        module = import_module(library)
+        fault = too_old(library)
+        for part in () if fault else parts:
+            import_module(f"{library}.{part}")
+    except (ImportError, AttributeError) as error:  # as when it was built for other versions
+        cause = str(error).strip().partition("\n")[0]
         raise ModuleNotFoundError(
-            f"this needs {_NAMES.get(library, library)}. {advice}.", name=library
-        )
-    module = import_module(library)
-    if fault := too_old(library):
+            f"{name} does not import beside the other packages here ({cause}). {advice}.",
+            name=library,
+        ) from error
+    if fault:
         raise ModuleNotFoundError(f"{fault}. {advice}.", name=library)
     return module

@@ -132,8 +132,9 @@ class Tap(_Carrier):
     @classmethod
     @torch._disable_dynamo
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # A tracer has to see the tap itself go into the operation.
-        if function in _ASKS_FOR_NO_VALUES or torch.jit.is_tracing():
+        # A tracer, and the backward pass of a checkpoint, have to see the tap itself.
+        is_replay = function is torch.autograd.backward and _is_replaying()
+        if function in _ASKS_FOR_NO_VALUES or is_replay or torch.jit.is_tracing():
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **(kwargs or {}))
         if function is Tensor.detach and _is_replaying():

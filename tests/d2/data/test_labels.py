@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import shlex
 import zipfile
 
 import numpy as np
@@ -19,8 +20,10 @@ from pycocotools import mask as rle
 from tests.support.helpers import score_outputs
 from token_adapter import InputError
 from token_adapter.d2 import load_config
+from token_adapter.d2.config.loading import find_config
 from token_adapter.d2.data.classes import model_classes
 from token_adapter.d2.data.coco_json import read_categories
+from token_adapter.d2.data.coco_labels import checked_instances
 from token_adapter.d2.data.shapes import read_shape
 from token_adapter.d2.evaluation.running import Evaluation
 from token_adapter.d2.training.mapper import TrainingMapper
@@ -209,6 +212,14 @@ BROKEN = [
         lambda c, _: [one.update(iscrowd=True) for one in c["annotations"]],
         "every object is a crowd",
     ),
+    (
+        in_one(
+            lambda one: one.update(attributes={"rotation": 20}, segmentation=[[1, 1, 9, 1, 9, 9]])
+        ),
+        "polygon and a 'rotation'",
+    ),
+    (lambda c, _: c["images"][0].update(ignore_regions=[[1, 1, 5, 5]]), "cannot follow"),
+    (lambda c, _: c["images"][0].update(neg_category_ids=[77]), "77 in 'neg_category_ids'"),
     (lambda c, _: c["categories"].append({**c["categories"][0], "name": "x"}), "same id"),
     (lambda c, _: c["images"][1].update(height=50, width=70), "its annotations say|mask of size"),
 ]
@@ -267,14 +278,110 @@ def test_what_is_left_out_is_counted(folder, expected, caplog):
     assert "does not list, left out: 1, first annotation 1 of image 9" in caplog.text
 
 
-def test_other_names_are_refused_unless_the_order_vouches_for_them(folder, expected, caplog):
+@pytest.mark.parametrize("names", [["cats", "emus", "dogs"], ["cat", "emu's", "dogs: all"]])
+@pytest.mark.parametrize("trained", ["files", "registered"])
+def test_other_names_are_refused_with_a_mapping_that_works(folder, expected, names, trained):
+    contents, order = clean(), [0, 2, 1]
+    for category, name in zip(contents["categories"], names, strict=True):
+        category["name"] = name
+    for one in contents["annotations"]:
+        one["category_id"] = order[one["category_id"] - 1] + 1
+    MetadataCatalog.get("three_animals").set(thing_classes=NAMES)
+    files = {"TRAIN_INSTANCES": clean()} if trained == "files" else {}
+
+    def scored(*options):
+        options = "DATASETS.TRAIN", ["three_animals"], *options
+        return score(configure(folder, *options, TEST_INSTANCES=contents, **files))
+
+    with pytest.raises(InputError, match="does not have by name") as refusal:
+        scored()
+    offer = shlex.split(str(refusal.value).partition("check and add: ")[2])
+    assert scored(offer[0], offer[1].replace("'?'", "dog")) == expected[0]
+
+
+def test_a_mapping_is_read_from_a_file_and_renames_a_detectors_prompts(folder, tmp_path):
+    (tmp_path / "own.yaml").write_text(
+        f"_BASE_: {find_config('coco/owl/vit_base')}\n"
+        "DATASETS: {TEST: [two_animals], CLASS_MAP: {Cat: big cat, 1.5 m: tall}}"
+    )
+    MetadataCatalog.get("two_animals").set(thing_classes=["cat", "1.5 m", "emu"])
+    (tmp_path / "dumped.yaml").write_text(load_config(tmp_path / "own.yaml").dump())
+    cfg = load_config(tmp_path / "dumped.yaml")
+    assert [one["name"] for one in model_classes(cfg)] == ["big cat", "tall", "emu"]
+
+
+def test_a_file_without_labels_is_matched_by_name_too(folder, tmp_path):
+    contents = {**clean(), "annotations": []}
+    contents["categories"][0]["name"] = "cats"
+    with pytest.raises(InputError, match=r"\{cats: cat\}"):
+        score(configure(folder, "MODEL.CLASSES", NAMES, TEST_INSTANCES=contents), tmp_path)
+
+
+def bare_boxes(change):
     contents = clean()
-    contents["categories"][2]["name"] = "ostrich"
-    assert score(configure(folder, TRAIN_INSTANCES=clean(), TEST_INSTANCES=contents)) == expected[0]
-    assert "'ostrich' is 'emu'" in caplog.text
-    contents["categories"][0]["name"], contents["categories"][1]["name"] = "dog", "cat"
-    with pytest.raises(InputError, match="such as 'ostrich'"):
-        score(configure(folder, TRAIN_INSTANCES=clean(), TEST_INSTANCES=contents))
+    for one in contents["annotations"]:
+        del one["segmentation"]
+        one.update(change(*one["bbox"]))
+    return checked_instances(contents, "file")["annotations"]
+
+
+def turned(x, y, w, h):
+    return [x + (w - h) / 2, y + (h - w) / 2, h, w]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda *box: {"bbox": turned(*box), "attributes": {"rotation": 90.0}},
+        lambda *box: {"bbox": turned(*box), "attributes": {"rotation": "-270"}},
+        lambda *box: {"attributes": {"rotation": 180, "difficult": "0"}, "angle": 0},
+        lambda x, y, w, h: {"bbox": [x, y, x + w, y + h], "bbox_mode": 0},
+        lambda x, y, w, h: {"bbox": [x, y, x + w, y + h], "bbox_mode": "BoxMode.XYXY_ABS"},
+    ],
+)
+def test_boxes_in_a_stated_form_are_the_plain_ones(change):
+    assert bare_boxes(change) == bare_boxes(lambda *_: {})
+
+
+def test_a_rotated_box_is_the_upright_one_around_its_corners():
+    read = bare_boxes(lambda *_: {"attributes": {"rotation": 30}})
+    for one, (_, _, (x, y, w, h)) in zip(read, OBJECTS, strict=True):
+        offsets = np.array([w + h * 1j, w - h * 1j, -w + h * 1j, -w - h * 1j]) / 2
+        corners = x + w / 2 + (y + h / 2) * 1j + offsets * np.exp(1j * np.pi / 6)
+        around = [
+            corners.real.min(),
+            corners.imag.min(),
+            np.ptp(corners.real),
+            np.ptp(corners.imag),
+        ]
+        assert one["bbox"] == pytest.approx(around)
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        (lambda *_: {"angle": 0.5}, "'angle', in a convention"),
+        (lambda *_: {"rotation": 45}, "'rotation', in a convention"),
+        (lambda *box: {"rbbox": [*box, 10]}, "'rbbox', in a convention"),
+        (lambda *_: {"bbox_format": "cxcywh"}, "not XYWH_ABS or XYXY_ABS"),
+        (lambda *box: {"bbox": [value / 60 for value in box]}, "shares of the image"),
+        (lambda x, y, w, h: {"bbox": [x, y, x + w, y + h]}, "two corners"),
+    ],
+)
+def test_boxes_in_an_unclear_form_are_refused(change, cause):
+    with pytest.raises(InputError, match=cause):
+        bare_boxes(change)
+
+
+@pytest.mark.parametrize(
+    "mark", [{"ignore": 1}, {"isCrowd": True}, {"attributes": {"difficult": "true"}}]
+)
+def test_an_object_to_pass_over_counts_as_a_crowd(folder, expected, mark):
+    marked, crowded = clean(), clean()
+    marked["annotations"][5].update(mark)
+    crowded["annotations"][5].update(iscrowd=1)
+    scores = [score(configure(folder, TEST_INSTANCES=one)) for one in (marked, crowded)]
+    assert scores[0] == scores[1] != expected[0]
 
 
 def test_two_classes_that_match_one_of_the_models_are_named(folder, caplog):
@@ -294,7 +401,7 @@ def test_a_test_set_may_have_fewer_classes_and_results_carry_its_ids(folder, tmp
     assert saved["category_id"] == 8
 
 
-def test_evaluation_needs_no_training_labels(folder, expected, caplog):
+def test_evaluation_needs_no_training_labels(folder, expected):
     renumber(contents := clean(), random.Random(1))
     cfg = configure(folder, TRAIN_INSTANCES=clean(), TEST_INSTANCES=contents)
     path = folder / "TRAIN_INSTANCES.json"
@@ -302,8 +409,10 @@ def test_evaluation_needs_no_training_labels(folder, expected, caplog):
     assert [category["name"] for category in read_categories(path)] == NAMES
     assert score(cfg) == expected[0] and [c["name"] for c in model_classes(cfg)] == NAMES
     gone = ["DATASETS.TRAIN_FILES.IMAGES", "gone", "DATASETS.TRAIN_FILES.INSTANCES", "gone.json"]
-    assert score(configure(folder, *gone, TEST_INSTANCES=clean())) == expected[0]
-    assert "gone.json does not exist" in caplog.text
+    with pytest.raises(InputError, match=r"gone\.json does not exist.*is unknown") as refusal:
+        score(configure(folder, *gone, TEST_INSTANCES=clean()))
+    offer = shlex.split(str(refusal.value).partition("add: ")[2])
+    assert score(configure(folder, *gone, *offer, TEST_INSTANCES=clean())) == expected[0]
     with pytest.raises(InputError, match=r"gone\.json does not exist"):
         targets(configure(folder, *gone))
 

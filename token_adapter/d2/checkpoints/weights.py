@@ -68,9 +68,7 @@ def compare_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Fit:
     return fit
 
 
-def load_weights(
-    model: nn.Module, weights: Mapping[str, Tensor], source: str, is_ours: bool = False
-) -> None:
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
     """A tensor that the model has no place for means another model, not a harmless extra."""
     fit = compare_weights(model, weights)
     dropped = [key for key in fit.unused if not key.endswith(_OPTIONAL)]

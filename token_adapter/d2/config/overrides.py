@@ -15,13 +15,14 @@ from token_adapter.d2.config.yaml_files import check_limits
 from token_adapter.errors import InputError
 
 _MAY_BE_NULL = ("MODEL.SWIN.QK_SCALE", "SOLVER.WEIGHT_DECAY_BIAS", "SOLVER.BIAS_LR_FACTOR")
+_CLASS_MAP = "DATASETS.CLASS_MAP"  # written as a mapping, and kept as pairs
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield the leaves of nested mappings under dotted keys."""
     for key, value in values.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and f"{prefix}{key}" != _CLASS_MAP:
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
@@ -53,6 +54,8 @@ def _convert(key: str, given: Any, default: Any) -> Any:
         # YAML reads a bare `no` as false, and an empty value as null.
         return "no" if given is False else "" if given is None else str(given)
     value = _parse(given) if isinstance(given, str) else given
+    if key == _CLASS_MAP:
+        return _name_pairs(value)
     if value != value:
         raise InputError(f"{key} is not a number")
     if kind in (list, tuple) and isinstance(value, list | tuple):
@@ -67,6 +70,20 @@ def _convert(key: str, given: Any, default: Any) -> Any:
     if kind is int and type(value) is float and value.is_integer():
         return int(value)
     raise InputError(f"{key} must be {_KINDS.get(kind, 'a list')}, got {given!r:.100}")
+
+
+def _name_pairs(value: Any) -> list[list[str]]:
+    pairs = list(value.items()) if isinstance(value, Mapping) else value or []
+    if not isinstance(pairs, list | tuple) or not all(map(_is_name_pair, pairs)):
+        raise InputError(
+            f"{_CLASS_MAP} needs names, as in '{{cats: cat, dogs: dog}}', with any such as `no` "
+            f"in quotes: got {value!r:.100}"
+        )
+    return [[str(old), str(new)] for old, new in pairs]
+
+
+def _is_name_pair(pair: Any) -> bool:
+    return isinstance(pair, list | tuple) and [type(n) in (str, int) for n in pair] == [True, True]
 
 
 def _parse(text: str) -> Any:

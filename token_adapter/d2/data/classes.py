@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import logging
+import shlex
+from collections import Counter
 from typing import NamedTuple
 
 from detectron2.config import CfgNode
@@ -14,11 +17,13 @@ from token_adapter.d2.classes import (
     configured_classes,
     dataset_classes,
     has_fixed_classes,
+    mapped_classes,
     named_classes,
 )
 from token_adapter.d2.data.coco_json import Record, id_order
 from token_adapter.d2.data.foreign import name_classes
-from token_adapter.d2.data.matching import match_classes, renumbered, used_classes
+from token_adapter.d2.data.lvis import is_federated
+from token_adapter.d2.data.matching import match_classes, refuse_unmatched, renumbered, used_classes
 from token_adapter.d2.meta_arch import architecture
 from token_adapter.errors import InputError
 
@@ -45,7 +50,13 @@ def with_known_classes(cfg: CfgNode) -> CfgNode:
 
 def model_classes(cfg: CfgNode) -> Classes:
     """Return the id, name and `isthing` of each class that the model predicts."""
-    return configured_classes(_warned(with_known_classes(cfg)))
+    if fault := _training_fault(cfg := with_known_classes(cfg)):
+        logger.warning(
+            "%s. The model's classes are taken to be in the test set's order: "
+            "MODEL.CLASSES can name them",
+            fault,
+        )
+    return configured_classes(cfg)
 
 
 def class_names(cfg: CfgNode) -> list[str]:
@@ -53,21 +64,23 @@ def class_names(cfg: CfgNode) -> list[str]:
     return [category["name"] for category in model_classes(cfg)] if cfg.MODEL.WEIGHTS else []
 
 
-def _warned(cfg: CfgNode) -> CfgNode:
-    for name in cfg.DATASETS.TRAIN[:1] if has_fixed_classes(cfg) and not cfg.MODEL.CLASSES else ():
-        if fault := MetadataCatalog.get(name).get("fault"):
-            logger.warning(
-                "%s. The model's classes are taken to be in the test set's order: "
-                "MODEL.CLASSES can name them",
-                fault,
-            )
-    return cfg
+def _training_fault(cfg: CfgNode) -> str | None:
+    """Say why the training set, which was to name the model's classes, cannot be read."""
+    if has_fixed_classes(cfg) and not cfg.MODEL.CLASSES and cfg.DATASETS.TRAIN:
+        return MetadataCatalog.get(cfg.DATASETS.TRAIN[0]).get("fault")
+    return None
 
 
 def in_model_order(cfg: CfgNode, name: str, records: list[Record]) -> Labelled:
     """Match the dataset's classes to the model's. `cfg` has been through `with_known_classes`."""
-    tasks, given = {*architecture(cfg).tasks(cfg)}, dataset_classes(name)
-    named, known = named_classes(_warned(cfg)), configured_classes(cfg)
+    tasks, given = {*architecture(cfg).tasks(cfg)}, mapped_classes(cfg, name)
+    if given and (fault := _training_fault(cfg)):
+        names = shlex.quote(json.dumps([one["name"] for one in given], ensure_ascii=False))
+        raise InputError(
+            f"{fault}, so the order of the model's classes is unknown. If it is the test set's, "
+            f"add: MODEL.CLASSES {names}"
+        )
+    named, known = named_classes(cfg), configured_classes(cfg)
     if not tasks & {"panoptic", "semantic"} and all("annotations" in r for r in records):
         of_pixels = {"segments_info", "pan_seg_file_name", "sem_seg_file_name"}
         records = [{k: v for k, v in r.items() if k not in of_pixels} for r in records]
@@ -83,14 +96,41 @@ def in_model_order(cfg: CfgNode, name: str, records: list[Record]) -> Labelled:
         known = given
     elif named == given and not (cfg.MODEL.CLASSES or cfg.DATASETS.TRAIN_FILES.IMAGES):
         _warn_of_two_orders(name, given)
-    places = match_classes(given, known, used, f"the dataset {name}", "the model")
+    places = _matched(cfg, name, given, known, used)
 
     classes = [{**category, "id": None} for category in known]
     for own, place in sorted(places.items(), key=lambda pair: pair[0] in used):
         classes[place] = given[own]
+    if is_federated(records):
+        _add_frequencies(classes, name)
     ignore = max(255, len(known))
     stored = MetadataCatalog.get(name).get("ignore_label", 255)
     return Labelled(renumbered(records, places, stored, ignore), classes, ignore)
+
+
+def _matched(
+    cfg: CfgNode, name: str, given: Classes, known: Classes, used: set[int]
+) -> dict[int, int]:
+    """Every class that has labels must match. Without labels, all of one side or the other."""
+    places = match_classes(given, known)
+    free = [known[place] for place in sorted({*range(len(known))} - {*places.values()})]
+    needed = used or (range(len(given)) if free else ())
+    if lost := [index for index in sorted(needed) if index not in places]:
+        stored = dataset_classes(name)
+        names = [stored[index]["name"] for index in lost]
+        refuse_unmatched(f"the dataset {name}", names, free, dict(cfg.DATASETS.CLASS_MAP))
+    for place, count in Counter(places[index] for index in used).items():
+        if count > 1:
+            merged = known[place]["name"]
+            logger.warning("%s has several classes named %r, which count as one", name, merged)
+    return places
+
+
+def _add_frequencies(classes: Classes, name: str) -> None:
+    known = MetadataCatalog.get(name).get("frequencies", {})
+    for place, category in enumerate(classes):
+        if category["id"] in known:
+            classes[place] = {**category, "frequency": known[category["id"]]}
 
 
 def _warn_of_two_orders(name: str, classes: Classes) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from detectron2.structures import BoxMode
 from token_adapter.d2.classes import Classes
 from token_adapter.d2.data.coco_json import Record, id_order
 from token_adapter.d2.data.coco_labels import read_instance_labels, read_panoptic_labels
+from token_adapter.d2.data.lvis import class_lists, frequencies
 from token_adapter.d2.data.matching import match_classes
 from token_adapter.errors import InputError
 
@@ -34,17 +34,19 @@ class CocoDataset:
     files: CocoFiles
     classes: Classes
     prepare: Callable[[], object] = lambda: None
-    in_label_order: bool = False  # as Detectron2 lists a panoptic file's images
+    is_foreign: bool = False  # registered through Detectron2, which links classes by their ids
 
     def __call__(self) -> list[Record]:
         self.prepare()
         if self.files.panoptic is None or self.files.panoptic_masks is None:
             assert self.files.instances is not None
-            return instance_records(self.files.instances, self.files.images, self.classes)
+            return instance_records(
+                self.files.instances, self.files.images, self.classes, self.is_foreign
+            )
         contents = read_panoptic_labels(self.files.panoptic, self.files.panoptic_masks)
         records = _image_records(contents, self.files.images)
         labels = [x for entry in contents["annotations"] for x in entry["segments_info"]]
-        _number(labels, contents, self.classes, self.files.panoptic)
+        _number(labels, contents, self.classes, self.files.panoptic, self.is_foreign)
         for label in labels:
             label["isthing"] = bool(self.classes[label["category_id"]]["isthing"])
         for entry in contents["annotations"]:
@@ -52,7 +54,7 @@ class CocoDataset:
                 pan_seg_file_name=str(self.files.panoptic_masks / entry["file_name"]),
                 segments_info=entry["segments_info"],
             )
-        if self.in_label_order and contents["annotations"]:
+        if self.is_foreign and contents["annotations"]:  # in the order that Detectron2 has
             return [records[entry["image_id"]] for entry in contents["annotations"]]
         return [r for r in records.values() if "segments_info" in r] or list(records.values())
 
@@ -77,6 +79,7 @@ def register_coco_format(
         image_root=str(files.images),
         thing_classes=[category["name"] for category in classes if category["isthing"]],
         thing_dataset_id_to_contiguous_id=things,
+        frequencies=frequencies(categories),
     )
     if files.instances:
         metadata.set(json_file=str(files.instances))
@@ -98,32 +101,54 @@ def register_anew(name: str, load: Callable[[], list[Record]]) -> Any:
     return MetadataCatalog.get(name)
 
 
-def instance_records(path: Path, images: Path, classes: Classes) -> list[Record]:
+def instance_records(
+    path: Path, images: Path, classes: Classes, by_id: bool = False
+) -> list[Record]:
     contents = read_instance_labels(path)
-    _number(contents["annotations"], contents, classes, path)
-    own = defaultdict(list)
+    places = _number(contents["annotations"], contents, classes, path, by_id)
+    records = _image_records(contents, images)
+    for image in contents["images"]:
+        records[image["id"]].update(class_lists(image, places), annotations=[])
     for annotation in contents["annotations"]:
         annotation["bbox_mode"] = BoxMode.XYWH_ABS
-        own[annotation["image_id"]].append(annotation)
-    return [{**r, "annotations": own[key]} for key, r in _image_records(contents, images).items()]
+        records[annotation["image_id"]]["annotations"].append(annotation)
+    return list(records.values())
 
 
 def _image_records(contents: Record, folder: Path) -> dict[Any, Record]:
     return {
         image["id"]: {key: image[key] for key in ("height", "width") if key in image}
-        | {"image_id": image["id"], "file_name": str(folder / image["file_name"])}
+        | {"image_id": image["id"], "file_name": str(_photo(image, folder))}
         for image in contents["images"]
     }
 
 
-def _number(labels: list[Record], contents: Record, classes: Classes, path: Path) -> None:
-    """Replace the file's category ids by places in `classes`."""
+def _photo(image: Record, folder: Path) -> Path:
+    paths = [folder / name for name in (image["file_name"], *image.get("other_names", ()))]
+    return next((path for path in paths if len(paths) == 1 or path.is_file()), paths[0])
+
+
+def _number(
+    labels: list[Record], contents: Record, classes: Classes, path: Path, by_id: bool
+) -> dict[Any, int]:
+    """Replace the file's category ids by places in `classes`, and return that mapping."""
     listed = sorted(contents["categories"], key=lambda c: (not c["isthing"], id_order(c["id"])))
-    own = {category["id"]: index for index, category in enumerate(listed)}
-    used = {own[label["category_id"]] for label in labels}
-    places = match_classes(listed, classes, used, str(path), "its dataset")
+    places = {listed[own]["id"]: place for own, place in match_classes(listed, classes).items()}
+    if (
+        by_id
+        and len(places) < len(listed)
+        and {c["id"] for c in listed} == {c["id"] for c in classes}
+    ):
+        places = {category["id"]: place for place, category in enumerate(classes)}
     for label in labels:
-        label["category_id"] = places[own[label["category_id"]]]
+        if label["category_id"] not in places:
+            name = next(c["name"] for c in listed if c["id"] == label["category_id"])
+            raise InputError(
+                f"{path} has labels of {name!r}, which the dataset's panoptic file or metadata "
+                "does not name: give the class one name in both"
+            )
+        label["category_id"] = places[label["category_id"]]
         if "bbox" in label and not classes[label["category_id"]]["isthing"]:
             name = classes[label["category_id"]]["name"]
             raise InputError(f"{path}: annotation {label['id']} is of {name!r}, which is no thing")
+    return places

@@ -8,9 +8,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+from token_adapter.d2.data.lvis import CLASS_LISTS, is_federated
+from token_adapter.d2.data.marks import refuse_rules
 from token_adapter.d2.data.shapes import flag, number
 from token_adapter.errors import InputError
 
@@ -75,10 +77,16 @@ def read_coco_json(path: str | Path) -> Record:
     contents = _parse(path)
     contents["categories"] = _categories(contents, path)
     images = _entries(contents, "images", path)
+    is_lvis, categories = is_federated(images), {one["id"] for one in contents["categories"]}
     for index, image in enumerate(images, start=1):
         with naming(path, f"entry {index} of its images"):
             image["id"] = read_id(image, "id")
-            image["file_name"] = file_name(image)
+            _name_photo(image, is_lvis)
+            refuse_rules(image)
+            for key in CLASS_LISTS if is_lvis else ():
+                image[key] = [read_id({key: one}, key) for one in image.get(key) or []]
+                if unlisted := {*image[key]} - categories:
+                    raise ValueError(f"has {unlisted.pop()!r} in {key!r}, which is no category")
             for key in ("height", "width"):
                 if (value := image.pop(key, None)) not in (None, ""):
                     image[key] = number(value, key)
@@ -90,6 +98,15 @@ def read_coco_json(path: str | Path) -> Record:
     has_labels = contents.get("annotations") is not None
     contents["annotations"] = _entries(contents, "annotations", path) if has_labels else []
     return {"info": {}, **contents}
+
+
+def _name_photo(image: Record, is_lvis: bool) -> None:
+    """LVIS names a photo by its address, which ends in the folder of COCO that has it."""
+    if image.get("coco_url") and (is_lvis or not image.get("file_name")):
+        folder, name = ["", *image["coco_url"].split("/")][-2:]
+        image["other_names"] = [str(PurePosixPath(folder, name)), name]
+        image["file_name"] = image.get("file_name") or image["other_names"][0]
+    image["file_name"] = file_name(image)
 
 
 def file_name(entry: Record) -> str:
@@ -125,6 +142,7 @@ def _categories(contents: Record, path: str | Path) -> list[Record]:
             category.update(id=read_id(category, "id"), name=str(needed(category, "name")))
             category["name"].encode()  # refuses what is not Unicode
             category["isthing"] = flag(category.get("isthing"), "isthing", default=1)
+            refuse_rules(category)
     if not categories:
         raise InputError(f"{path} lists no categories")
     _refuse_repeats(

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pycocotools import mask as rle
 
 from token_adapter.d2.data import shapes
@@ -18,6 +20,8 @@ from token_adapter.d2.data.coco_json import (
     read_coco_json,
     read_id,
 )
+from token_adapter.d2.data.lvis import is_federated
+from token_adapter.d2.data.marks import is_unscored, marked_box, marks_of, states_form
 from token_adapter.errors import InputError
 from token_adapter.io.photos import read_segment_ids
 
@@ -39,7 +43,7 @@ def checked_instances(contents: Record, source: object) -> Record:
     """Give each annotation a `bbox`, an `area`, an `iscrowd`, and any mask in one of two forms."""
     images = {image["id"]: image for image in contents["images"]}
     categories = {category["id"] for category in contents["categories"]}
-    notes, kept = Notes(source), []
+    notes, kept, bare, is_lvis = Notes(source), [], [], is_federated(contents["images"])
     for index, entry in enumerate(contents["annotations"], start=1):
         with naming(source, f"entry {index} of its annotations"):
             image = images.get(image_id := read_id(entry, "image_id"))
@@ -52,24 +56,33 @@ def checked_instances(contents: Record, source: object) -> Record:
             raise InputError(f"{source} lacks the height or width of {image['file_name']}")
         place = f"annotation {label!r:.40} of {image['file_name']}"
         with naming(source, place):
-            if shape := _shape(entry, (image["height"], image["width"]), notes, place):
-                own = {"id": label, "image_id": image_id, **_class(entry, categories)}
+            marks, size = marks_of(entry), (image["height"], image["width"])
+            if shape := _shape(entry, marks, size, notes, place, boxes_are_free=is_lvis):
+                own = {"id": label, "image_id": image_id, **_class(entry, marks, categories)}
+                if own["iscrowd"] and not shapes.flag(entry.get("iscrowd"), "iscrowd", 0):
+                    notes.add("annotations marked to be passed over, taken as crowds", place)
                 kept.append(own | shape)
+                if "segmentation" not in shape and not states_form(marks):
+                    bare.append(kept[-1])
     _check_whole(kept, len(contents["annotations"]), notes)
+    _check_bare_boxes(bare, images, source)
     return {**contents, "annotations": kept}
 
 
-def _class(entry: Record, categories: Collection[Any]) -> Record:
+def _class(entry: Record, marks: Record, categories: Collection[Any]) -> Record:
     category = read_id(entry, "category_id")
     if category not in categories:
         raise ValueError(f"uses the category {category!r}, which the file does not list")
-    return {"category_id": category, "iscrowd": shapes.flag(entry.get("iscrowd"), "iscrowd", 0)}
+    return {"category_id": category, "iscrowd": is_unscored(marks)}
 
 
-def _shape(entry: Record, size: shapes.Size, notes: Notes, place: str) -> Record | None:
-    box = shapes.read_box(entry.get("bbox"))
+def _shape(
+    entry: Record, marks: Record, size: shapes.Size, notes: Notes, place: str, boxes_are_free: bool
+) -> Record | None:
+    """LVIS has boxes away from their masks, and scores them as they are."""
     area = shapes.number(entry.get("area") or 0, "area")
     mask, strays = shapes.read_shape(entry.get("segmentation"), size)
+    box = marked_box(entry, marks, mask)
     if area < 0:
         raise ValueError(f"has the area {area}")
     if box:
@@ -87,7 +100,7 @@ def _shape(entry: Record, size: shapes.Size, notes: Notes, place: str) -> Record
     shapes.check_place(around, size, "mask")
     if isinstance(mask, list) and max(map(sum, (around[::2], around[1::2]))) <= 1:
         raise ValueError("has a polygon within the first pixel: coordinates must be in pixels")
-    if box:
+    if box and not boxes_are_free:
         shapes.check_box_fits(box, around)
     if not (area and box):
         drawn = shapes.encoded(mask, *size)
@@ -106,6 +119,23 @@ def _check_whole(objects: list[Record], listed: int, notes: Notes) -> None:
             "Some tools export masks so: set 'iscrowd' to 0"
         )
     notes.warn()
+
+
+def _check_bare_boxes(objects: list[Record], images: dict[Any, Record], source: object) -> None:
+    """With no mask to hold a box against, only many of them show another convention."""
+    if not objects:
+        return
+    boxes = np.array([one["bbox"] for one in objects], float)
+    sizes = np.array([itemgetter("width", "height")(images[one["image_id"]]) for one in objects])
+    starts, lengths = boxes[:, :2], boxes[:, 2:]
+    if boxes.max() <= 1:
+        raise InputError(f"{source} has its boxes in shares of the image: they must be in pixels")
+    running_over = (starts + lengths > sizes + 2).any(axis=1).sum()
+    if running_over >= 2 and (starts < lengths).all() and (lengths <= sizes + 1).all():
+        raise InputError(
+            f"{source} seems to give each box as two corners, since {running_over} would run over "
+            "their images. Say which it is: give each a 'bbox_mode', XYXY_ABS or XYWH_ABS"
+        )
 
 
 def read_panoptic_labels(path: str | Path, masks: str | Path) -> Record:
@@ -148,4 +178,4 @@ def _segment(entry: Record, categories: Collection[Any]) -> Record:
     if not (isinstance(colour, int) and 0 < colour < 2**24):
         raise ValueError(f"has the id {colour!r}, which no colour spells: 0 is void")
     area = shapes.number(entry.get("area") or 0, "area")
-    return {"id": colour, **_class(entry, categories), "area": area}
+    return {"id": colour, **_class(entry, marks_of(entry), categories), "area": area}

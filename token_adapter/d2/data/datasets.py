@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.build import build_detection_test_loader
@@ -20,6 +21,7 @@ from token_adapter.d2.data.coco_format import instance_records
 from token_adapter.d2.data.coco_json import Notes, Record
 from token_adapter.d2.data.coco_labels import require_mask
 from token_adapter.d2.data.foreign import read_registered
+from token_adapter.d2.data.lvis import CLASS_LISTS
 from token_adapter.d2.inputs import InputMaker
 from token_adapter.errors import InputError
 from token_adapter.io.photos import (
@@ -29,7 +31,10 @@ from token_adapter.io.photos import (
     read_photo,
     read_segment_ids,
 )
+from token_adapter.io.threads import ahead
+from token_adapter.metrics.runs import value_counts
 
+MOST_THREADS = 8
 FILE_KEYS = ("file_name", "pan_seg_file_name", "sem_seg_file_name")
 _WHERE = "Datasets are read from $DETECTRON2_DATASETS, or else from ./datasets"
 
@@ -89,7 +94,9 @@ def _add_instances(records: list[Record], name: str) -> None:
         size = {side: other[side] for side in ("height", "width") if side in other}
         if any(record.get(side, value) != value for side, value in size.items()):
             raise InputError(f"{path} and the panoptic file differ on the size of {stem}")
-        record.update(size, annotations=other["annotations"])
+        record.update(
+            size, **{key: other[key] for key in ("annotations", *CLASS_LISTS) if key in other}
+        )
 
 
 def require_masks(records: list[Record], name: str) -> None:
@@ -105,28 +112,38 @@ def check_files(records: list[Record], name: str, ignore: int, decoded: int | No
     Segments get the areas that they have in their label image.
     """
     notes, seen = Notes(f"the dataset {name}"), set()
-    for index, record in enumerate(records):
-        path, size = record["file_name"], photo_size(record["file_name"])
+
+    def check(job: tuple[int, Record]) -> bool:
+        """Return whether the label image has ids that no segment has."""
+        index, record = job
+        size = photo_size(record["file_name"])
         if size != (record.get("height", size[0]), record.get("width", size[1])):
             size = read_record_photo(record).shape[:2]  # some formats keep a rotation at their end
-        if path in seen:
-            notes.add("photos listed again under another id", path)
-        seen.add(path)
         if decoded is not None and index >= decoded:
-            continue
-        if "pan_seg_file_name" in record:
-            ids, areas = np.unique(read_record_segments(record, size), return_counts=True)
-            found = dict(zip(ids.tolist(), areas.tolist(), strict=True))
-            segments = record["segments_info"]
-            if lost := [segment["id"] for segment in segments if segment["id"] not in found]:
-                raise InputError(f"{record['pan_seg_file_name']} lacks its segment {lost[0]}")
-            record["segments_info"] = [{**one, "area": found.pop(one["id"])} for one in segments]
-            if found.keys() - {0}:
-                notes.add("label images with ids that no segment has", record["pan_seg_file_name"])
+            return False
         if "sem_seg_file_name" in record:
             labels = read_semantic_labels(record, 0, ignore)
             _require_size(labels, record["sem_seg_file_name"], size)
+        return "pan_seg_file_name" in record and _measure_segments(record, size)
+
+    checked = ahead(check, enumerate(records), min(torch.get_num_threads(), MOST_THREADS))
+    for record, has_strays in zip(records, checked, strict=True):
+        if record["file_name"] in seen:
+            notes.add("photos listed again under another id", record["file_name"])
+        seen.add(record["file_name"])
+        if has_strays:
+            notes.add("label images with ids that no segment has", record["pan_seg_file_name"])
     notes.warn()
+
+
+def _measure_segments(record: Record, size: tuple[int, ...]) -> bool:
+    """Return whether any other ids are left."""
+    ids, areas = value_counts(read_record_segments(record, size))
+    found, segments = dict(zip(ids.tolist(), areas.tolist(), strict=True)), record["segments_info"]
+    if lost := [segment["id"] for segment in segments if segment["id"] not in found]:
+        raise InputError(f"{record['pan_seg_file_name']} lacks its segment {lost[0]}")
+    record["segments_info"] = [{**one, "area": found.pop(one["id"])} for one in segments]
+    return bool(found.keys() - {0})
 
 
 def read_record_segments(record: Record, size: tuple[int, ...]) -> NDArray[np.int32]:
@@ -188,14 +205,7 @@ def read_record_photo(record: Record) -> NDArray[np.uint8]:
 
 
 def read_semantic_labels(record: Record, classes: int, ignore: int) -> NDArray[np.int64]:
-    """Return class labels (H, W), from the panoptic files where the dataset has no label images."""
-    if "sem_seg_file_name" not in record:
-        ids = read_segment_ids(record["pan_seg_file_name"])
-        labels = np.full(ids.shape, ignore, dtype=np.int64)
-        for segment in record["segments_info"]:
-            labels[ids == segment["id"]] = segment["category_id"]
-        return labels
-
+    """Return the classes (H, W) of a record's label image."""
     path = record["sem_seg_file_name"]
     stored = read_label_image(path)
     if stored.ndim != 2:

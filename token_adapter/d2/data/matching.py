@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import logging
-from collections import Counter, defaultdict
-from collections.abc import Collection
+import shlex
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from typing import NoReturn
+
+import yaml
 
 from token_adapter.d2.classes import Classes, plain_name
 from token_adapter.d2.data.coco_json import Record
+from token_adapter.d2.data.lvis import class_lists
 from token_adapter.errors import InputError
 
-logger = logging.getLogger(__name__)
+MAX_OFFERED, MAX_LISTED = 150, 12
 
 
-def match_classes(
-    given: Classes, known: Classes, used: Collection[int], source: str, owner: str
-) -> dict[int, int]:
-    """Map places in `given` to places in `known`. Those in `used` have labels, and must match."""
+def match_classes(given: Classes, known: Classes) -> dict[int, int]:
+    """Map places in `given` to places in `known`. One with no namesake there is left out."""
     places = defaultdict(list)
     for index, category in enumerate(known):
         places[plain_name(category)].append(index)
@@ -34,24 +37,30 @@ def match_classes(
             )
         if len(found) == 1:
             matched[index] = found[0]
-    lost = [given[index]["name"] for index in sorted(used) if index not in matched]
-    if not lost:
-        for place, count in Counter(matched[index] for index in used).items():
-            if count > 1:
-                name = known[place]["name"]
-                logger.warning("%s has several classes named %r, which count as one", source, name)
-        return matched
-    things = sum(category["isthing"] for category in known)
-    if len(given) in (len(known), things) and all(a == b for a, b in matched.items()):
-        renamed = next(index for index in sorted(used) if index not in matched)
-        logger.warning(
-            "%s and %s name %d classes differently, so those are matched by order: %r is %r",
-            *(source, owner, len(given) - len(matched), lost[0], known[renamed]["name"]),
-        )
-        return {index: index for index in range(len(given))}
+    return matched
+
+
+def refuse_unmatched(
+    source: str, lost: Sequence[str], free: Classes, earlier: Mapping[str, str]
+) -> NoReturn:
+    """Offer a mapping of the `lost` names to the model's `free` classes, for the user to check."""
+    names = {plain_name(category): category["name"] for category in free}
+    offer = dict(earlier)
+    for name in lost if len(lost) <= MAX_OFFERED else lost[:MAX_LISTED]:
+        close = get_close_matches(plain_name({"name": name}), names, n=1, cutoff=0.7)
+        offer[name] = names[close[0]] if close else "?"
+    text = yaml.safe_dump(
+        offer, default_flow_style=True, allow_unicode=True, width=2**20, sort_keys=False
+    )
+    others = [name for name in names.values() if name not in offer.values()]
+    choices = (
+        f" The model has {', '.join(others[:MAX_LISTED])}{', ...' * (len(others) > MAX_LISTED)}."
+    )
     raise InputError(
-        f"{source} has labels of {len(lost)} classes that match none of {owner} by name, "
-        f"such as {lost[0]!r}. MODEL.CLASSES names a model's classes"
+        f"{source} has {len(lost)} classes that the model does not have by name, such as "
+        f"{lost[0]!r}.{choices * bool(others and '?' in offer.values())} If the model's names are "
+        "wrong, list them in MODEL.CLASSES. If the classes are the same, check and add: "
+        f"DATASETS.CLASS_MAP {shlex.quote(text.strip())}"
     )
 
 
@@ -75,6 +84,7 @@ def renumbered(
     for record in map(dict, records):
         for key in () if is_same else {"annotations", "segments_info"} & record.keys():
             record[key] = [{**x, "category_id": places[x["category_id"]]} for x in record[key]]
+        record.update(class_lists(record, places))
         if "sem_seg_file_name" in record:
             stored = record.get("label_classes")
             record["label_classes"] = (

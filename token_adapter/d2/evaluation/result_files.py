@@ -14,7 +14,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 from detectron2.data import MetadataCatalog
 from detectron2.structures import BoxMode
 
-from token_adapter.d2.classes import Classes
+from token_adapter.d2.classes import Classes, dataset_classes
 from token_adapter.d2.data.coco_json import Record, read_categories
 from token_adapter.d2.data.matching import match_classes
 from token_adapter.io.photos import encoded_picture, segment_id_image
@@ -77,9 +77,11 @@ def instance_ids(dataset: str, classes: Classes) -> dict[int, Any]:
     ids = {index: c["id"] for index, c in enumerate(classes) if c["id"] is not None}
     metadata = MetadataCatalog.get(dataset)
     if metadata.get("json_file") and metadata.get("panoptic_json"):
-        own = read_categories(metadata.json_file)
-        places = match_classes(own, classes, (), metadata.json_file, dataset)
-        ids |= {place: own[index]["id"] for index, place in places.items()}
+        own, listed = read_categories(metadata.json_file), dataset_classes(dataset)
+        of_panoptic = {
+            listed[at]["id"]: own[i]["id"] for i, at in match_classes(own, listed).items()
+        }
+        ids = {place: of_panoptic.get(key, key) for place, key in ids.items()}
     return ids
 
 
