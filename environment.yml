@@ -28,6 +28,7 @@ dependencies:
       - av==19.1.0
       - pillow-avif-plugin==1.6.0
       - pillow-heif==1.8.1  # later ones would replace the Pillow of conda-forge
+      - hotcoco==1.3.0
       - triton==3.6.0; sys_platform == "linux"
       - onnx==1.24.0
       - onnxruntime==1.32.0

@@ -1,9 +1,9 @@
-"""COCO's average precision, from matches that are made once and then resampled."""
+"""COCO's and LVIS's average precision, from matches that are made once and then resampled."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,15 @@ SIZES = {"": (0, 1e10), "s": (0, 32**2), "m": (32**2, 96**2), "l": (96**2, 1e10)
 _STEPS = len(IOU_THRESHOLDS)
 _EVERY_SIZE = sum(1 << _STEPS * place for place in range(len(SIZES)))
 MOST_PER_CLASS = 100
+MOST_FEDERATED = 300  # in an image, of all classes
 VALUES_AT_ONCE = 2**18  # stays in the cache
+
+
+class Federated(NamedTuple):
+    """What LVIS knows of an image's classes. One that is neither labelled nor absent is unknown."""
+
+    absent: Collection[int]
+    partly_labelled: Collection[int]
 
 
 class Objects(NamedTuple):
@@ -29,6 +37,7 @@ class Objects(NamedTuple):
     crowds: Tensor | None = None  # (n,), boolean
     masks: Sequence[Any] | None = None  # in whatever form the overlap function reads
     areas: Tensor | None = None  # (n,), where they are not the boxes'
+    federated: Federated | None = None  # of labels that are scored by LVIS's rules
 
     @property
     def is_crowd(self) -> Tensor:
@@ -100,11 +109,9 @@ def match_objects(
         options[row].append((iou, label))
     counted = [bits * (not crowd) for bits, crowd in zip(truth.size_bits(), crowds, strict=True)]
     kinds, sizes, taken = classes.tolist(), found.size_bits(), [0] * len(crowds)
-    seen, kept, hits, ignored = Counter[int](), [], [], []
-    for row in scores.argsort(descending=True, stable=True).tolist():
-        seen[kinds[row]] += 1
-        if seen[kinds[row]] > most:
-            continue
+    kept, hits, ignored = _scored_rows(found, truth, most), [], []
+    excused = truth.federated.partly_labelled if truth.federated else ()
+    for row in kept:
         hit = matched = 0
         for counts in (True, False):  # a label that counts goes before one that does not
             for iou, label in sorted(options[row], reverse=True):
@@ -114,11 +121,26 @@ def match_objects(
                 taken[label] |= won * (not crowds[label])
                 matched |= won
                 hit |= won * counts
-        kept.append(row)
         hits.append(hit)
-        ignored.append((matched | ~sizes[row]) & ~hit & ((1 << _STEPS) - 1) * _EVERY_SIZE)
+        may_be_wrong = sizes[row] * (kinds[row] not in excused)
+        ignored.append((matched | ~may_be_wrong) & ~hit & ((1 << _STEPS) - 1) * _EVERY_SIZE)
     hit_bits, ignored_bits, label_bits = map(torch.LongTensor, (hits, ignored, counted))
     return classes[kept], scores[kept], hit_bits, ignored_bits, truth.classes.cpu(), label_bits
+
+
+def _scored_rows(found: Objects, truth: Objects, most: int) -> list[int]:
+    """Return the detections that count, best first."""
+    assert found.scores is not None
+    ranked, kinds = found.scores.cpu().argsort(descending=True, stable=True), found.classes.tolist()
+    if truth.federated:
+        known = {*truth.federated.absent, *truth.classes.tolist()}
+        return [row for row in ranked[:MOST_FEDERATED].tolist() if kinds[row] in known]
+    seen, rows = Counter[int](), []
+    for row in ranked.tolist():
+        seen[kinds[row]] += 1
+        if seen[kinds[row]] <= most:
+            rows.append(row)
+    return rows
 
 
 def resampled_ap(tallies: Sequence[Tally], counts: Tensor) -> Tensor:

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.datasets import read_semantic_labels
+from token_adapter.d2.data.lvis import ABSENT, PARTLY_LABELLED
 from token_adapter.d2.data.shapes import encoded
 from token_adapter.d2.runner import record_size
 from token_adapter.io.photos import read_segment_ids
-from token_adapter.metrics.ap import Objects
+from token_adapter.metrics.ap import Federated, Objects
 from token_adapter.metrics.features import Features
 from token_adapter.metrics.pq import Segments
 from token_adapter.metrics.runs import encode_masks
@@ -81,4 +82,5 @@ def _objects(record: Record) -> Objects:
         crowds=torch.tensor([bool(one["iscrowd"]) for one in listed], dtype=torch.bool),
         masks=masks,
         areas=torch.tensor([one["area"] for one in listed], dtype=torch.float64),
+        federated=Federated(record[ABSENT], record[PARTLY_LABELLED]) if ABSENT in record else None,
     )

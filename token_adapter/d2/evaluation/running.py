@@ -29,6 +29,7 @@ from token_adapter.d2.data.datasets import (
     read_record_photo,
     require_masks,
 )
+from token_adapter.d2.data.lvis import is_federated
 from token_adapter.d2.evaluation.annotations import Annotations, annotations_of, read_labels
 from token_adapter.d2.evaluation.result_files import (
     INSTANCE_RESULTS,
@@ -61,7 +62,7 @@ from token_adapter.io.threads import ahead
 from token_adapter.io.writing import Outputs
 from token_adapter.measure.environment import describe_environment
 from token_adapter.measure.timer import mean_by_part, warm_up_passes
-from token_adapter.metrics.ap import MOST_PER_CLASS
+from token_adapter.metrics.ap import MOST_FEDERATED, MOST_PER_CLASS
 from token_adapter.metrics.metric import Metric, Tally, tallies_from_json, tallies_to_json
 from token_adapter.ops.graphs import building_seconds
 from token_adapter.setting import Setting
@@ -96,6 +97,15 @@ class Evaluation:
             check_files([dict(record) for record in self.records], dataset, self.ignore)
         if {"instance", "prompted"} & {*self.tasks}:
             require_masks(self.records, dataset)
+        is_cut_short = (
+            cfg.TEST.DETECTIONS_PER_IMAGE < MOST_FEDERATED and "prompted" not in predicted
+        )
+        if is_cut_short and is_federated(self.records):
+            logger.warning(
+                "%s is scored by LVIS's rules. To compare with published scores, set "
+                "TEST.DETECTIONS_PER_IMAGE %d",
+                *(dataset, MOST_FEDERATED),
+            )
         self.files = {_FILES[task] for task in saved if outputs and task in _FILES}
         self._ids = instance_ids(dataset, self.classes) if INSTANCE_RESULTS in self.files else {}
         self._log = ResumeLog()

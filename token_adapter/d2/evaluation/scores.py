@@ -14,6 +14,7 @@ from pycocotools import mask as rle
 from torch import Tensor
 
 from token_adapter.d2.classes import Classes
+from token_adapter.d2.data.lvis import FREQUENCIES
 from token_adapter.d2.evaluation.annotations import Annotations
 from token_adapter.errors import InputError
 from token_adapter.metrics.ap import (
@@ -105,6 +106,7 @@ def summarise(name: str, tallies: Sequence[Tally], classes: Classes) -> dict[str
             raise InputError("every pixel of the label images is unlabelled")
     else:
         figures, own = ap_summary(tallies)
+        figures |= _by_frequency(own, classes)
         by_class = {"AP": own}
     repeats = Counter(c["name"] for c in classes if c["id"] is not None)
     for figure, values in by_class.items():
@@ -113,6 +115,17 @@ def summarise(name: str, tallies: Sequence[Tally], classes: Classes) -> dict[str
                 label = c["name"] + f" (id {c['id']})" * (repeats[c["name"]] > 1)
                 figures[f"{figure}-{label}"] = values.get(place, math.nan)
     return figures
+
+
+def _by_frequency(values: Mapping[int, float], classes: Classes) -> dict[str, float]:
+    """Return LVIS's AP of rare, common and frequent classes, if the labels tell those apart."""
+    if not any("frequency" in category for category in classes):
+        return {}
+    groups = {
+        f"AP{letter}": [ap for at, ap in values.items() if classes[at].get("frequency") == letter]
+        for letter in FREQUENCIES
+    }
+    return {name: fmean(own) if own else math.nan for name, own in groups.items()}
 
 
 def headline_scores(results: Mapping[str, Any]) -> dict[str, float]:
