@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from token_adapter.ops.canvas import Canvas
-from token_adapter.ops.deformable import KernelSampler, Sampler, make_sampler
+from token_adapter.ops.deformable import KernelSampler, Sampler, make_sampler, point_weights
 from token_adapter.ops.levels import Levels, point_levels
 from token_adapter.ops.linear import Dense, linear
 
@@ -79,6 +79,7 @@ class BoundAttention:
         self.points = Dense(
             torch.cat([offsets.weight[0::2], offsets.weight[1::2], logits.weight]),
             torch.cat([offsets.bias[0::2], offsets.bias[1::2], logits.bias]),
+            (offsets, logits),
         )
         if not isinstance(sampler, KernelSampler):
             sizes = point_levels(levels, self.heads, POINTS, offsets.weight.device).float()
@@ -101,4 +102,4 @@ class BoundAttention:
         else:
             x = torch.addcmul(box[0], x, box[2] / (2 * POINTS)) * self.widths
             y = torch.addcmul(box[1], y, box[3] / (2 * POINTS)) * self.heights
-        return linear(self.sampler(x, y, logits.softmax(dim=3)), self.output)
+        return linear(self.sampler(x, y, point_weights(logits)), self.output)

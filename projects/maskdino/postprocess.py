@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from token_adapter.ops.bands import resized_bands
+from token_adapter.ops.bands import CPU_BAND_VALUES, resized_bands
 from token_adapter.ops.linear import Dense, linear
 from token_adapter.projects.maskdino.boxes import to_corners
 from token_adapter.projects.maskdino.masks import Masks
@@ -83,7 +83,8 @@ class Postprocessor:
             return logits.new_zeros(masks.output, dtype=torch.int32), []
         weights, classes = self.class_weights(logits[queries]).max(dim=1)
 
-        owner = queries.new_empty(masks.output)  # `count` where the winner does not cover the pixel
+        # `count` where the winner does not cover the pixel
+        owner = queries.new_empty(masks.output, dtype=torch.int32)
         won, covered = queries.new_zeros(2, count)
         for rows, band in masks.bands(queries):
             inside = band.sigmoid_() >= 0.5
@@ -104,7 +105,10 @@ class Postprocessor:
             ids[query] = new_id if is_thing else stuff_ids.setdefault(category, new_id)
             if ids[query] == new_id:
                 segments.append({"id": new_id, "isthing": is_thing, "category_id": category})
-        return owner.new_tensor(ids, dtype=torch.int32)[owner], segments
+        table = owner.new_tensor(ids)
+        for band in owner.split(max(1, CPU_BAND_VALUES // owner.shape[1])):  # a photo may be huge
+            band.copy_(table[band])
+        return owner, segments
 
     def semantic(self, logits: Tensor, masks: Masks) -> Tensor:
         """Return class scores (K, H, W), channels last."""
@@ -115,8 +119,10 @@ class Postprocessor:
 
     def labels(self, logits: Tensor, masks: Masks) -> Tensor:
         """Return each pixel's best class, (H, W), without ever holding all the scores."""
-        bands = self.semantic_bands(logits, masks)
-        return torch.cat([band.argmax(dim=2).to(torch.int16) for _, band in bands])
+        labels = logits.new_empty(masks.output, dtype=torch.int16)
+        for rows, band in self.semantic_bands(logits, masks):
+            labels[rows] = band.argmax(dim=2)
+        return labels
 
     def semantic_bands(self, logits: Tensor, masks: Masks) -> Iterator[tuple[slice, Tensor]]:
         """Yield rows of the output and the class scores there, (rows, W, K)."""

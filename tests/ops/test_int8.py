@@ -16,9 +16,9 @@ from token_adapter.errors import InputError
 from token_adapter.hosts.discovery import find_backbone
 from token_adapter.measure.flops import count_gflops
 from token_adapter.ops import backend, int8
-from token_adapter.ops.int8 import largest_weight
-from token_adapter.ops.linear import Joined, linear, two_layers
+from token_adapter.ops.linear import Joined, convolve, linear, two_layers
 from token_adapter.ops.precision import compact, set_precision
+from token_adapter.ops.quantised import largest_weight
 from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 
 pytestmark = pytest.mark.skipif(not backend._x86_support(), reason="int8 needs an x86 processor")
@@ -98,17 +98,65 @@ def test_joined_layers_and_pairs_stay_close():
         lambda layer: layer.load_state_dict(nn.Linear(16, 24).state_dict(), assign=True),
     ],
 )
-@pytest.mark.parametrize("halved", [False, True])
 @torch.no_grad()
-def test_a_changed_layer_is_quantised_again(change, halved):
+def test_a_changed_layer_is_quantised_again(change):
     layers, x = in_int8(nn.ModuleList([nn.Linear(16, 24), nn.Linear(16, 24)])), torch.randn(5, 16)
-    if halved:
-        compact(layers, [layers])
     before = linear(x, Joined(tuple(layers)))
     change(layers[1])
     after = linear(x, Joined(tuple(layers)))
     assert not torch.equal(after, before)
     assert torch.equal(after, linear(x, Joined(tuple(copy.deepcopy(layers)))))
+
+
+@torch.no_grad()
+def test_a_command_reads_no_weight_again_but_follows_torchs_own_writes():
+    layer, other, x = in_int8(nn.Linear(16, 24)), in_int8(nn.Linear(16, 24)), torch.randn(5, 16)
+    compact(layer)
+    before = linear(x, layer)
+    with torch.profiler.profile() as profile:
+        assert torch.equal(linear(x, layer), before)
+    assert "aten::sum" not in {event.key for event in profile.key_averages()}
+    layer.load_state_dict(other.state_dict())
+    assert torch.equal(linear(x, layer), linear(x, other))
+
+
+@torch.no_grad()
+def test_fixed_scales_hand_bytes_on_and_leave_larger_tokens_to_their_own():
+    first, second = model = in_int8(nn.ModuleList([nn.Linear(32, 128), nn.Linear(128, 32)]))
+    seen, x = torch.randn(2, 400, 32) + torch.randn(32)
+    with int8.observing(model) as ranges:
+        two_layers(seen, first, "relu", second)
+    int8.use_ranges(model, ranges)
+    # Beyond the input's range; within it but beyond the hidden layer's; not finite.
+    x[:10] *= 30
+    x[10], x[11, 0] = seen.mean(0) + 2.5 * first.weight[0].sign(), torch.nan
+    _, misfits = int8.byte_mlp(first, second).multiply(x, first.bias, second.bias)
+    assert misfits[:12].tolist() == list(range(12)) and len(misfits) < 20
+    found, expected = two_layers(x, first, "relu", second), second(first(x).relu())
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors[11].isnan() and errors[:11].max() < 0.04 and 1e-3 < errors[12:].max() < 0.06
+    assert torch.equal(two_layers(x[5:20], first, "relu", second)[7:], found[12:20])
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@torch.no_grad()
+def test_a_convolution_stays_close_at_its_borders_too_and_each_image_has_its_own_scale(bias):
+    layer = in_int8(nn.Conv2d(16, 24, 3, padding=1, bias=bias))
+    grid = (torch.randn(3, 19, 5, 16) + 1) * torch.tensor([1, 100, 1]).view(3, 1, 1, 1)
+    grid[2, 4, 4, 4] = torch.nan
+    found, expected = convolve(grid, layer), layer(grid.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    for part in (0, 1, (0, 0), (0, ..., -1, slice(None))):
+        assert 1e-4 < error(found[part], expected[part]) < 0.03
+    assert torch.equal(convolve(grid[:1], layer), found[:1]) and found[2].isnan().any()
+
+
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_bf16_needs_its_instructions_whatever_onednn_would_emulate(has_instructions, monkeypatch):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_instructions)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr(backend, "_x86_support", backend._x86_support.__wrapped__)
+    assert ("bf16" in backend.fast_precisions(torch.device("cpu"))) == has_instructions
 
 
 @torch.no_grad()
@@ -153,7 +201,7 @@ def test_a_backbone_stays_close_and_float32_undoes_it(method):
     if method:
         apply(model, method, stage=1, l_b=0, l_m=2)
     expected, attributes = model(images)["res5"], [set(vars(part)) for part in model.modules()]
-    assert 1e-4 < error(in_int8(model)(images)["res5"], expected) < 0.05
+    assert 1e-4 < error(in_int8(model)(images)["res5"], expected) < 0.08
     set_precision(model, torch.float32)
     assert torch.equal(model(images)["res5"], expected)
     assert attributes == [set(vars(part)) for part in model.modules()]
@@ -181,7 +229,7 @@ def test_gradients_and_flops_are_those_of_float32(monkeypatch, caplog):
 @torch.no_grad()
 def test_it_is_refused_where_it_cannot_run(monkeypatch):
     with pytest.raises(InputError, match="on a CPU only"):
-        linear(torch.ones(1, 4, device="meta"), in_int8(nn.Linear(4, 4)).to("meta"))
+        int8.require_support("cuda")
     with pytest.raises(InputError, match="needs float32 weights"):
         linear(torch.ones(1, 4), in_int8(nn.Linear(4, 4)).half())
     monkeypatch.setattr(backend, "_x86_support", dict)

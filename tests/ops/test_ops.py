@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from tests.support.helpers import close, small_swin
 from token_adapter.ops import backend
 from token_adapter.ops.canvas import Canvas
-from token_adapter.ops.deformable import sample_grids, sample_then_project
+from token_adapter.ops.deformable import point_weights, sample_grids, sample_then_project
 from token_adapter.ops.global_attention import attend, by_head
 from token_adapter.ops.levels import stack_levels
 from token_adapter.ops.linear import convolve_maps, in_pieces, linear
@@ -185,3 +185,11 @@ def test_attention_in_parts_equals_that_on_the_padded_grid(grid, shift, rolls_fi
         for part in grid_parts(tiling, most):
             result[:, part.tokens] = attention.within(part.windows, qkv[:, part.tokens], bias)
         close(result, attention.with_pytorch(qkv, None), 1e-5)
+
+
+@pytest.mark.parametrize("offset", [0, 200, -200])
+@torch.no_grad()
+def test_point_weights_are_a_softmax_at_any_level(offset):
+    logits = 5 * torch.randn(2, 7, 3, 4, 20)[:, :, 2]
+    logits[0, 0, 0] += offset
+    close(point_weights(logits), logits.double().softmax(dim=3).float(), 1e-5)

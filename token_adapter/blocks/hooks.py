@@ -42,8 +42,9 @@ def honour_hooks(block: nn.Module, *called: nn.Module) -> bool:
     for name, child in block.named_children():
         if any(child is part for part in called):
             continue
-        renew_weights(child)
         for path, module in child.named_modules(prefix=name):
+            if module._forward_pre_hooks:
+                renew_weights(module)
             others = [hook for hook in _hooks(module) if not isinstance(hook, _MAKE_WEIGHTS)]
             if others or "forward" in vars(module):
                 raise UnsupportedModelError(
@@ -60,10 +61,13 @@ def wants_attentions() -> bool:
 
 def _hooks(module: nn.Module) -> list[Any]:
     """Leave out those that only count FLOPs, and those that `wants_attentions` covers."""
+    forward, backward = module._forward_hooks, module._backward_hooks
+    if not (forward or backward or module._forward_pre_hooks or module._backward_pre_hooks):
+        return []
     hooks = [
         *module._forward_pre_hooks.values(),
-        *module._forward_hooks.values(),
+        *forward.values(),
         *module._backward_pre_hooks.values(),
-        *module._backward_hooks.values(),
+        *backward.values(),
     ]
     return [h for h in hooks if not getattr(h, "__module__", "").startswith(("fvcore", _CAPTURING))]

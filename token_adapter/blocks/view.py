@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from token_adapter.ops.backend import is_exporting
+from token_adapter.ops.backend import is_exporting, is_tuned_cpu
 from token_adapter.ops.linear import Activation, Dense, Joined, Layer, in_pieces, linear, two_layers
 from token_adapter.ops.norms import layer_norm
 from token_adapter.ops.rows import flat_index
@@ -54,6 +54,11 @@ class BlockView:
         return self._add(tokens, self.mlp(layer_norm(tokens, self.norm2, read_as=read_as)), 1)
 
     def _add(self, tokens: Tensor, update: Tensor, branch: int) -> Tensor:
+        is_ours = not branch or isinstance(self.mlp, FeedForward)
+        if is_ours and not self.drop_path and update.dtype == tokens.dtype and is_tuned_cpu(tokens):
+            if self.layer_scales is None:
+                return update.add_(tokens)
+            return torch.addcmul(tokens, update, self.layer_scales[branch], out=update)
         if self.layer_scales is not None:
             update = update * self.layer_scales[branch]
         if self.drop_path:

@@ -33,6 +33,7 @@ from token_adapter.measure.profile import profile_pass
 from token_adapter.measure.timer import time_in_turns
 from token_adapter.measure.traffic import count_traffic
 from token_adapter.ops.graphs import without_graphs
+from token_adapter.ops.packing import trust_versions
 from token_adapter.patch.apply import apply_setting, setting_of
 from token_adapter.patch.calibrate import random_calibration
 from token_adapter.patch.copies import twin
@@ -157,6 +158,7 @@ def _passes(cfg: CfgNode, report: dict[str, Any]) -> dict[str, _Pass]:
     """Give each setting its own modules, so that no timed pass has to switch or compile again."""
     torch.manual_seed(0)
     model: Any = build_untrained(without_reduction(cfg))
+    trust_versions(model)
     pictures = torch.randint(256, (report["batch"], 3, *report["size"]), dtype=torch.uint8)
     inputs = [model.prepare.at_test_scale({"image": picture}) for picture in pictures]
     images = model.preprocess(inputs).tensor

@@ -151,7 +151,12 @@ def uses_onednn(weight: Tensor) -> bool:
 
 def outruns_mkl(x: Tensor) -> bool:
     """Whether oneDNN is worth unfusing an operation for. Its lead over MKL comes from AVX-512."""
-    return uses_onednn(x) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return uses_onednn(x) and has_avx512()
+
+
+@functools.cache
+def has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def fuses_relu(x: Tensor) -> bool:
@@ -182,9 +187,11 @@ def _x86_support() -> dict[torch.dtype, bool]:
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if not (is_x86 and torch.backends.mkldnn.is_available()):
         return {}
+    # oneDNN also says yes to any AVX-512, on which it emulates bf16.
+    has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return {
         torch.float32: True,
-        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        torch.bfloat16: has_bf16 and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
         torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
     }
 

@@ -53,29 +53,26 @@ class Canvas:
         index = x.int().add_(y.int(), alpha=self.pitch)
         index = torch.add(origins, index, alpha=heads, out=index)
         if batch > 1:
-            index = index + torch.arange(batch).view(-1, 1, 1, 1) * (len(self.table) // batch)
-        lower = y.frac_().mul_(weights)
-        upper = weights - lower
-        lower_right, upper_right = lower * x.frac_(), upper * x
-        corners = (
-            (0, upper.sub_(upper_right)),
-            (1, upper_right),
-            (self.pitch, lower.sub_(lower_right)),
-            (self.pitch + 1, lower_right),
+            index += torch.arange(batch).view(-1, 1, 1, 1) * (len(self.table) // batch)
+        lower = y.frac_().mul_(weights).view(-1, points)
+        upper, right = weights.reshape(-1, points) - lower, x.frac_().view(-1, points)
+        shares = lower.new_empty(len(lower), 4, points)
+        for row, share in ((0, upper), (2, lower)):
+            torch.sub(share, torch.mul(share, right, out=shares[:, row + 1]), out=shares[:, row])
+        # One bag for all four corners is a quarter faster than four bags.
+        index = index.view(-1, 1, points) + _corners(self.pitch, heads, points)
+        shares = shares.flatten(1).to(self.table.dtype)
+        sampled = F.embedding_bag(
+            index.flatten(1), self.table, per_sample_weights=shares, mode="sum"
         )
-        index = index.view(-1, points)
-        first, *others = (
-            F.embedding_bag(
-                index,
-                self.table[offset * heads :],
-                per_sample_weights=share.view(-1, points).to(self.table.dtype),
-                mode="sum",
-            )
-            for offset, share in corners
-        )
-        for other in others:
-            first += other
-        return first.view(batch, queries, -1)
+        return sampled.view(batch, queries, -1)
+
+
+@shape_cache
+def _corners(pitch: int, heads: int, points: int) -> Tensor:
+    """Return the table rows (4, L * P) from a point's upper left pixel to each of its four."""
+    steps = torch.tensor([0, 1, pitch, pitch + 1], dtype=torch.int32) * heads
+    return steps[:, None].repeat(1, points)
 
 
 def _pack(levels: Levels) -> tuple[int, int, list[tuple[int, int]]]:

@@ -73,6 +73,17 @@ class KernelSampler:
         return launch(self.values, table, offsets, references, points, many)
 
 
+def point_weights(logits: Tensor) -> Tensor:
+    """Return the softmax over the last axis of (B, Q, H, L * P)."""
+    if not is_tuned_cpu(logits):
+        return logits.softmax(dim=3)
+    # A CPU's softmax is slow on so short an axis. Within these bounds it needs no maximum.
+    weights = logits.exp()
+    totals = weights @ weights.new_ones(weights.shape[3])
+    least, most = totals.aminmax()
+    return weights.div_(totals[..., None]) if least > 1e-25 and most < 1e25 else logits.softmax(3)
+
+
 def sample_with_kernel(
     values: Tensor, levels: Levels, x: Tensor, y: Tensor, weights: Tensor
 ) -> Tensor:

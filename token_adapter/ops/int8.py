@@ -1,13 +1,10 @@
-"""Linear layers in int8: which they are, their calibration, and their arithmetic.
+"""Layers in int8: which they are, their calibration, and their quantised copies.
 
-Each row of a weight has a scale, and so has each token. No scale is fixed in advance, so nothing is
-clipped, and a token's result does not depend on the others in its call. The float weights stay as
-they are, for checkpoints, gradients and captured graphs.
+The float weights stay as they are, for checkpoints, gradients and captured graphs.
 """
 
 from __future__ import annotations
 
-import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,14 +17,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 from token_adapter.errors import InputError
 from token_adapter.ops import backend
 from token_adapter.ops.packing import checksum
+from token_adapter.ops.quantised import (
+    LEAST_STEP,
+    ByteMlp,
+    QuantisedConvolution,
+    QuantisedWeight,
+    largest_weight,
+    quantise,
+)
 
 _MARK = "token_adapter_int8"  # an attribute, so that it survives copying and pickling
-# Added to a small float32, this leaves the nearest integer in the lowest bits: rounding and
-# converting then take two fast passes.
-_ROUNDER = 1.5 * 2**23
-_LEAST_STEP = 1e-30
-_MOST_GAIN = 64
-_NO_ZERO_POINT = torch.zeros(1, dtype=torch.long, device="cpu")
 
 
 class _Mark(NamedTuple):
@@ -37,12 +36,12 @@ class _Mark(NamedTuple):
 
 
 class _Copy(NamedTuple):
-    weight: QuantisedWeight
+    weight: Any
     checksum: Tensor  # of the weights and the ranges
 
 
 _UNMARKED = _Mark()
-# By weight, and then by whether it is calibrated: models that share weights share their copies.
+# By weight, and then by kind and calibration: models that share weights share their copies.
 _copies = WeakIdKeyDictionary()
 
 
@@ -54,10 +53,15 @@ def require_support(device: torch.device | str = "cpu") -> None:
         raise InputError("int8 needs an x86 processor with AVX2, and a PyTorch with oneDNN")
 
 
-def enable(layer: nn.Linear, enabled: bool) -> None:
+def enable(layer: nn.Module, enabled: bool) -> None:
     if _mark(layer).enabled and not enabled:
         _copies.pop(layer.weight, None)
     _update(layer, enabled=enabled)
+
+
+def is_marked(layer: Any) -> bool:
+    """Whether anything here concerns `layer`. Most layers need no more than this quick look."""
+    return _MARK in getattr(parts_of(layer)[0], "__dict__", ())
 
 
 def is_compact(layer: Any) -> bool:
@@ -103,33 +107,73 @@ def observe(layer: object, x: Tensor) -> None:
         observer(x)
 
 
-def quantised(layers: Sequence[Any]) -> QuantisedWeight | None:
-    """Return the int8 weight of `layers`, which read one input, or None if they run in float."""
-    if not all(_mark(layer).enabled and _mark(layer).observer is None for layer in layers):
+def quantised(layer: Any) -> QuantisedWeight | None:
+    """Return the int8 weight of a linear layer, or None if it runs in float."""
+    if not _runs_in_int8(parts := parts_of(layer)):
         return None
+    ranges = _mark(parts[0]).ranges
+    return _copy_of(parts, [ranges], lambda: QuantisedWeight(_rounded(layer), ranges))
+
+
+def byte_mlp(first: Any, second: Any) -> ByteMlp | None:
+    """Return two layers around a ReLU as one, if both run in int8 and are calibrated."""
+    inputs, hidden = _mark(first).ranges, _mark(second).ranges
+    if inputs is None or hidden is None or first.out_features <= first.in_features:
+        return None
+    if not _runs_in_int8([first, second]):
+        return None
+    return _copy_of(
+        [first, second],
+        [inputs, hidden],
+        lambda: ByteMlp(_rounded(first), _rounded(second), inputs, hidden),
+    )
+
+
+def quantised_convolution(layer: nn.Conv2d) -> QuantisedConvolution | None:
+    if not _runs_in_int8([layer]):
+        return None
+    return _copy_of([layer], [], lambda: QuantisedConvolution(_rounded(layer)))
+
+
+def parts_of(layer: Any) -> Sequence[Any]:
+    """Return the modules whose weights make up `layer`."""
+    return (None if isinstance(layer, nn.Module) else layer.parts) or [layer]
+
+
+def _runs_in_int8(layers: Sequence[Any]) -> bool:
+    if not all(_mark(layer).enabled and _mark(layer).observer is None for layer in layers):
+        return False
     if torch.compiler.is_dynamo_compiling():
         raise InputError("int8 cannot be compiled: use fp32 or bf16 with torch.compile")
-    if backend.is_recording() or layers[0].weight.is_meta:  # FLOPs are those of the float32 model
-        return None
+    weight, bias = layers[0].weight, layers[0].bias
+    if backend.is_recording() or weight.is_meta:  # FLOPs are those of the float32 model
+        return False
     if torch.is_grad_enabled():
         backend.note("int8 layers", "float32, since gradients are on", logging.WARNING)
-        return None
-    weights = [layer.weight for layer in layers]
-    require_support(weights[0].device)
-    cast = weights[0] if layers[0].bias is None else layers[0].bias
-    if cast.dtype != torch.float32 and not (cast is weights[0] and is_compact(layers[0])):
+        return False
+    require_support(weight.device)
+    cast = weight if bias is None else bias
+    if cast.dtype != torch.float32 and not (bias is None and is_compact(layers[0])):
         raise InputError(f"int8 needs float32 weights, but the model was cast to {cast.dtype}")
     backend.note("linear layers", f"oneDNN int8, {largest_weight().bit_length() + 1}-bit weights")
-    current, ranges = torch.cat([checksum(w) for w in weights]), _mark(layers[0]).ranges
-    if ranges is not None:
-        current = torch.cat([current, ranges.view(torch.int32).flatten()])
-    copies = _copies.setdefault(weights[0], {})
-    copy = copies.get(ranges is None)
+    return True
+
+
+def _copy_of(
+    layers: Sequence[Any], ranges: Sequence[Tensor | None], make: Callable[[], Any]
+) -> Any:
+    known = [one.view(torch.int32).flatten() for one in ranges if one is not None]
+    current = torch.cat([*(checksum(layer.weight) for layer in layers), *known])
+    copies = _copies.setdefault(layers[0].weight, {})
+    copy = copies.get(len(known))
     if copy is None or not torch.equal(copy.checksum, current):
-        # This rounding is far below int8's, and makes `compact` change no result.
-        joined = torch.cat([weight.bfloat16() for weight in weights]).float()
-        copy = copies[ranges is None] = _Copy(QuantisedWeight(joined, ranges), current)
+        copy = copies[len(known)] = _Copy(make(), current)
     return copy.weight
+
+
+def _rounded(layer: Any) -> Tensor:
+    """This rounding is far below int8's, and makes `compact` change no result."""
+    return layer.weight.bfloat16().float()
 
 
 class _Observer:
@@ -154,93 +198,30 @@ def _linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
 
 
 def _mark(layer: object) -> _Mark:
-    return layer.__dict__.get(_MARK, _UNMARKED) if isinstance(layer, nn.Linear) else _UNMARKED
+    return layer.__dict__.get(_MARK, _UNMARKED) if isinstance(layer, nn.Module) else _UNMARKED
 
 
-def _update(layer: nn.Linear, **changes: Any) -> None:
+def _update(layer: nn.Module, **changes: Any) -> None:
     mark = _mark(layer)._replace(**changes)
     vars(layer).pop(_MARK, None)
     if mark.enabled or mark.ranges is not None or mark.observer is not None:
         vars(layer)[_MARK] = mark
 
 
-class QuantisedWeight:
-    """A float32 weight (out, in), which is used up, in oneDNN's layout.
-
-    Input channels that stand out would set every token's scale, so they are shrunk at the weight's
-    expense. `ranges` (3, in), each channel's lowest, highest and mean value, shows which they are.
-    """
-
-    def __init__(self, weight: Tensor, ranges: Tensor | None = None) -> None:
-        balanced = _quantise(weight, ranges, largest_weight())
-        whole, self.steps, self.gain, self.shift, self.centre_output = balanced
-        self.packed = torch.ops.onednn.qlinear_prepack(whole.to(torch.int8), None)
-        self.per_zero = -whole.sum(dim=1) * self.steps  # undoes a zero point of 1
-        # A whole row, since addcmul is slow when two of its operands are single values.
-        rounder = torch.full_like(weight[0], _ROUNDER)
-        self.from_zero, self.around_middle = (rounder, None), (rounder + 128, 128 * self.per_zero)
-        # A zero point per token gains up to a bit, and costs a pass over the output.
-        self.is_symmetric = weight.shape[0] > weight.shape[1]
-
-    def multiply(
-        self, x: Tensor, bias: Tensor | None, overwrite: bool = False, signed: bool = True
-    ) -> Tensor:
-        """Map float32 (N, in) to (N, out).
-
-        With `overwrite`, `x` serves as scratch space. Unless `signed`, none of it is negative.
-        """
-        if self.shift is not None:
-            assert self.gain is not None and self.centre_output is not None
-            x = torch.addcmul(self.shift, x, self.gain, out=x if overwrite else None)
-            bias = self.centre_output if bias is None else bias + self.centre_output
-            overwrite = signed = True
-        elif self.gain is not None:
-            x, overwrite = torch.mul(x, self.gain, out=x if overwrite else None), True
-        high, scratch = x.amax(dim=1, keepdim=True), x if overwrite else None
-        if signed and not self.is_symmetric:
-            low = x.amin(dim=1, keepdim=True).clamp_(max=0)
-            step = high.clamp_(min=0).sub_(low).div_(254).clamp_(min=_LEAST_STEP)
-            zero = low.div_(step).neg_().ceil_()
-            rounded = torch.mul(x, step.reciprocal(), out=scratch).add_(zero + _ROUNDER)
-            y = _product(_low_bytes(rounded), self.packed, self.steps).addcmul_(zero, self.per_zero)
-        else:
-            if signed:
-                high = torch.maximum(high, x.amin(dim=1, keepdim=True).neg_())
-            step = high.div_(127 if signed else 255).clamp_(min=_LEAST_STEP)
-            rounder, offset = self.around_middle if signed else self.from_zero
-            rounded = torch.addcmul(rounder, x, step.reciprocal(), out=scratch)
-            y = _product(_low_bytes(rounded), self.packed, self.steps, offset)
-        return y.mul_(step) if bias is None else torch.addcmul(bias, y, step, out=y)
-
-
-def _quantise(weight: Tensor, ranges: Tensor | None, most: int) -> tuple[Any, ...]:
-    """Use up `weight`. Returns it in whole steps, each row's step, and how to balance the input.
-
-    That is a gain, a shift to add after it, and what the shift takes from the output, or None.
-    """
-    gain, shift, centre_output = _balancing_gain(weight, ranges), None, None
-    if gain is not None:
-        if ranges is not None and not _reads_activations(weight):
-            shift, centre_output = -ranges[2] * gain, torch.mv(weight, ranges[2])
-        weight.div_(gain)
-    steps = (torch.maximum(weight.amax(dim=1), -weight.amin(dim=1)) / most).clamp(min=_LEAST_STEP)
-    return weight.div_(steps[:, None]).round_(), steps, gain, shift, centre_output
-
-
-def exported(x: Tensor, layers: Sequence[Any]) -> Tensor | None:
+def exported(x: Tensor, layer: Any) -> Tensor | None:
     """Like `quantised`, but multiply, in ONNX's integer operations."""
-    if not all(_mark(layer).enabled for layer in layers):
+    if not all(_mark(part).enabled for part in parts_of(layer)):
         return None
     with backend.untraced():  # 7 bits, since the file may meet a processor without VNNI
-        weight = torch.cat([layer.weight for layer in layers]).float()
-        whole, steps, gain, shift, centre_output = _quantise(weight, _mark(layers[0]).ranges, 63)
+        weight, ranges = layer.weight.detach().float().clone(), _mark(parts_of(layer)[0]).ranges
+        whole, steps, gain, shift, centre_output = quantise(weight, ranges, 63)
         whole = whole.t().contiguous().to(torch.int8)
-        biases = [torch.zeros(len(one.weight)) if one.bias is None else one.bias for one in layers]
-        bias = torch.cat(biases) + (0 if centre_output is None else centre_output)
+        bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias.detach()
+        bias = bias + (0 if centre_output is None else centre_output)
     x = x if gain is None else x * gain
     x = x if shift is None else x + shift
     # ONNX finds one scale for all the tokens, so they are first made equally large.
-    sizes = x.abs().amax(dim=-1, keepdim=True) + _LEAST_STEP
+    sizes = x.abs().amax(dim=-1, keepdim=True) + LEAST_STEP
     return _IntegerProduct.apply(x / sizes, whole, steps) * sizes + bias
 
 
@@ -254,42 +235,3 @@ class _IntegerProduct(torch.autograd.Function):
         rounded, step, zero = graph.op("DynamicQuantizeLinear", x, outputs=3)
         sums = graph.op("Cast", graph.op("MatMulInteger", rounded, whole, zero), to_i=1)
         return graph.op("Mul", sums, graph.op("Mul", step, steps))
-
-
-def _low_bytes(rounded: Tensor) -> Tensor:
-    return rounded.view(torch.int32).to(torch.uint8)
-
-
-def _balancing_gain(weight: Tensor, ranges: Tensor | None) -> Tensor | None:
-    """Return a factor (in,) for each input channel. The rules gave the least error on real ViTs."""
-    columns = torch.linalg.vector_norm(weight, dim=0)
-    columns = (columns / columns.median().clamp(min=_LEAST_STEP)).clamp(1 / _MOST_GAIN, _MOST_GAIN)
-    if ranges is None:
-        # After a norm, the largest channels tend to be those that the weight all but ignores.
-        return columns.clamp(max=1) if weight.shape[0] > weight.shape[1] else None
-    low, high, mean = ranges
-    sizes = torch.maximum(high - mean, mean - low)
-    # A channel that was quiet in calibration may not be later, so none counts as below the median.
-    sizes = (sizes / sizes.median().clamp(min=1e-6)).clamp(1, _MOST_GAIN**2)
-    return columns.sqrt() * sizes ** (-0.25 if _reads_activations(weight) else -0.5)
-
-
-def _reads_activations(weight: Tensor) -> bool:
-    """Whether this is an MLP's second layer, whose inputs are mostly zero and peak at random."""
-    return weight.shape[0] < weight.shape[1]
-
-
-@functools.cache
-def largest_weight() -> int:
-    """Return 127, or 63 on a processor without VNNI, which adds pairs of products in 16 bits."""
-    side = 64
-    tokens = torch.full((side, side), 255, dtype=torch.uint8)
-    weight = torch.ops.onednn.qlinear_prepack(torch.full((side, side), 127, dtype=torch.int8), None)
-    sums = _product(tokens, weight, torch.ones(side, dtype=torch.float32))
-    return 127 if bool((sums == side * 255 * 127).all()) else 63
-
-
-def _product(tokens: Tensor, packed: Tensor, steps: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.onednn.qlinear_pointwise(
-        tokens, 1.0, 0, packed, steps, _NO_ZERO_POINT, bias, 1.0, 0, torch.float32, "none", [], ""
-    )

@@ -20,7 +20,7 @@ from token_adapter.ops.backend import (
     note,
     uses_onednn,
 )
-from token_adapter.ops.packing import packed
+from token_adapter.ops.packing import packed, prefers_mkl
 
 PIECE_ROWS = 2592  # enough to repay oneDNN's repacking of the weights; temporaries stay small
 INT8_HIDDEN_VALUES = 2**21  # at once: int8 passes over them several times
@@ -40,6 +40,7 @@ class Dense(NamedTuple):
 
     weight: Tensor  # (out, in)
     bias: Tensor | None = None
+    parts: tuple[nn.Linear, ...] = ()  # whose rows it holds, if it is to run in int8 as they do
 
 
 @dataclass(eq=False)
@@ -66,23 +67,23 @@ def linear(x: Tensor, layer: Layer, activation: Activation = "none") -> Tensor:
     """Map (..., in) to (..., out)."""
     if isinstance(layer, nn.Module) and not isinstance(layer, nn.Linear):
         refuse_wrapper(layer)
-    parts = layer.parts if isinstance(layer, Joined) else [layer]
-    if is_exporting() and (y := int8.exported(x, parts)) is not None:
-        return activate(y, activation)
-    quantised = int8.quantised(parts)
-    if quantised is not None and x.numel():
-        y = quantised.multiply(_float_rows(x), layer.bias)
-        return activate(y, activation, in_place=True).view(*x.shape[:-1], -1)
+    if is_marked := int8.is_marked(layer):
+        if is_exporting() and (y := int8.exported(x, layer)) is not None:
+            return activate(y, activation)
+        if x.numel() and (quantised := int8.quantised(layer)):
+            y = quantised.multiply(_float_rows(x), layer.bias)
+            return activate(y, activation, in_place=True).view(*x.shape[:-1], -1)
     if isinstance(layer, Joined):
         return torch.cat([linear(x, part, activation) for part in layer.parts], dim=-1)
-    int8.observe(layer, x)
-    if int8.is_compact(layer):
-        layer = Dense(*_widened(layer))
+    if is_marked:
+        int8.observe(int8.parts_of(layer)[0], x)
+        layer = Dense(*_widened(layer)) if int8.is_compact(layer) else layer
     weight, bias = layer.weight, layer.bias
-    x = x.to(weight.dtype)
-    if multiplies_in_float32(weight):
+    if x.dtype != weight.dtype:
+        x = x.to(weight.dtype)
+    if weight.dtype != torch.float32 and multiplies_in_float32(weight):
         return linear(x.float(), Dense(*_widened(layer)), activation).to(weight.dtype)
-    if uses_onednn(weight) and x.numel():
+    if not prefers_mkl(weight) and uses_onednn(weight) and x.numel():
         note("linear layers", "oneDNN")
         name, variant = FUSED.get(activation, FUSED["none"])
         weight = packed(weight, x.numel() // x.shape[-1])
@@ -91,7 +92,7 @@ def linear(x: Tensor, layer: Layer, activation: Activation = "none") -> Tensor:
     note("linear layers", "PyTorch")
     if activation == "relu" and bias is not None and fuses_relu(x):
         return torch._addmm_activation(bias, x.flatten(0, -2), weight.t()).view(*x.shape[:-1], -1)
-    return activate(F.linear(x, weight, bias), activation)
+    return activate(F.linear(x, weight, bias), activation, activation != "none" and is_tuned_cpu(x))
 
 
 def refuse_wrapper(layer: nn.Module) -> NoReturn:
@@ -106,13 +107,25 @@ def refuse_wrapper(layer: nn.Module) -> NoReturn:
 
 def two_layers(x: Tensor, first: Layer, activation: Activation, second: Layer) -> Tensor:
     """Map (..., in) through two linear layers with an activation between them."""
-    expand, contract = int8.quantised([first]), int8.quantised([second])
+    if not int8.is_marked(first):
+        return linear(linear(x, first, activation), second)
+    fixed = int8.byte_mlp(first, second) if activation == "relu" and x.numel() else None
+    if fixed is None:
+        return _with_own_scales(x, first, activation, second)
+    y, misfits = fixed.multiply(rows := _float_rows(x), first.bias, second.bias)
+    if misfits is not None:
+        y[misfits] = _with_own_scales(rows[misfits], first, activation, second)
+    return y.view(*x.shape[:-1], -1)
+
+
+def _with_own_scales(x: Tensor, first: Layer, activation: Activation, second: Layer) -> Tensor:
+    expand, contract = int8.quantised(first), int8.quantised(second)
     if expand is None or contract is None or not x.numel():
         return linear(linear(x, first, activation), second)
     rows, results = _float_rows(x), []
     for piece in rows.chunk(max(1, round(len(rows) * len(expand.steps) / INT8_HIDDEN_VALUES))):
         hidden = activate(expand.multiply(piece, first.bias), activation, in_place=True)
-        results.append(contract.multiply(hidden, second.bias, True, signed=activation != "relu"))
+        results.append(contract.multiply(hidden, second.bias, is_hidden=True))
     return (results[0] if len(results) == 1 else torch.cat(results)).view(*x.shape[:-1], -1)
 
 
@@ -124,6 +137,10 @@ def convolve(grid: Tensor, layer: nn.Conv2d) -> Tensor:
     """Map (B, H, W, in) to (B, H', W', out)."""
     if layer.kernel_size == layer.stride == (1, 1):
         return linear(grid, Dense(layer.weight.flatten(1), layer.bias))
+    # The others feed the whole stream, and take little time.
+    if layer.stride == (1, 1) and (quantised := int8.quantised_convolution(layer)):
+        images = [quantised.multiply(image, layer.bias) for image in grid.float().contiguous()]
+        return images[0][None] if len(images) == 1 else torch.stack(images)
     return convolve_maps(grid.permute(0, 3, 1, 2), layer).permute(0, 2, 3, 1)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from token_adapter.errors import InputError
 from token_adapter.ops import int8
+from token_adapter.ops.packing import trust_versions
 
 PRECISIONS = {
     "fp32": torch.float32,
@@ -49,8 +50,7 @@ def set_precision(
             _restore(layer)
         if wanted in (torch.bfloat16, torch.float16) and _UNROUNDED not in vars(layer):
             _cast(layer, wanted)
-        if isinstance(layer, nn.Linear):
-            int8.enable(layer, wanted == torch.int8)
+        int8.enable(layer, wanted == torch.int8)
 
 
 @contextmanager
@@ -77,6 +77,7 @@ def compact(model: nn.Module, blocks: Iterable[nn.Module] = ()) -> None:
     It is for a command that owns its model, since it cannot be undone. In int8 the float weights
     of `blocks`, which multiply by nothing else, are halved.
     """
+    trust_versions(model)
     if any(layer.weight.dtype == torch.float16 for layer in _layers([model])):
         return  # an input that overflows runs again on the unrounded weights
     whole = set(_layers(blocks))

@@ -182,4 +182,7 @@ class RunAttention:
         if run.mask is not None:
             rows += run.mask[tokens]
         own, padded = (rows.gather(2, slots.expand(*rows.shape[:2], -1)) for slots in run.filled)
-        return torch.cat([own, padded.logsumexp(dim=2, keepdim=True)], dim=2)
+        # This is logsumexp, which is ten times slower where masked weights are denormal.
+        most = padded.amax(dim=2, keepdim=True)
+        summed = padded.sub_(most).clamp_(min=-80).exp_().sum(dim=2, keepdim=True)
+        return torch.cat([own, summed.log_().add_(most)], dim=2)

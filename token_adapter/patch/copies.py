@@ -21,6 +21,8 @@ def twin(model: Model, castable: bool = False) -> Model:
     memo: dict[int, Any] = {id(one): one for one in shared}
     if castable:
         memo |= {id(one): nn.Parameter(one.data, one.requires_grad) for one in model.parameters()}
+        for one in model.parameters():
+            vars(memo[id(one)]).update(vars(one))
     return copy.deepcopy(model, memo)
 
 
