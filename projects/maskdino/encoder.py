@@ -13,7 +13,7 @@ from token_adapter.blocks.modules import MergesQueries
 from token_adapter.ops.backend import is_tuned_cpu, note, reduction_work, without_autocast
 from token_adapter.ops.canvas import Canvas
 from token_adapter.ops.levels import Level, Levels
-from token_adapter.ops.linear import PIECE_ROWS, in_pieces, linear, two_layers
+from token_adapter.ops.linear import in_pieces, linear, two_layers
 from token_adapter.ops.norms import layer_norm
 from token_adapter.ops.rows import Members, flat_index, list_members, take_rows
 from token_adapter.ops.sizes import length, share_of
@@ -29,6 +29,8 @@ from token_adapter.reduction.neighbours import normalise
 from token_adapter.reduction.shrunk import Selection
 
 GROUPING_RADIUS = 2  # a group samples around its mean position, so it has to stay compact
+PIECE_QUERIES = 1024  # each needs 20 kB on its way through a layer
+_update = partial(in_pieces, rows=PIECE_QUERIES, reuse=True)
 
 
 class MergedQueries(NamedTuple):
@@ -73,7 +75,7 @@ class EncoderLayer(nn.Module):
     ) -> Tensor:
         """Update tokens (B, S, C), given their position embeddings and centres (B, S, 2)."""
         attend = self.self_attn.bind(tokens, levels, length(tokens.shape[1]), canvas)
-        return in_pieces(partial(self.update, attend), tokens, positions, centres, reuse=True)
+        return _update(partial(self.update, attend), tokens, positions, centres)
 
     def update(
         self, attend: BoundAttention, tokens: Tensor, positions: Tensor, centres: Tensor
@@ -179,7 +181,7 @@ class DeformableEncoder(MergesQueries):
             attend = layer.self_attn.bind(
                 table.view(tokens.shape), levels, length(own.shape[1]), canvas
             )
-            own = in_pieces(partial(layer.update, attend), own, positions, centres, reuse=True)
+            own = _update(partial(layer.update, attend), own, positions, centres)
             rest = in_pieces(partial(_predicted, change), rest, reuse=True)
             table = table.clone() if torch.is_grad_enabled() else table
             for index, rows in ((going, own), (stopped, rest)):
@@ -203,7 +205,7 @@ class DeformableEncoder(MergesQueries):
         start, end = finest.start, finest.start + finest.height * finest.width
         with reduction_work():
             groups = _group_finest(tokens, levels, self.merged_share)
-            for run in list_members(groups.of_token[0, start:end] - start, PIECE_ROWS):
+            for run in list_members(groups.of_token[0, start:end] - start, PIECE_QUERIES):
                 members = run._replace(tokens=run.tokens + start)
                 means = (members.mean(table[0])[None] for table in (positions, centres))
                 pieces.append(_MergedPiece(members, *means))
@@ -215,7 +217,7 @@ class DeformableEncoder(MergesQueries):
                 layer.update_merged(attend, tokens[0], piece)
             for rows in others:
                 tables = tokens[:, rows], positions[:, rows], centres[:, rows]
-                tokens[:, rows] = in_pieces(partial(layer.update, attend), *tables, reuse=True)
+                tokens[:, rows] = _update(partial(layer.update, attend), *tables)
 
 
 def _predicted(change: nn.Linear, tokens: Tensor) -> Tensor:

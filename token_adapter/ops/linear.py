@@ -23,7 +23,8 @@ from token_adapter.ops.backend import (
 from token_adapter.ops.packing import packed, prefers_mkl
 
 PIECE_ROWS = 2592  # enough to repay oneDNN's repacking of the weights; temporaries stay small
-INT8_HIDDEN_VALUES = 2**21  # at once: int8 passes over them several times
+# At once. int8 passes over them several times, so they should stay in the cache.
+INT8_HIDDEN_VALUES, FEWEST_INT8_ROWS = 2**20, 512
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "quick_gelu"]
 
 FUSED = {  # oneDNN's name and variant, for those that it applies within a product
@@ -123,7 +124,8 @@ def _with_own_scales(x: Tensor, first: Layer, activation: Activation, second: La
     if expand is None or contract is None or not x.numel():
         return linear(linear(x, first, activation), second)
     rows, results = _float_rows(x), []
-    for piece in rows.chunk(max(1, round(len(rows) * len(expand.steps) / INT8_HIDDEN_VALUES))):
+    step = max(FEWEST_INT8_ROWS, INT8_HIDDEN_VALUES // len(expand.steps))
+    for piece in rows.chunk(max(1, round(len(rows) / step))):
         hidden = activate(expand.multiply(piece, first.bias), activation, in_place=True)
         results.append(contract.multiply(hidden, second.bias, is_hidden=True))
     return (results[0] if len(results) == 1 else torch.cat(results)).view(*x.shape[:-1], -1)
