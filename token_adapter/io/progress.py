@@ -28,6 +28,6 @@ class _Lines(tqdm):
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         state = self.format_dict
-        if state["elapsed"] >= self._due:
+        if state["n"] and state["elapsed"] >= self._due:
             self._due = state["elapsed"] + min(state["elapsed"], LONGEST_SILENCE)
             print(self.format_meter(**state | {"ncols": 0}), file=self.fp, flush=True)
