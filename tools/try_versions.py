@@ -16,7 +16,8 @@ import tomllib
 
 ROOT = Path(__file__).parents[1]
 # What needs no Detectron2, and what does.
-HOSTS_AND_PHOTOS = ["tests/hosts", "tests/io/test_photos.py", "tests/io/test_videos.py"]
+HOSTS_AND_PHOTOS = ["tests/hosts", "tests/patch/test_taps.py"]
+HOSTS_AND_PHOTOS += [f"tests/io/test_{name}.py" for name in ("photos", "videos", "lettering")]
 HUB_MODELS = ["tests/d2/checkpoints/test_hub.py", "tests/projects/test_owl_and_sam.py"]
 TESTING = ["pytest", "pytest-xdist", "hypothesis"]
 

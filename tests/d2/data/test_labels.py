@@ -296,7 +296,7 @@ def test_other_names_are_refused_with_a_mapping_that_works(folder, expected, nam
     with pytest.raises(InputError, match="does not have by name") as refusal:
         scored()
     offer = shlex.split(str(refusal.value).partition("check and add: ")[2])
-    assert scored(offer[0], offer[1].replace("'?'", "dog")) == expected[0]
+    assert scored(offer[0], offer[1].replace("?", "dog")) == expected[0]
 
 
 def test_a_mapping_is_read_from_a_file_and_renames_a_detectors_prompts(folder, tmp_path):
@@ -313,7 +313,7 @@ def test_a_mapping_is_read_from_a_file_and_renames_a_detectors_prompts(folder, t
 def test_a_file_without_labels_is_matched_by_name_too(folder, tmp_path):
     contents = {**clean(), "annotations": []}
     contents["categories"][0]["name"] = "cats"
-    with pytest.raises(InputError, match=r"\{cats: cat\}"):
+    with pytest.raises(InputError, match='"cats": "cat"'):
         score(configure(folder, "MODEL.CLASSES", NAMES, TEST_INSTANCES=contents), tmp_path)
 
 

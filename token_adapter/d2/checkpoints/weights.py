@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from token_adapter.d2.checkpoints.kinds import what_it_is
+from token_adapter.d2.checkpoints.pages import one_by_one
 from token_adapter.errors import InputError
 from token_adapter.ops.precision import unrounded
 
@@ -73,7 +74,9 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
     fit = compare_weights(model, weights)
     dropped = [key for key in fit.unused if not key.endswith(_OPTIONAL)]
     damaged = [
-        key for key, value in fit.usable.items() if not value.sum(dtype=torch.float32).isfinite()
+        key
+        for key, value in one_by_one(fit.usable)
+        if not value.sum(dtype=torch.float32).isfinite()
     ]
     faults = [
         f"{len(keys)} {fault} ({first_few(keys)})"
@@ -115,7 +118,7 @@ def _check_normalisation(model: nn.Module, weights: Mapping[str, Tensor], source
 def copy_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     with torch.no_grad(), unrounded(model):
         own = model.state_dict()
-        for key, value in weights.items():
+        for key, value in one_by_one(weights):
             own[key].copy_(value)
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import NoReturn
-
-import yaml
 
 from token_adapter.d2.classes import Classes, plain_name
 from token_adapter.d2.data.coco_json import Record
@@ -49,18 +48,15 @@ def refuse_unmatched(
     for name in lost if len(lost) <= MAX_OFFERED else lost[:MAX_LISTED]:
         close = get_close_matches(plain_name({"name": name}), names, n=1, cutoff=0.7)
         offer[name] = names[close[0]] if close else "?"
-    text = yaml.safe_dump(
-        offer, default_flow_style=True, allow_unicode=True, width=2**20, sort_keys=False
-    )
     others = [name for name in names.values() if name not in offer.values()]
     choices = (
         f" The model has {', '.join(others[:MAX_LISTED])}{', ...' * (len(others) > MAX_LISTED)}."
     )
     raise InputError(
-        f"{source} has {len(lost)} classes that the model does not have by name, such as "
+        f"{source} has classes that the model does not have by name: {len(lost)}, first "
         f"{lost[0]!r}.{choices * bool(others and '?' in offer.values())} If the model's names are "
         "wrong, list them in MODEL.CLASSES. If the classes are the same, check and add: "
-        f"DATASETS.CLASS_MAP {shlex.quote(text.strip())}"
+        f"DATASETS.CLASS_MAP {shlex.quote(json.dumps(offer, ensure_ascii=False))}"
     )
 
 
