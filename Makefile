@@ -24,10 +24,10 @@ test: env
 
 # The tests that meet other libraries, with those at the newest that pip gets, and at their floors.
 test-newest: env
-	$(BIN)/python tools/try_versions.py --python $(PYTHON) newest newest-hub
+	$(BIN)/python tools/try_versions.py --python $(PYTHON) newest
 
 test-versions: test-newest
-	$(BIN)/python tools/try_versions.py --python $(PYTHON) floors
+	$(BIN)/python tools/try_versions.py --python $(PYTHON) floors newest-torch
 
 lint: env
 	$(BIN)/ruff check .

@@ -20,6 +20,13 @@ HOSTS_AND_PHOTOS = ["tests/hosts", "tests/patch/test_taps.py"]
 HOSTS_AND_PHOTOS += [f"tests/io/test_{name}.py" for name in ("photos", "videos", "lettering")]
 HUB_MODELS = ["tests/d2/checkpoints/test_hub.py", "tests/projects/test_owl_and_sam.py"]
 TESTING = ["pytest", "pytest-xdist", "hypothesis"]
+SHOW_VERSIONS = (
+    "import sys; from importlib.metadata import version; "
+    "print(*(f'{name} {version(name)}' for name in sys.argv[1:]), sep=', ')"
+)
+OPENCV = "opencv-python-headless"
+# Detectron2 limits the versions of the first three, and only export uses the others.
+HELD_BACK = {"fvcore", "iopath", "omegaconf", "onnx", "onnxruntime", "onnxscript", "protobuf"}
 
 
 def floors() -> dict[str, str]:
@@ -28,7 +35,7 @@ def floors() -> dict[str, str]:
     listed = sum(project["optional-dependencies"].values(), project["dependencies"])
     checked = runpy.run_path(str(ROOT / "token_adapter/hosts/versions.py"))["FLOORS"]
     own = {name: checked[name] for name in ("timm", "torchvision")}
-    own["opencv-python-headless"] = checked["cv2"]
+    own[OPENCV] = checked["cv2"]
     return own | dict(requirement.split(">=") for requirement in listed)
 
 
@@ -41,7 +48,7 @@ def at_the_floors(prefix: Path, python: str) -> list[str]:
     specs += ["detectron2 * cpu*", "torchvision * cpu*"]
     del oldest["torchvision"]  # conda-forge has only later ones for that Python and torch
     # OpenCV's packages have a fourth number.
-    pins = [f"{name}=={version}{'.*' * ('opencv' in name)}" for name, version in oldest.items()]
+    pins = [f"{name}=={version}{'.*' * (name == OPENCV)}" for name, version in oldest.items()]
     with tempfile.TemporaryDirectory() as folder:
         environment = {
             "channels": ["conda-forge"],
@@ -53,28 +60,24 @@ def at_the_floors(prefix: Path, python: str) -> list[str]:
 
 
 def at_the_newest(prefix: Path, python: str) -> list[str]:
-    """Whatever pip gets today, torch too. No Detectron2 is built for that."""
+    """Whatever pip gets today, over this environment's Detectron2 and the torch that it needs."""
+    _run(sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", prefix)
+    _upgrade(prefix, *floors().keys() - HELD_BACK - {"torch", "torchvision"})
+    return HOSTS_AND_PHOTOS + HUB_MODELS
+
+
+def with_the_newest_torch(prefix: Path, python: str) -> list[str]:
+    """Whatever pip gets today in an empty environment: 6 GB. No Detectron2 is built for that."""
     _run(python, "-m", "venv", prefix)
-    wanted = floors().keys() - {
-        "fvcore",
-        "iopath",
-        "omegaconf",
-        "onnx",
-        "onnxruntime",
-        "onnxscript",
-    }
-    _upgrade(prefix, *sorted(wanted), *TESTING)
+    _upgrade(prefix, *floors().keys() - HELD_BACK, *TESTING)
     return HOSTS_AND_PHOTOS
 
 
-def beside_detectron2(prefix: Path, python: str) -> list[str]:
-    """The newest transformers, over this environment's torch and Detectron2."""
-    _run(sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", prefix)
-    _upgrade(prefix, "transformers", "huggingface_hub")
-    return HUB_MODELS
-
-
-ENVIRONMENTS = {"floors": at_the_floors, "newest": at_the_newest, "newest-hub": beside_detectron2}
+ENVIRONMENTS = {
+    "floors": at_the_floors,
+    "newest": at_the_newest,
+    "newest-torch": with_the_newest_torch,
+}
 
 
 def _upgrade(prefix: Path, *names: str) -> None:
@@ -101,9 +104,11 @@ def main() -> None:
     parser.add_argument("--python", default=sys.executable, help="makes the new environments")
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.pop("TOKEN_ADAPTER_TEST_DATA", None)  # the tests on real photos take long
     for name in args.names:
         prefix = ROOT / ".versions" / name
         tests = ENVIRONMENTS[name](prefix, args.python)
+        _run(prefix / "bin/python", "-c", SHOW_VERSIONS, *sorted(floors().keys() - HELD_BACK))
         _run(
             prefix / "bin/python",
             "-m",
