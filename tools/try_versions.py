@@ -81,16 +81,8 @@ ENVIRONMENTS = {
 
 
 def _upgrade(prefix: Path, *names: str) -> None:
-    _run(
-        prefix / "bin/python",
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-compile",
-        "--upgrade",
-        *names,
-    )
+    options = "--quiet", "--no-compile", "--upgrade"
+    _run(prefix / "bin/python", "-m", "pip", "install", *options, *sorted(names))
 
 
 def _run(*words: object) -> None:
@@ -108,17 +100,9 @@ def main() -> None:
     for name in args.names:
         prefix = ROOT / ".versions" / name
         tests = ENVIRONMENTS[name](prefix, args.python)
-        _run(prefix / "bin/python", "-c", SHOW_VERSIONS, *sorted(floors().keys() - HELD_BACK))
-        _run(
-            prefix / "bin/python",
-            "-m",
-            "pytest",
-            "--numprocesses",
-            2,
-            "--dist",
-            "worksteal",
-            *tests,
-        )
+        python = prefix / "bin/python"
+        _run(python, "-c", SHOW_VERSIONS, *sorted(floors().keys() - HELD_BACK))
+        _run(python, "-m", "pytest", "--numprocesses", 2, "--dist", "worksteal", *tests)
 
 
 if __name__ == "__main__":

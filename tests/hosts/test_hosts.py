@@ -148,6 +148,12 @@ def test_a_part_that_a_later_release_adds_to_a_block_is_refused(name):
     token_adapter.apply(model, l_m=2)
 
 
+def test_outside_a_span_a_wrapped_block_is_left_to_its_library():
+    model, images = shake(with_wrapped_projection()), torch.randn(1, 3, 160, 224)
+    expected = model(images)
+    close(apply_setting(model, Setting(every_block=True))(images), expected, 5e-4)
+
+
 def test_a_parameter_in_an_mlp_that_we_fuse_is_refused():
     model = VITS["timm ViT"][0]()
     EXTRAS["a parameter"](model.blocks[0].mlp)

@@ -87,6 +87,10 @@ class Host(ABC):
         return tokens
 
 
+class UnknownBlockError(UnsupportedModelError):
+    """A block that is built in a way that we do not know, unlike one with a hook or a wrapper."""
+
+
 def require(condition: bool, block: nn.Module, reason: str) -> None:
     if not condition:
         raise UnsupportedModelError(f"{type(block).__name__} cannot be reduced: {reason}")
@@ -132,18 +136,18 @@ def idle_view(host: Host, block: nn.Module) -> View:
 
     Dropout matters only when it runs, so it is not refused.
     """
+    refusal = f"{type(block).__name__} cannot be reduced"
     if upgrade := too_old(host.library):
-        require(False, block, upgrade)
+        raise UnknownBlockError(f"{refusal}: {upgrade}")
     training, block.training = block.training, False
     try:
         view = host.view(block, Call(torch.empty(0), (1, 1)))
     except AttributeError as error:
-        raise UnsupportedModelError(
-            f"{type(block).__name__} cannot be reduced: "
-            f"this version of its library is laid out differently ({error})"
+        raise UnknownBlockError(
+            f"{refusal}: this version of its library is laid out differently ({error})"
         ) from error
     finally:
         block.training = training
-    skipped = leftovers(block, view, host.ignored)
-    require(not skipped, block, f"our form of the block would skip its {', '.join(skipped)}")
+    if skipped := leftovers(block, view, host.ignored):
+        raise UnknownBlockError(f"{refusal}: our form of it would skip its {', '.join(skipped)}")
     return view

@@ -18,7 +18,7 @@ from token_adapter.blocks.span import SpanState, first_tile
 from token_adapter.blocks.view import View
 from token_adapter.calibration.folding import Folded
 from token_adapter.errors import InputError, UnsupportedModelError
-from token_adapter.hosts.host import Call, Host, idle_view, require
+from token_adapter.hosts.host import Call, Host, UnknownBlockError, idle_view, require
 from token_adapter.ops.backend import is_recording, note
 from token_adapter.ops.windows import Size
 from token_adapter.patch.taps import Embedded, Tap, carry_gradient, grid_of, plain
@@ -193,17 +193,25 @@ class TunedForward(Shadow):
     module: nn.Module
     hands_on_grid: bool = False
     is_between: bool = False  # two stages
+    refusal: str = field(default="", init=False)  # why its parts could not be checked
 
     def __post_init__(self) -> None:
-        idle_view(self.host, self.module)
+        try:
+            idle_view(self.host, self.module)
+        except UnknownBlockError:
+            raise
+        except UnsupportedModelError as reason:
+            self.refusal = str(reason)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
+            if self.refusal:
+                raise UnsupportedModelError(self.refusal)
             call = self.host.unpack(self.module, *args, **kwargs)
             if self.is_between:
                 return self.host.pack(self.host.between_stages(self.module, call))
             view = self.host.view(self.module, call)
-        except UnsupportedModelError as reason:  # a mask, dropout or a hook, in this pass
+        except UnsupportedModelError as reason:
             note(type(self.module).__name__, f"its library's own code ({reason})", logging.WARNING)
             return type(self.module).forward(self.module, *args, **kwargs)
         tokens = self.host.flatten(plain(call.tokens))
