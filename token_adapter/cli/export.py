@@ -98,4 +98,6 @@ def _export_part(
         for one in pictures
     )
     network = network if args.scope == "model" else model.backbone
-    return export_network(network, cfg, traced.flip(3), checked, path)
+    return export_network(
+        network, cfg, (model.pixel_mean, model.pixel_std), traced.flip(3), checked, path
+    )

@@ -61,7 +61,7 @@ def enable(layer: nn.Module, enabled: bool) -> None:
 
 def is_marked(layer: Any) -> bool:
     """Whether anything here concerns `layer`. Most layers need no more than this quick look."""
-    return _MARK in getattr(parts_of(layer)[0], "__dict__", ())
+    return _mark(parts_of(layer)[0]) is not _UNMARKED
 
 
 def is_compact(layer: Any) -> bool:

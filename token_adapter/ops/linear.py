@@ -123,12 +123,12 @@ def _with_own_scales(x: Tensor, first: Layer, activation: Activation, second: La
     expand, contract = int8.quantised(first), int8.quantised(second)
     if expand is None or contract is None or not x.numel():
         return linear(linear(x, first, activation), second)
-    rows, results = _float_rows(x), []
-    step = max(FEWEST_INT8_ROWS, INT8_HIDDEN_VALUES // len(expand.steps))
-    for piece in rows.chunk(max(1, round(len(rows) / step))):
+    rows, step = _float_rows(x), max(FEWEST_INT8_ROWS, INT8_HIDDEN_VALUES // len(expand.steps))
+    result, pieces = rows.new_empty(len(rows), len(contract.steps)), max(1, round(len(rows) / step))
+    for piece, into in zip(rows.chunk(pieces), result.chunk(pieces), strict=True):
         hidden = activate(expand.multiply(piece, first.bias), activation, in_place=True)
-        results.append(contract.multiply(hidden, second.bias, is_hidden=True))
-    return (results[0] if len(results) == 1 else torch.cat(results)).view(*x.shape[:-1], -1)
+        contract.multiply(hidden, second.bias, into)
+    return result.view(*x.shape[:-1], -1)
 
 
 def _float_rows(x: Tensor) -> Tensor:

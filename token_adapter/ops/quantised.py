@@ -68,9 +68,9 @@ class QuantisedWeight:
         # A whole row, since addcmul is slow when two of its operands are single values.
         self._middle, self._offset = torch.full_like(weight[0], _ROUNDER + 128), -128 * self.of_ones
 
-    def multiply(self, x: Tensor, bias: Tensor | None, is_hidden: bool = False) -> Tensor:
-        """Map float32 (N, in) to (N, out). An MLP's hidden tokens are overwritten."""
-        scratch = x if is_hidden else None
+    def multiply(self, x: Tensor, bias: Tensor | None, into: Tensor | None = None) -> Tensor:
+        """Map float32 (N, in) to (N, out). With `into`, `x` is a hidden layer, and is used up."""
+        scratch = None if into is None else x
         if self.shift is not None:
             x = scratch = torch.addcmul(self.shift, x, self.gain, out=scratch)
             bias = self.centre_output if bias is None else bias + self.centre_output
@@ -81,15 +81,14 @@ class QuantisedWeight:
             step = size.div_(127).clamp_(min=LEAST_STEP)
             rounded = torch.addcmul(self._middle, x, step.reciprocal(), out=scratch)
             y = self.product(_low_bytes(rounded)[None], self.steps, self._offset)[0]
-            return y.mul_(step) if bias is None else torch.addcmul(bias, y, step, out=y)
+            return _scaled(y, step, bias, y if into is None else into)
         tokens = torch.ops.quantized.embedding_bag_byte_prepack(x)  # in one pass
         step, lowest = (trailer := x.new_empty(len(x), 2)).split(1, dim=1)
         trailer.view(torch.uint8).copy_(tokens[:, -_TRAILER:])
         # FBGEMM overlooks a NaN. A hidden token has either none or nothing else.
-        step.add_(x[:, :1] if is_hidden else x.sum(dim=1, keepdim=True), alpha=0)
+        step.add_(x.sum(dim=1, keepdim=True) if into is None else x[:, :1], alpha=0)
         y = self.product(tokens[None], self.steps, None)[0]
-        y = y.mul_(step) if bias is None else torch.addcmul(bias, y, step, out=y)
-        return y.addcmul_(lowest, self.of_ones)
+        return _scaled(y, step, bias, y if into is None else into).addcmul_(lowest, self.of_ones)
 
 
 class ByteMlp:
@@ -173,6 +172,10 @@ def _balancing_gain(weight: Tensor, ranges: Tensor | None) -> Tensor | None:
 def _reads_activations(weight: Tensor) -> bool:
     """Whether this is an MLP's second layer, whose inputs are mostly zero and peak at random."""
     return weight.shape[0] < weight.shape[1]
+
+
+def _scaled(y: Tensor, step: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
+    return torch.mul(y, step, out=out) if bias is None else torch.addcmul(bias, y, step, out=out)
 
 
 def _low_bytes(rounded: Tensor) -> Tensor:

@@ -80,9 +80,17 @@ def export_ready(
 
 
 def export_network(
-    network: nn.Module, cfg: CfgNode, traced: Tensor, checked: Tensor, path: Path
+    network: nn.Module,
+    cfg: CfgNode,
+    statistics: tuple[Tensor, Tensor],
+    traced: Tensor,
+    checked: Tensor,
+    path: Path,
 ) -> dict[str, float]:
-    """Trace on one normalised image (1, 3, H, W), and return each output's error on another."""
+    """Trace on one normalised image (1, 3, H, W), and return each output's error on another.
+
+    `statistics` are the pixels' mean and deviation, which a hub model brings itself.
+    """
 
     def named(images: Tensor) -> dict[str, Tensor]:
         outputs = network(images)
@@ -92,7 +100,8 @@ def export_network(
         expected = named(checked)
     _frozen(network)
     graph = trace(lambda images: [*named(images).values()], {"images": traced}, list(expected))
-    colours = f"{cfg.INPUT.FORMAT}, less {[*cfg.MODEL.PIXEL_MEAN]}, over {[*cfg.MODEL.PIXEL_STD]}"
+    mean, std = ([round(value, 4) for value in own.flatten().tolist()] for own in statistics)
+    colours = f"{cfg.INPUT.FORMAT}, less {mean}, over {std}"
     takes = {"images": f"float {tuple(traced.shape)}: 0 to 255 in {colours}"}
     _save(graph, cfg, takes, {name: RAW_OUTPUTS[name] for name in expected}, {}, path)
 
