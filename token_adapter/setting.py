@@ -18,6 +18,7 @@ SECTION = "MODEL.TOKEN_ADAPTER"
 CONFIG_KEYS = {
     "precision": "MODEL.PRECISION",
     "scale": "INPUT.SCALE_TEST",
+    "zoom": "INPUT.ZOOM",
     "dec_layers": "MODEL.MaskDINO.TEST.DEC_LAYERS",
 }
 
@@ -31,6 +32,7 @@ class Setting:
     encoder_method: str = ""  # only where the encoder does not follow the first span
     every_block: bool = False  # another library's unreduced blocks run on our operations too
     dec_layers: int = 0  # MaskDINO's prediction is read after so many decoder layers; 0 is all
+    zoom: bool = False  # the input keeps the rows and columns that its prompts need
 
     def __post_init__(self) -> None:
         check_ratio("ENCODER_R", self.encoder_r)
@@ -68,7 +70,7 @@ class Setting:
         return bool(self.calibrated_spans) or self.stops_queries
 
     def unreduced(self) -> Setting:
-        """Return the same precision and input size, with all the tokens and layers."""
+        """Return the same precision and input, with all the tokens and layers."""
         return replace(self, spans=(), encoder_r=0.0, dec_layers=0)
 
     @property
@@ -85,6 +87,7 @@ class Setting:
         parts = [*map(str, self.spans), encoder * bool(self.encoder_r)]
         parts.append(f"decoder layer {self.dec_layers}" * bool(self.dec_layers))
         parts.append(f"input x {self.scale:g}" * (self.scale != base.scale))
+        parts.append(("zoomed" if self.zoom else "not zoomed") * (self.zoom != base.zoom))
         parts.append(self.precision * (self.precision != base.precision))
         parts.append("our operations" * (not any(parts) and self.every_block > base.every_block))
         return "; ".join(filter(None, parts)) or UNREDUCED
@@ -93,7 +96,10 @@ class Setting:
         """Like `name_beside`, without the numbers: a series of a plot."""
         parts = [span.method for span in self.spans[:1]] + ["encoder"] * bool(self.encoder_r)
         parts += ["decoder"] * bool(self.dec_layers)
-        parts += [SMALLER_INPUT] * (self.scale != base.scale)
+        if self.zoom != base.zoom:
+            parts.append("zoom" if self.zoom else "no zoom")
+        elif self.scale != base.scale:
+            parts.append(SMALLER_INPUT)
         parts += [self.precision] * (self.precision != base.precision)
         return " + ".join(parts) or UNREDUCED
 

@@ -1,1 +1,1 @@
-"""SAM, which segments what a box points at, around the model of transformers."""
+"""SAM and SAM 2, which segment what a box points at, around the models of transformers."""

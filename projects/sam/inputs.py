@@ -11,6 +11,8 @@ from detectron2.config import CfgNode
 from detectron2.structures import Boxes, BoxMode, Instances
 from numpy.typing import NDArray
 
+from token_adapter.d2.checkpoints.preprocessing import IMAGENET, Preprocessing, read_preprocessing
+from token_adapter.d2.checkpoints.repository import read_settings
 from token_adapter.d2.inputs import PatchInputs
 from token_adapter.projects.owl.finder import Finder
 from token_adapter.projects.owl.postprocess import USUAL_THRESHOLD
@@ -22,6 +24,24 @@ class SamInputs(PatchInputs):
     def __init__(self, cfg: CfgNode) -> None:
         self.patch, self.cfg = cfg.MODEL.SAM.PATCH_SIZE, cfg.clone()
         super().__init__(cfg)
+
+    @classmethod
+    def own_preprocessing(cls, source: str) -> tuple[Preprocessing, int]:
+        """Return a checkpoint's image processor, and the side of the square that it makes."""
+        found = read_preprocessing(source, "MODEL.WEIGHTS", IMAGENET)
+        found.require("do_resize", True)
+        found.require("do_center_crop", False)
+        prompts = read_settings(source, "config.json", "MODEL.WEIGHTS").get("prompt_encoder_config")
+        size = found.settings.get("size")
+        side = next(filter(None, size.values()), None) if isinstance(size, dict) else size
+        side = side if isinstance(side, int) else (prompts or {}).get("image_size", 1024)
+        cls._require_square(found, side)
+        return found, side
+
+    @staticmethod
+    def _require_square(found: Preprocessing, side: int) -> None:
+        found.require("size", {"longest_edge": side}, side)
+        found.require("pad_size", {"height": side, "width": side}, side)
 
     @cached_property
     def finder(self) -> Finder:
@@ -54,3 +74,15 @@ class SamInputs(PatchInputs):
             gt_classes=torch.tensor([one["category_id"] for one in objects], dtype=torch.int64),
         )
         return super().__call__(photo) | {"prompts": prompts}
+
+
+class Sam2Inputs(SamInputs):
+    """Stretches to a square, with no padding."""
+
+    def size_at(self, height: int, width: int, long: int) -> tuple[int, int]:
+        return long, long
+
+    @staticmethod
+    def _require_square(found: Preprocessing, side: int) -> None:
+        for name in ("size", "pad_size"):
+            found.require(name, {"height": side, "width": side}, side)

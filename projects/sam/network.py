@@ -5,6 +5,8 @@ Shapes: a grid of h x w patches, D channels, n boxes.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,8 +26,8 @@ class Tower(nn.Module):
         super().__init__()
         self.vision, self.patch = vision, vision.config.patch_size
 
-    def forward(self, images: Tensor) -> Tensor:
-        """Map normalised (B, 3, H, W) to the embedding (B, D, h, w)."""
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        """Map normalised (B, 3, H, W) to the embedding, `tokens` (B, D, h, w)."""
         vision, neck = self.vision, self.vision.neck
         grid = vision.patch_embed.projection(images).permute(0, 2, 3, 1)
         if vision.pos_embed is not None:
@@ -34,7 +36,7 @@ class Tower(nn.Module):
             grid = layer(grid)
         for layer, norm in ((neck.conv1, neck.layer_norm1), (neck.conv2, neck.layer_norm2)):
             grid = _norm(convolve(grid, layer), norm)
-        return grid.permute(0, 3, 1, 2)
+        return {"tokens": grid.permute(0, 3, 1, 2)}
 
     def _positions(self, height: int, width: int) -> Tensor:
         table = self.vision.pos_embed
@@ -45,46 +47,81 @@ class Tower(nn.Module):
 
 
 class Head(nn.Module):
+    """On a smaller square than it was trained on, two corrections apply: see docs/sam.md."""
+
+    margin = 1.8  # added to the logits for each halving of the side
+    closeness = 0.5  # zoomed, positions span the square's share of the trained side to this power
+
     def __init__(self, sam: Any) -> None:
         super().__init__()
         self.positions = sam.shared_image_embedding
         self.prompt_encoder, self.decoder = sam.prompt_encoder, sam.mask_decoder
         tune_linear_layers(self.decoder)
 
-    def forward(self, embedding: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-        """Map (1, D, h, w) and corners (n, 4), as shares of the square, to one mask each.
+    def forward(
+        self, maps: Sequence[Tensor], boxes: Tensor, is_zoomed: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Map one image's `maps` and corners (n, 4), as shares of the square, to one mask each.
 
+        The maps are the embedding (1, D, h, w) and, for SAM 2, two finer ones.
         Returns the logits (n, 4h, 4w) and the IoU that the model expects of them, (n,).
         """
-        y, x = (
-            (torch.arange(side, device=boxes.device) + 0.5) / side for side in embedding.shape[2:]
-        )
+        size, encoder = maps[0].shape[2:], self.prompt_encoder
+        share = min(1.0, int(size[0]) / encoder.image_embedding_size[0])
+        y, x = ((torch.arange(side, device=boxes.device) + 0.5) / side for side in size)
         centres = torch.stack(torch.broadcast_tensors(x, y[:, None]), dim=2)
+        if is_zoomed:
+            centres, boxes = (0.5 + (one - 0.5) * share**self.closeness for one in (centres, boxes))
         positions = self.positions(centres).permute(2, 0, 1)[None]
-        encoder = self.prompt_encoder
         corners = encoder(None, None, encoder.input_image_size * boxes[None], None)[0][0]
-        embedding = embedding + encoder.no_mask_embed.weight[..., None, None]
+        embedding = maps[0] + encoder.no_mask_embed.weight[..., None, None]
+        finer = [_by_patch(one[0], level) for level, one in enumerate(maps[1:], start=1)]
         step = 1 if boxes.is_cpu else GPU_BOXES_AT_ONCE
-        results = [self._decode(embedding, positions, some) for some in corners.split(step)]
+        read = self.usual_mask if share == 1 else self.single_mask
+        results = [
+            read(*self._decode(embedding, finer, positions, some)) for some in corners.split(step)
+        ]
         masks, qualities = map(torch.cat, zip(*results, strict=True))
-        return masks, qualities
+        masks = (
+            masks.view(-1, *size, *[2] * 4).permute(0, 1, 3, 5, 2, 4, 6).flatten(4).flatten(1, 3)
+        )
+        return masks - self.margin * math.log2(share), qualities
 
-    def _decode(self, embedding: Tensor, positions: Tensor, corners: Tensor) -> tuple[Tensor, ...]:
-        """The decoder's own `forward` copies its maps to channels first and back, several times."""
-        decoder, count = self.decoder, len(corners)
-        outputs = torch.cat([decoder.iou_token.weight, decoder.mask_tokens.weight])
+    def output_tokens(self) -> Tensor:
+        return torch.cat([self.decoder.iou_token.weight, self.decoder.mask_tokens.weight])
+
+    def single_mask(self, outputs: Tensor, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Map output tokens (n, T, D) and pixels (n, P, C) to logits (n, P) and IoUs (n,)."""
+        weights = self.decoder.output_hypernetworks_mlps[0](outputs[:, 1])
+        qualities = self.decoder.iou_prediction_head(outputs[:, 0])[:, 0]
+        return (pixels @ weights[..., None])[..., 0], qualities
+
+    def usual_mask(self, outputs: Tensor, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The same, as transformers chooses it."""
+        return self.single_mask(outputs, pixels)
+
+    def _decode(
+        self, embedding: Tensor, finer: Sequence[Tensor], positions: Tensor, corners: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the tokens, from the IoU's on, and the pixels, with no reordering of maps."""
+        decoder, count, outputs = self.decoder, len(corners), self.output_tokens()
         tokens = torch.cat([outputs.expand(count, -1, -1), corners], dim=1)[:, None]
         tokens, grid = decoder.transformer(
             tokens, embedding.expand(count, -1, -1, -1), positions, attention_similarity=None
         )
-        grid = _norm(_upscale(grid[:, 0], decoder.upscale_conv1), decoder.upscale_layer_norm)
-        grid = _upscale(F.gelu(grid), decoder.upscale_conv2, "gelu")  # (n, hw, 4, 4, D / 8)
-        weights = decoder.output_hypernetworks_mlps[0](tokens[:, 0, 1])
-        masks = (grid.flatten(1, 3) @ weights[..., None]).view(
-            count, *embedding.shape[2:], *[2] * 4
-        )
-        masks = masks.permute(0, 1, 3, 5, 2, 4, 6).flatten(4).flatten(1, 3)
-        return masks, decoder.iou_prediction_head(tokens[:, 0, 0])[:, 0]
+        grid = _upscale(grid[:, 0], decoder.upscale_conv1)
+        grid = F.gelu(_norm(grid + finer[0] if finer else grid, decoder.upscale_layer_norm))
+        grid = _upscale(grid, decoder.upscale_conv2, "none" if finer else "gelu")
+        grid = F.gelu(grid + finer[1]) if finer else grid  # (n, hw, 4, 4, D / 8)
+        return tokens[:, 0, len(outputs) - 1 - decoder.num_mask_tokens :], grid.flatten(1, 3)
+
+
+def _by_patch(finer: Tensor, level: int) -> Tensor:
+    """Order a map (C, H, W) as `level` calls of `_upscale` do: (hw, 4, C) or (hw, 4, 4, C)."""
+    grid = finer.permute(1, 2, 0)
+    for _ in range(level):
+        grid = grid.unflatten(1, (-1, 2)).unflatten(0, (-1, 2)).transpose(1, 2).flatten(2, 3)
+    return grid.flatten(0, 1)
 
 
 def _upscale(x: Tensor, layer: nn.ConvTranspose2d, activation: Activation = "none") -> Tensor:
@@ -101,11 +138,12 @@ def _norm(x: Tensor, norm: nn.LayerNorm) -> Tensor:
 class Network(nn.Module):
     """One box per image, the whole of it: what is timed and counted when there are no prompts."""
 
-    def __init__(self, backbone: Tower, head: Head) -> None:
+    def __init__(self, backbone: nn.Module, head: Head) -> None:
         super().__init__()
         self.backbone, self.head = backbone, head
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         whole = images.new_tensor([[0, 0, 1, 1]])
-        masks = [self.head(one, whole)[0] for one in self.backbone(images).split(1)]
+        by_image = zip(*(one.split(1) for one in self.backbone(images).values()), strict=True)
+        masks = [self.head(maps, whole)[0] for maps in by_image]
         return {"pred_masks": torch.stack(masks)}

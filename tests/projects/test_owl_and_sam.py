@@ -106,7 +106,8 @@ def test_sam_takes_smaller_inputs_other_output_sizes_and_no_prompts(folder, phot
 
 def test_sam_is_prompted_with_what_owl_finds(folder, photo):
     owl, sam = build(folder, "owl"), build(folder, "sam")
-    for threshold in (0.01, 0.5):
+    scores = sam.prepare(photo)["candidates"].scores
+    for threshold in (0.0, float(scores[:2].mean())):
         (boxes,), (masks,) = (m.find(m.prepare(photo), threshold).instances for m in (owl, sam))
         boxes.pred_boxes.clip(boxes.image_size)
         close(masks.pred_boxes.tensor, boxes.pred_boxes.tensor, 1e-3)

@@ -1,4 +1,4 @@
-"""A tiny OWL-ViT and a tiny SAM with random weights, saved as transformers saves them."""
+"""A tiny OWL-ViT, SAM and SAM 2 with random weights, saved as transformers saves them."""
 
 import string
 
@@ -53,11 +53,44 @@ def write_sam(folder):
     return _write_config(folder, "sam", own)
 
 
-def _write_config(folder, name, own):
+def small_sam2():
+    """Its stages have 1, 2, 3 and 1 blocks beside those that pool. The last two need padding."""
+    torch.manual_seed(0)
+    widths = [8, 16, 32, 64]
+    hiera = transformers.Sam2HieraDetConfig(
+        hidden_size=8,
+        blocks_per_stage=[1, 3, 4, 2],
+        embed_dim_per_stage=widths,
+        num_attention_heads_per_stage=[1, 2, 2, 4],
+        window_size_per_stage=[8, 4, 6, 3],
+        global_attention_blocks=[6],
+    )
+    vision = {
+        "backbone_config": hiera,
+        "backbone_channel_list": widths[::-1],
+        "fpn_hidden_size": 32,
+    }
+    decoder = {"hidden_size": 32, "mlp_dim": 64, "num_attention_heads": 2}
+    config = transformers.Sam2Config(
+        vision_config=vision | {"backbone_feature_sizes": [[32, 32], [16, 16], [8, 8]]},
+        prompt_encoder_config={"image_size": 128, "hidden_size": 32},
+        mask_decoder_config=decoder | {"dynamic_multimask_stability_thresh": 0.9},
+    )
+    return shake(transformers.Sam2Model(config))
+
+
+def write_sam2(folder):
+    """Return the config file. It needs the tiny OWL-ViT in the same folder."""
+    small_sam2().save_pretrained(folder / "sam2")
+    own = f"OWL: {{PATCH_SIZE: 8}}, SAM: {{FINDER: {folder / 'owl'}}}"
+    return _write_config(folder, "sam2", own, "hiera_tiny", 128)
+
+
+def _write_config(folder, name, own, base="vit_base", side=64):
     path = folder / f"{name}.yaml"
     path.write_text(
-        f"_BASE_: {find_config(f'coco/{name}/vit_base')}\n"
+        f"_BASE_: {find_config(f'coco/{name}/{base}')}\n"
         f"MODEL: {{WEIGHTS: {folder / name}, DEVICE: cpu, {own}}}\n"
-        "INPUT: {MAX_SIZE_TEST: 64}\n"
+        f"INPUT: {{MAX_SIZE_TEST: {side}}}\n"
     )
     return path

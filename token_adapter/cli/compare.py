@@ -78,7 +78,8 @@ def run(args: argparse.Namespace) -> None:
         if has_files and (args.size or not whole_model):
             raise InputError("an ONNX file runs whole, on the photo: leave --size and --scope out")
         examples = data.examples(model, args.size, keeps_size=has_files)
-        scales = {one.cfg.INPUT.SCALE_TEST for one in members if one.cfg}
+        sizes = [one.cfg.INPUT for one in members if one.cfg]
+        scales = {one.SCALE_TEST for one in sizes if one.ZOOM == cfg.INPUT.ZOOM}
         if not args.no_control and len(scales) == 1 and members[0].is_open:
             comparison.add_controls(examples)
         threshold = model.usual_threshold if args.threshold is None else args.threshold

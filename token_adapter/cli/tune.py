@@ -166,7 +166,7 @@ def _verdict(tuned: Tuned, base: Setting, against: str, scope: str) -> list[str]
         f"{change.score:.2f} ({show_change(change)}).",
     ]
     if not choice.reduces:
-        means = ["a smaller picture"] * (choice.scale != base.scale)
+        means = ["a smaller picture" + ", zoomed" * choice.zoom] * (choice.scale != base.scale)
         means += [choice.precision] * (choice.precision != base.precision)
         lines.append(f"{best} is {' in '.join(means)}, with all its tokens.")
     return lines

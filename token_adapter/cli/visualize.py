@@ -1,4 +1,4 @@
-"""`token-adapter visualize`: which tokens are merged, and what that does to the prediction."""
+"""`token-adapter visualize`: what is merged or zoomed, and what that does to the result."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import argparse
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import torch
 from detectron2.config import CfgNode
 from PIL import Image
 
 from token_adapter.cli.arguments import add_config_arguments, load_command, share
 from token_adapter.d2 import attach
+from token_adapter.d2.config.overrides import with_overrides
 from token_adapter.d2.data.classes import model_classes
 from token_adapter.d2.hook import without_reduction
 from token_adapter.d2.models import load_model_or_backbone
@@ -18,13 +21,14 @@ from token_adapter.d2.predict.annotate import annotate
 from token_adapter.d2.study.grids import changed, last_blocks, stack_depth
 from token_adapter.errors import InputError
 from token_adapter.io.overlay import Overlay
-from token_adapter.io.photos import read_photo
+from token_adapter.io.photos import as_pixels
 from token_adapter.io.sheets import check_picture_name, contact_sheet, token_panels
 from token_adapter.io.writing import output_file
 from token_adapter.patch.forwards import token_map
+from token_adapter.reduction.zoom import Zoom
 
 PAPER_RATIOS = [(0.3, 0.3), (0.5, 0.5), (0, 0.6), (0.6, 0)]
-PANEL_SIDE = 560
+PANEL_SIDE, ZOOM_STEP = 560, 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,32 +52,52 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _draw(cfg: CfgNode, path: Path, args: argparse.Namespace) -> Image.Image:
-    photo = read_photo(path)
+    photo = as_pixels(path)
     model = load_model_or_backbone(cfg)
-    if not cfg.MODEL.TOKEN_ADAPTER.L_M:
+    ratios = args.ratio or PAPER_RATIOS * (cfg.MODEL.TOKEN_ADAPTER.L_M > 0 or not cfg.INPUT.ZOOM)
+    if ratios and not cfg.MODEL.TOKEN_ADAPTER.L_M:
         depth = stack_depth(cfg, model)
         cfg = last_blocks(cfg, depth, -(-depth // 2))
         print(f"The config has no span, so this shows the last {-(-depth // 2)} of {depth} blocks.")
-    settings = [changed(cfg, R_H=rows, R_W=columns) for rows, columns in args.ratio or PAPER_RATIOS]
+    settings = [changed(cfg, R_H=rows, R_W=columns) for rows, columns in ratios]
     item = model.prepare(photo)
+    if (candidates := item.get("candidates")) is not None:  # a zoom follows those that are drawn
+        item["prompts"] = candidates[candidates.scores >= args.threshold]
     images = model.preprocess([item]).tensor
     covered = item["image"].shape[1] / images.shape[2], item["image"].shape[2] / images.shape[3]
 
-    def prediction(title: str) -> dict[str, Image.Image]:
+    def prediction(title: str, own: CfgNode) -> dict[str, Image.Image]:
         if not cfg.MODEL.WEIGHTS:
             return {}
-        found, overlay = model.find(item, args.threshold), Overlay(photo, PANEL_SIDE)
+        found, overlay = attach(model, own).find(item, args.threshold), Overlay(photo, PANEL_SIDE)
         return {title: annotate(found, overlay, model_classes(cfg)).overlay.draw()}
 
-    attach(model, without_reduction(cfg))
-    shown, unreduced, rows = Overlay(photo, PANEL_SIDE).draw(), prediction("unreduced"), []
+    shown, rows, zoom = Overlay(photo, PANEL_SIDE).draw(), [], model.zoom_of(item)
+    unreduced = prediction("zoomed" if zoom else "unreduced", without_reduction(cfg))
+    if zoom:
+        panels = _zoom_panels(shown, zoom, int(images.shape[2]))
+        plain = with_overrides(without_reduction(cfg), {"INPUT.ZOOM": False})
+        rows.append(panels | unreduced | prediction("as small, and not zoomed", plain))
+        shown, covered = list(panels.values())[-1], (1.0, 1.0)
     for setting in settings:
         own = setting.MODEL.TOKEN_ADAPTER
         tokens = token_map(attach(model, setting), partial(model.feature_maps, images))
         title = f"{own.METHOD.lower()}, r = {own.R_H:g} x {own.R_W:g}"
         panels = token_panels(shown, tokens, covered)
-        rows.append({title: shown} | panels | prediction("reduced") | unreduced)
+        rows.append({title: shown} | panels | prediction("reduced", setting) | unreduced)
     return contact_sheet(rows)
+
+
+def _zoom_panels(photo: Image.Image, zoom: Zoom, side: int) -> dict[str, Image.Image]:
+    """Draw some of the input's rows and columns on the photo, and then the input itself."""
+    pixels, lines = np.array(photo), torch.arange(ZOOM_STEP, side, ZOOM_STEP).double() / side
+    square = zoom.square(torch.from_numpy(pixels), PANEL_SIDE).round().byte().numpy()
+    for axis, view in zip(zoom, (pixels, pixels.swapaxes(0, 1)), strict=True):
+        view[(axis.to_photo(lines) * len(view)).long().numpy()] = 255
+    return {
+        f"every {ZOOM_STEP}th row and column of the input": Image.fromarray(pixels),
+        f"the input, {side} x {side}": Image.fromarray(square),
+    }
 
 
 def _ratios(text: str) -> tuple[float, float]:

@@ -102,14 +102,14 @@ class PatchInputs(InputMaker):
 
     def usual(self, photo: NDArray[np.uint8]) -> dict[str, Any]:
         height, width = photo.shape[:2]
-        image = self._resampled(_channels_first(photo), self.side)
+        image = self._resampled(channels_first(photo), self.side)
         return {"image": image, "height": height, "width": width, "original": photo}
 
     def shrunk(self, item: dict[str, Any], scale: float) -> tuple[Tensor, float]:
         """Resample the photo itself where it is at hand: resizing twice blurs."""
         usual = max(item["image"].shape[1:])
         long = self.patch * max(1, round(scale * usual / self.patch))
-        pixels = _channels_first(item["original"]) if "original" in item else item["image"]
+        pixels = channels_first(item["original"]) if "original" in item else item["image"]
         return self._resampled(pixels, long), long / usual
 
     def _resampled(self, pixels: Tensor, long: int) -> Tensor:
@@ -117,7 +117,7 @@ class PatchInputs(InputMaker):
         return F.interpolate(pixels[None], size, mode=self.mode, antialias=True)[0].contiguous()
 
 
-def _channels_first(photo: NDArray[np.uint8]) -> Tensor:
+def channels_first(photo: NDArray[np.uint8]) -> Tensor:
     return torch.from_numpy(np.require(photo, requirements=("C", "W"))).permute(2, 0, 1)
 
 

@@ -21,6 +21,7 @@ from token_adapter.d2.hook import attach
 from token_adapter.d2.inputs import InputMaker
 from token_adapter.errors import InputError
 from token_adapter.io.digest import PACKAGE
+from token_adapter.reduction.zoom import Zoom
 
 
 class Found(NamedTuple):
@@ -39,7 +40,7 @@ class MetaArch(nn.Module, ABC):
     - `scale`: the image is this share of its usual size, as `scaled` makes it.
     - `original`: the photo itself, (H, W, 3), for a model that resizes it several times.
     - `prompts`: for the task `prompted`, Instances with `gt_boxes` and `gt_classes`.
-    - `features`: in training, the backbone's stored output.
+    - `features`: the backbone's stored output, in training or from `embedding`.
     """
 
     pixel_mean: Tensor
@@ -151,6 +152,14 @@ class MetaArch(nn.Module, ABC):
     def is_asynchronous(self) -> bool:
         """Whether the host is free while the network runs."""
         return self.device.type == "cuda"
+
+    def embedding(self, item: dict[str, Any]) -> dict[str, Tensor] | None:
+        """Return the `features` that serve any prompts on this input, if there are such."""
+        return None
+
+    def zoom_of(self, item: dict[str, Any]) -> Zoom | None:
+        """Return how `preprocess` resamples this input, under `INPUT.ZOOM`."""
+        return None
 
     def importance(self, item: dict[str, Any]) -> Tensor:
         """Run on one input, and map how much of the result depends on each place, 0 or more.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import nn
 
 from token_adapter.errors import InputError, UnsupportedModelError
-from token_adapter.hosts import checkout, own, timm, torchvision, transformers, vitdet
+from token_adapter.hosts import checkout, own, sam2, timm, torchvision, transformers, vitdet
 from token_adapter.hosts.host import Host
 
 HOSTS: tuple[Host, ...] = (
@@ -25,6 +25,7 @@ HOSTS: tuple[Host, ...] = (
     vitdet.Sam(),
     vitdet.VitDet(),
     vitdet.Detectron2VitDet(),
+    sam2.Hiera(),
     checkout.Swin(),
 )
 
@@ -37,6 +38,7 @@ class Backbone(NamedTuple):
     host: Host
     stages: list[list[nn.Module]]  # a plain ViT has one
     patch_embedding: nn.Conv2d | None  # the last convolution before the blocks
+    between: list[nn.Module]  # blocks that lead from one stage to the next, and join no span
 
     def stack(self, stage: int) -> list[nn.Module]:
         """Return the blocks that a span of `stage` counts in."""
@@ -72,4 +74,7 @@ def find_backbone(model: nn.Module) -> Backbone:
         raise UnsupportedModelError(
             f"{name} holds more than one backbone ({paths[0]} and {paths[-1]}): pass one of them"
         )
-    return Backbone(host, stages, convolution)
+    divided = [stage for blocks in stages for stage in host.stages(blocks)]
+    inside = {block for stage in divided for block in stage}
+    between = [block for blocks in stages for block in blocks if block not in inside]
+    return Backbone(host, divided, convolution, between)

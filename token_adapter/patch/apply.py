@@ -95,7 +95,7 @@ def apply_setting(model: Model, setting: Setting, calibration: Calibration | Non
 
     Weights that do not fit the calibration are refused at the first pass, so they may load later.
     A model may have `low_precision_parts(precision)`, in place of its blocks. Unless it has
-    `set_input_scale`, scaling its inputs is up to the caller.
+    `set_input_scale`, scaling its inputs is up to the caller. Only one with `set_zoom` zooms.
     """
     require_whole(model)
     encoders = [module for module in model.modules() if isinstance(module, MergesQueries)]
@@ -106,12 +106,19 @@ def apply_setting(model: Model, setting: Setting, calibration: Calibration | Non
     if setting.dec_layers > (depth := min((one.depth for one in decoders), default=0)):
         has = f"has {depth} layers" if decoders else "is not this project's MaskDINO's"
         raise InputError(f"TEST.DEC_LAYERS is {setting.dec_layers}, but the decoder {has}")
+    set_zoom = getattr(model, "set_zoom", None)
+    if setting.zoom and set_zoom is None:
+        raise UnsupportedModelError(
+            f"INPUT.ZOOM follows the boxes that prompt a SAM config, and {type(model).__name__} "
+            "has none: INPUT.SCALE_TEST alone gives it a smaller input"
+        )
     parts, dtype = list[nn.Module](), PRECISIONS[setting.precision]
     if own_parts := getattr(model, "low_precision_parts", None):
         parts = own_parts(setting.precision)
     elif dtype != torch.float32:  # only our operations multiply in it
         setting = replace(setting, every_block=True)
-        stacks = *find_backbone(model).stages, *(encoder.stack() for encoder in encoders)
+        backbone = find_backbone(model)
+        stacks = *backbone.stages, backbone.between, *(encoder.stack() for encoder in encoders)
         parts = [block for stack in stacks for block in stack]
     check_precision(parts, dtype)
     shadows = _shadows(model, setting, calibration)
@@ -129,6 +136,8 @@ def apply_setting(model: Model, setting: Setting, calibration: Calibration | Non
         decoder.last_layer = setting.dec_layers
     if set_input_scale := getattr(model, "set_input_scale", None):
         set_input_scale(setting.scale)
+    if set_zoom:
+        set_zoom(setting.zoom)
     vars(model)[_APPLIED] = Applied(setting, calibration)
     keep_on_save(model, setting, calibration)
     with suppress(InputError):
@@ -212,6 +221,7 @@ def _shadows(model: nn.Module, setting: Setting, calibration: Calibration | None
             for index, block in enumerate(stage):
                 hands_on_grid = index < last_start and not host.is_told_grid
                 plan.setdefault(block, TunedForward(host, block, hands_on_grid))
+        plan |= {block: TunedForward(host, block, is_between=True) for block in backbone.between}
     if setting.spans and not host.is_told_grid:
         if backbone.patch_embedding is None:
             raise UnsupportedModelError("pass the whole ViT: its patch embedding gives the grid")
@@ -226,8 +236,9 @@ def _blocks_of(span: Span, backbone: Backbone) -> list[nn.Module]:
     blocks = backbone.stack(span.stage)
     if span.end > len(blocks):
         where = backbone.host.layout.describe(span.stage)
+        after = ", after the one that pools" * bool(backbone.between and span.stage > 1)
         raise InputError(
-            f"L_B + L_M is {span.l_b} + {span.l_m}, but {where} has {len(blocks)} blocks"
+            f"L_B + L_M is {span.l_b} + {span.l_m}, but {where} has {len(blocks)} blocks{after}"
         )
     return blocks[span.l_b : span.end]
 

@@ -13,7 +13,7 @@ from token_adapter.reduction.span import Span
 from token_adapter.setting import Setting
 from token_adapter.study.variants import Variants
 
-AXES = ("tokens", "encoder", "decoder", "precision", "size")
+AXES = ("tokens", "encoder", "decoder", "precision", "size", "zoom")
 SCALES = (0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5, 0.4)
 ENCODER_RATIOS = (0.3, 0.5, 0.65, 0.75)
 DECODER_SHARES = (1 / 3, 1 / 2, 2 / 3)  # of its layers
@@ -40,6 +40,8 @@ class Candidates:
         self.methods = list(methods) if "tokens" in axes else []
         shares = SCALES if "size" in axes and variants.resize else ()
         self.scales = [round(self.base.scale * share, 4) for share in shares]
+        can_zoom = "zoom" in axes and hasattr(variants.model, "set_zoom")
+        self.zooms = [True, False] if can_zoom else [self.base.zoom]
         has_encoder = any(isinstance(part, MergesQueries) for part in variants.model.modules())
         self.encoder_ratios = ENCODER_RATIOS if "encoder" in axes and has_encoder else ()
         depths = [one.depth for one in variants.model.modules() if isinstance(one, StopsEarly)]
@@ -48,7 +50,8 @@ class Candidates:
         self.precisions = variants.other_precisions() if "precision" in axes else []
 
     def smaller_inputs(self, base: Setting) -> list[Setting]:
-        return [replace(base, scale=scale) for scale in self.scales]
+        """Return the sizes, largest first: zoomed where that is possible, and then as they are."""
+        return [replace(base, scale=s, zoom=zoom) for zoom in self.zooms for s in self.scales]
 
     def first(self, base: Setting, share: float = 1.0) -> list[Setting]:
         """Return about `share` of the grid for each method."""
@@ -76,6 +79,7 @@ class Candidates:
         found = [replace(setting, encoder_r=ratio) for ratio in self.encoder_ratios]
         found += [replace(setting, encoder_r=0.0)]
         found += [replace(setting, dec_layers=count) for count in (0, *self.decoder_layers)]
+        found += [replace(setting, zoom=zoom) for zoom in self.zooms if setting.scale < 1]
         for step in (-SCALE_STEP, SCALE_STEP) if self.scales else ():
             scale = round(min(self.base.scale, max(self.scales[-1], setting.scale + step)), 4)
             found.append(replace(setting, scale=scale))

@@ -93,7 +93,9 @@ class Screening(Trial):
     def measure(self, settings: Sequence[Setting], images: Sequence[int], text: str) -> list[int]:
         """Return the images that all of `settings` have now seen: all, unless time ran out."""
         # Those that share their blocks follow each other.
-        others = sorted(settings, key=lambda one: (one.precision, -one.scale, one.reduces))
+        others = sorted(
+            settings, key=lambda one: (one.precision, -one.scale, one.zoom, one.reduces)
+        )
         passes = {one: self.passes[self.key(one)] for one in (self.base, *others)}
         self._entrants = {one: self._entrants[one] for one in passes if one in self._entrants}
         left = [image for image in images if not all(image in own for own in passes.values())]
@@ -217,7 +219,8 @@ class SharedBlocks:
     def new_pass(self, setting: Setting) -> None:
         """What another precision or size left is dropped, and so is all of it after an edit."""
         if any(
-            key[:2] != (setting.precision, setting.scale) or _versions(kept.output) != kept.versions
+            key[:3] != (setting.precision, setting.scale, setting.zoom)
+            or _versions(kept.output) != kept.versions
             for key, kept in self._kept.items()
         ):
             self._kept.clear()
@@ -234,7 +237,7 @@ class SharedBlocks:
         **kwargs: Any,
     ) -> Any:
         self._calls[place] += 1
-        key = setting.precision, setting.scale, place, self._calls[place]
+        key = setting.precision, setting.scale, setting.zoom, place, self._calls[place]
         if key in self._kept:
             self.seconds_saved += self._kept[key].seconds
         else:

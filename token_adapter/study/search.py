@@ -10,6 +10,8 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
+from operator import attrgetter
 
 from token_adapter.setting import Setting
 from token_adapter.study.candidates import Candidates
@@ -120,12 +122,13 @@ class WithinBudget(Search):
             return list(dict.fromkeys([*accepted[::-1], self.base]))
         pool = [*on_base(suggested, base), *self._grid(base)]
         frontier = self._climb(pool, accepted)
-        for setting in self._smaller_inputs(base):
-            if self.speed(setting) > self.speed(self.best) * WORTH_SCORING:
-                if not self.keeps_budget(setting):
-                    break
-                accepted.append(setting)
-                self.best = setting
+        for _, sizes in groupby(self._smaller_inputs(base), attrgetter("zoom")):
+            for setting in sizes:
+                if self.speed(setting) > self.speed(self.best) * WORTH_SCORING:
+                    if not self.keeps_budget(setting):
+                        break
+                    accepted.append(setting)
+                    self.best = setting
         for _ in range(REFINEMENTS):
             earlier = self.best
             beyond = [one for one in frontier if self.speed(one) > self.speed(earlier)]

@@ -35,6 +35,7 @@ SOLVER:  # main
   RESCALE_INTERVAL: false
 INPUT:
   SCALE_TEST: 1.0
+  ZOOM: false
 TEST:
   IMS_PER_BATCH: 0
   MAX_IMAGES: 0

@@ -19,7 +19,7 @@ from token_adapter.study.plot import Point, plot_points
 from token_adapter.study.trial import Result
 
 SPAN_KEYS = ("METHOD", "STAGE", "L_B", "L_M", "L_A", "R_H", "R_W", "RP_H", "RP_W")
-OTHER_KEYS = ("ENCODER_R", "DEC_LAYERS", "SCALE_TEST", "PRECISION")
+OTHER_KEYS = ("ENCODER_R", "DEC_LAYERS", "SCALE_TEST", "ZOOM", "PRECISION")
 PLOT_SUFFIXES = ("png", "pdf")
 
 
@@ -29,7 +29,7 @@ def setting_columns(cfg: CfgNode | None, model: Any) -> Record:
     if cfg is None or getattr(model, "is_sealed", False):
         return columns
     setting = Setting.from_config(cfg)
-    values = setting.encoder_r, setting.dec_layers, setting.scale, setting.precision
+    values = setting.encoder_r, setting.dec_layers, setting.scale, setting.zoom, setting.precision
     columns |= {"L_M": 0, **dict(zip(OTHER_KEYS, values, strict=True))}
     for span in setting.spans[:1]:
         backbone = find_backbone(model)
@@ -70,7 +70,7 @@ def paper_rows(
 
     `OTHER_KEYS` that change nothing are left out. Rows whose keys are alike get their names.
     """
-    idle = {"ENCODER_R": 0, "DEC_LAYERS": 0, "SCALE_TEST": 1}
+    idle = {"ENCODER_R": 0, "DEC_LAYERS": 0, "SCALE_TEST": 1, "ZOOM": False}
     keys = [key for key in columns[0] if {own[key] for own in columns} - {None, idle.get(key)}]
     needs_names = len({tuple(own.values()) for own in columns}) < len(columns)
     needs_names |= any(own["PRECISION"] is None for own in columns)

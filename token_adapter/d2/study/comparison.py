@@ -67,6 +67,7 @@ class Row(NamedTuple):
             **{n.replace(" ", "_"): scores[n].score for n in scores if n not in SCORES},
             "TOKEN_ADAPTER": cfg and dict(cfg.MODEL.TOKEN_ADAPTER),
             "input_scale": cfg and cfg.INPUT.SCALE_TEST,
+            "zoom": cfg and cfg.INPUT.ZOOM,
             "precision": cfg and cfg.MODEL.PRECISION,
             "gflops": self.gflops,
             "control": self.control,
@@ -252,7 +253,7 @@ def _plain_names(cfg: CfgNode) -> list[str]:
 
 
 def _protocol(cfg: CfgNode) -> tuple[object, ...]:
-    return {**cfg.INPUT, "SCALE_TEST": 1}, cfg.MODEL.META_ARCHITECTURE, cfg.TEST.AUG
+    return {**cfg.INPUT, "SCALE_TEST": 1, "ZOOM": False}, cfg.MODEL.META_ARCHITECTURE, cfg.TEST.AUG
 
 
 def _in_own_protocol(model: MetaArch, example: Example) -> Example:

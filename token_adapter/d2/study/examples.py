@@ -33,6 +33,7 @@ from token_adapter.io.photos import read_photo, readable_photos
 from token_adapter.metrics.features import Features, feature_error
 from token_adapter.metrics.metric import Metric
 from token_adapter.ops.graphs import use_graphs
+from token_adapter.ops.packing import trust_versions
 from token_adapter.ops.windows import Size
 from token_adapter.patch.apply import applied_to
 from token_adapter.study.variants import Variants
@@ -136,6 +137,7 @@ def config_variants(cfg: CfgNode, whole_model: bool = True) -> Variants:
         plain.MODEL.CALIBRATION = ""
     with configure_torch(cfg):  # which then leaves the other configs of a study alone
         base = load_model_or_backbone(without_reduction(plain))
+    trust_versions(base)
 
     def in_float32(model: MetaArch) -> Any:
         setting, calibration = applied_to(model)

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 MOST_SETTINGS = 200
 _OF_MODEL = ("PRECISION", "CALIBRATION", "COMPILE", "CUDA_GRAPHS")
+_SHORT = {"DEC_LAYERS": CONFIG_KEYS["dec_layers"], "ZOOM": CONFIG_KEYS["zoom"]}
 _COMMA = re.compile(r",(?![^\[\]]*\])")  # outside a list
 
 
@@ -110,8 +111,8 @@ def _contender(
     scale = _number(float, "SCALE", keys.pop("SCALE", "1"))
     if not 0 < scale <= 1:
         raise InputError(f"SCALE must be above 0 and at most 1, got {scale}")
-    if "DEC_LAYERS" in keys:
-        keys[CONFIG_KEYS["dec_layers"]] = keys.pop("DEC_LAYERS")
+    for short in keys.keys() & _SHORT:
+        keys[_SHORT[short]] = keys.pop(short)
     others = {key: keys.pop(key) for key in list(keys) if "." in key or key in _OF_MODEL}
     own = with_overrides(own, {("." not in k) * "MODEL." + k: v for k, v in others.items()})
     own.INPUT.SCALE_TEST = round(own.INPUT.SCALE_TEST * scale, 4)
@@ -119,7 +120,7 @@ def _contender(
     notes += [
         f"{key} {value}"
         for key, value in others.items()
-        if key not in ("PRECISION", CONFIG_KEYS["precision"], CONFIG_KEYS["dec_layers"])
+        if key not in ("PRECISION", CONFIG_KEYS["precision"], *_SHORT.values())
     ]
 
     after = keys.pop("L_A", None)
