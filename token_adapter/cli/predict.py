@@ -8,11 +8,15 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
+from detectron2.config import CfgNode
+
 from token_adapter.cli.arguments import add_config_arguments, load_command, positive_int, share
 from token_adapter.d2.classes import Classes, plain_name
 from token_adapter.d2.data.classes import model_classes
 from token_adapter.d2.meta_arch import architecture
 from token_adapter.d2.models import free_memory
+from token_adapter.d2.predict.boxes import require_prompted
+from token_adapter.d2.predict.labelled_boxes import BoxFile, BoxRun
 from token_adapter.d2.predict.predictor import Predictor
 from token_adapter.d2.predict.results import FOLDERS, name_files
 from token_adapter.d2.predict.run import Options, PredictionRun
@@ -43,11 +47,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stride", type=positive_int, default=1, metavar="N", help="take every Nth frame of a clip"
     )
+    parser.add_argument(
+        "--boxes", type=Path, metavar="JSON", help="COCO labels, whose boxes SAM gives their masks"
+    )
     parser.add_argument("--no-overlays", action="store_true", help="write the annotations alone")
 
 
 def run(args: argparse.Namespace) -> None:
     cfg, named, _, inputs = load_command(args)
+    if args.boxes:
+        _mask_boxes(cfg, named, [*inputs, args.boxes], args)
+        return
     if args.find is not None:
         if not architecture(cfg).open_vocabulary:
             raise InputError(
@@ -74,6 +84,35 @@ def run(args: argparse.Namespace) -> None:
     _summarise(work, args.output)
 
 
+def _mask_boxes(
+    cfg: CfgNode, named: list[Path], inputs: list[Path], args: argparse.Namespace
+) -> None:
+    require_prompted(cfg)
+    if args.find or args.classes or args.threshold is not None or args.stride > 1:
+        raise InputError("--boxes takes no --find, --classes, --threshold or --stride")
+    listing = Listing(is_media, "photos", [args.output / name for name in FOLDERS])
+    labels = BoxFile(args.boxes, listing.files(named))
+    if not args.no_overlays:
+        fonts_for("".join(category["name"] for category in labels.categories))
+    with Outputs(args.output, [*inputs, *labels.boxes]) as out:
+        predictor = Predictor(cfg)
+        free_memory(predictor.model)
+        work = BoxRun(predictor, labels, out, not args.no_overlays)
+        work.run()
+    _tell_of_earlier(work.reused, work.moved_to)
+    replaced = f"; {work.replaced} had another in {args.boxes}" * bool(work.replaced)
+    print(f"{work.instances} masks written to {args.output / work.files[0]}{replaced}")
+    if missing := labels.wanted - work.instances:
+        raise InputError(f"{missing} of {labels.wanted} annotations got no mask, and are as before")
+
+
+def _tell_of_earlier(reused: int, moved_to: Path | None) -> None:
+    if reused:
+        print(f"{reused} picture{'s were' if reused > 1 else ' was'} done already")
+    if moved_to:
+        print(f"The earlier result, which is of other files, moved to {moved_to}")
+
+
 def _places(lists: Sequence[str], classes: Classes) -> tuple[int, ...]:
     """Find the named classes. A text that is a name as a whole is not split at its commas."""
     known, wanted = [plain_name(category) for category in classes], set()
@@ -97,10 +136,7 @@ def _summarise(work: PredictionRun, output: Path) -> None:
         for source in work.sources
         for picture in source.done
     )
-    if work.reused:
-        print(f"{work.reused} picture{'s were' if work.reused > 1 else ' was'} done already")
-    if work.folder.moved_to:
-        print(f"The earlier result, which is of other files, moved to {work.folder.moved_to}")
+    _tell_of_earlier(work.reused, work.folder.moved_to)
     if counts:
         done = " and ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in counts.items())
         has_instances = "instances.json" in work.folder.files

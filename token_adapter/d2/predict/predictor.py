@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -23,12 +23,14 @@ from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.meta_arch import Found, predicted_tasks
 from token_adapter.d2.models import load_model
 from token_adapter.d2.predict.annotate import Annotated, annotate
+from token_adapter.d2.predict.boxes import Prompter, checked_boxes, require_prompted
 from token_adapter.d2.runner import Runner, batch_size
 from token_adapter.errors import InputError
 from token_adapter.io.overlay import Overlay
 from token_adapter.io.photos import as_pixels
 
 BATCHES_AHEAD = 4
+UNNAMED = {"id": 1, "name": "object", "isthing": 1}  # the class of a caller's box
 
 
 class Prediction(dict[str, Any]):
@@ -85,24 +87,55 @@ class Predictor:
         self.class_names = [category["name"] for category in self.classes]
         self.tasks = predicted_tasks(self.cfg)
         self._runner = Runner(batch_size(self.cfg))
+        self._prompter = Prompter(self._runner)
 
-    def __call__(self, photo: Any, threshold: float | None = None) -> Any:
+    def __call__(self, photo: Any, threshold: float | None = None, boxes: Any = None) -> Any:
         """Take a path, a file's bytes, a PIL image, an RGB array (H, W, 3) or a tensor (3, H, W).
 
         Returns its `Prediction`, with the instances that score at least `threshold`. A list or a
         batch of photos gives a list.
+
+        SAM takes `boxes`, [[x0, y0, x1, y1], ...] in pixels, or one such list per photo. Each box
+        then gives one instance, in their order.
         """
         is_many = isinstance(photo, list | tuple) or getattr(photo, "ndim", 0) == 4
         pictures = [(as_pixels(one), _name_of(one)) for one in (photo if is_many else [photo])]
-        pairs = zip(self.find_all(pictures, threshold), pictures, strict=True)
-        results = [self._prediction(found, *picture) for found, picture in pairs]
+        if boxes is None:
+            pairs = zip(self.find_all(pictures, threshold), pictures, strict=True)
+            results = [self._prediction(found, *picture) for found, picture in pairs]
+        elif threshold is None:
+            results = self._prompted(pictures, boxes if is_many else [boxes])
+        else:
+            raise InputError("every one of the boxes gets its mask: leave the threshold out")
         return results if is_many else results[0]
+
+    def _prompted(
+        self, pictures: list[tuple[NDArray[np.uint8], str]], boxes: Any
+    ) -> list[Prediction]:
+        require_prompted(self.cfg)
+        if not isinstance(boxes, Sized) or len(boxes) != len(pictures):
+            raise InputError(f"{len(pictures)} photos need as many lists of boxes")
+        pairs = zip(pictures, cast(Any, boxes), strict=True)
+        checked = [(p, checked_boxes(own, p, name), name) for (p, name), own in pairs]
+        results = []
+        for pixels, own, name in checked:
+            results.append(result := Prediction(pixels, name, [dict(UNNAMED)]))
+            found = self.find_in_boxes(pixels, own, name)
+            result["instances"] = _named(_joined(found, pixels), result.classes)
+        return results
+
+    def find_in_boxes(
+        self, pixels: NDArray[np.uint8], boxes: list[list[float]], name: object
+    ) -> Found:
+        """Like `find_all`, for one picture and the checked boxes that prompt it."""
+        return self._prompter(self.model, pixels, boxes, name)
 
     def _prediction(self, found: Found, pixels: NDArray[np.uint8], name: str) -> Prediction:
         result = Prediction(pixels, name, self.classes)
         if found.instances is not None:
-            parts = [some.to("cpu") for some in found.instances]
-            result["instances"] = self._named(Instances.cat(parts or [_none(pixels.shape[:2])]))
+            instances = _joined(found, pixels)
+            best_first = instances.scores.argsort(descending=True, stable=True)
+            result["instances"] = _named(instances[best_first], self.classes)
         if found.panoptic is not None:
             ids, segments = found.panoptic
             named = [{**one, "name": self.class_names[one["category_id"]]} for one in segments]
@@ -127,13 +160,18 @@ class Predictor:
             yield from self._runner.run(self.model, some, lambda m, batch: m.find_all(batch, least))
             del some  # before the next, perhaps huge, photo is read
 
-    def _named(self, instances: Instances) -> Instances:
-        instances = instances[instances.scores.argsort(descending=True, stable=True)]
-        instances.pred_boxes.clip(instances.image_size)
-        categories = [self.classes[index] for index in instances.pred_classes.tolist()]
-        instances.pred_names = _Field(category["name"] for category in categories)
-        instances.pred_ids = _Field(category["id"] for category in categories)
-        return instances
+
+def _joined(found: Found, pixels: NDArray[np.uint8]) -> Instances:
+    parts = [some.to("cpu") for some in found.instances or ()]
+    return Instances.cat(parts or [_none(pixels.shape[:2])])
+
+
+def _named(instances: Instances, classes: Classes) -> Instances:
+    instances.pred_boxes.clip(instances.image_size)
+    categories = [classes[index] for index in instances.pred_classes.tolist()]
+    instances.pred_names = _Field(category["name"] for category in categories)
+    instances.pred_ids = _Field(category["id"] for category in categories)
+    return instances
 
 
 class _Field(tuple[Any, ...]):
