@@ -67,6 +67,7 @@ def graphs(monkeypatch):
     if DEVICE == "cpu":
         for name, value in {"CUDAGraph": Tape, "graph": capture, "Stream": object}.items():
             monkeypatch.setattr(torch.cuda, name, value)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda _: None)
         monkeypatch.setattr(compiling, "REPLAY_DEVICE", "cpu")
         monkeypatch.setattr(backend, "TUNED_DEVICE", "none")
     with torch.no_grad():
@@ -155,4 +156,6 @@ def test_every_size_that_comes_again_gets_a_graph_in_bounded_memory(monkeypatch)
         x = torch.randn(rows, 3, device=DEVICE)
         close(model(x), x @ model.weight.t() + model.bias)
         assert sum(graph.kept_bytes for graph in model.forward._graphs.values()) <= 1500
+    compiling.drop_graphs()
+    assert not model.forward._graphs
     assert eager == [99, *(rows for rows in range(1, 41) for _ in ("first", "captured"))]

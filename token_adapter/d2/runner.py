@@ -26,7 +26,7 @@ from token_adapter.errors import InputError
 from token_adapter.io.photos import photo_size
 from token_adapter.io.threads import ahead
 from token_adapter.measure.timer import Mark, PartTimer
-from token_adapter.ops.graphs import without_graphs
+from token_adapter.ops.graphs import drop_graphs, without_graphs
 from token_adapter.ops.windows import Size
 from token_adapter.patch.apply import applied_to, apply_setting, setting_of
 from token_adapter.patch.copies import twin
@@ -133,6 +133,7 @@ class Runner:
     ) -> list[Output]:
         name, precision = batch[0].get("file_name", "the photo"), setting_of(model).precision
         if fault is torch.OutOfMemoryError:
+            drop_graphs()
             if len(batch) == 1:
                 raise InputError(f"the device's memory does not hold {name}, even alone")
             pixels = len(batch) // 2 * math.prod(batch_key(model, batch[0]) or ())

@@ -27,7 +27,7 @@ def _run_starts(masks: Tensor) -> Integers:
     """Return (mask, row, column), (3, N), of each pixel that differs from the one before it."""
     # On a CPU, numpy finds them ten times faster than torch.
     library: Any = np if masks.is_cpu else torch
-    pixels = masks.numpy() if masks.is_cpu else masks
+    pixels: Any = masks.numpy() if masks.is_cpu else masks
     is_used = pixels.any(2)
     is_used[:, 1:] = is_used[:, 1:] | is_used[:, :-1]
     is_used[:, 0] = True

@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,7 @@ MOST_KEPT_BYTES = 2**31
 
 _building = {"seconds": 0.0}
 _suspended: list[bool] = []
+_replayers: WeakSet[_ReplayedForward] = WeakSet()
 _replaying = threading.RLock()  # a CUDA graph has one set of inputs and outputs
 
 
@@ -81,6 +83,7 @@ class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     outputs: Any
+    stream: Hashable  # that replays it
 
     @property
     def kept_bytes(self) -> int:
@@ -101,6 +104,7 @@ class _ReplayedForward:
         self._seen: set[Hashable] = set()
         self._members: list[nn.Module] = []
         self._state: list[Any] = []
+        _replayers.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _ReplayedForward, (self.module, self.forward)  # a copy captures its own
@@ -110,7 +114,8 @@ class _ReplayedForward:
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if {tensor.device.type for tensor in tensors} != {REPLAY_DEVICE} or not _may_replay():
             return self.forward(*args, **kwargs)
-        key = str(layout), *map(_describe, leaves), *_modes()
+        stream = torch.cuda.current_stream(tensors[0].device)
+        key = str(layout), *map(_describe, leaves), *_modes(), stream
         with _replaying, torch.cuda.device_of(tensors[0]):
             self._forget_if_changed()
             if key not in self._graphs:
@@ -120,10 +125,12 @@ class _ReplayedForward:
                     result = self.forward(*args, **kwargs)
                     self._seen.add(key)
                     return result
-                self._graphs[key] = self._capture(leaves, partial(tree_unflatten, treespec=layout))
+                self._graphs[key] = self._capture(
+                    leaves, partial(tree_unflatten, treespec=layout), stream
+                )
                 self._make_room()
             backend.note("CUDA graphs", "replayed")
-            graph, inputs, outputs = self._graphs[key] = self._graphs.pop(key)
+            graph, inputs, outputs, _ = self._graphs[key] = self._graphs.pop(key)
             for static, given in zip(inputs, tensors, strict=True):
                 static.copy_(given)
             graph.replay()
@@ -149,20 +156,31 @@ class _ReplayedForward:
             return "in training mode"
         return ""
 
-    def _capture(self, leaves: list[Any], arrange: Callable[[list[Any]], Any]) -> _Graph:
+    def _capture(
+        self, leaves: list[Any], arrange: Callable[[list[Any]], Any], stream: Hashable
+    ) -> _Graph:
         _wait_for_device()  # or an earlier batch's time would be booked as building
         start, booked = time.perf_counter(), building_seconds()
         leaves = tree_map_only(Tensor, Tensor.clone, leaves)
         args, kwargs = arrange(leaves)
-        # Graphs share their working memory: one runs at a time, and its outputs are copied at once.
-        pool = next((earlier.graph.pool() for earlier in self._graphs.values()), None)
+        # A stream's graphs share their working memory, whatever their module: one runs at a time,
+        # and its outputs are copied at once.
+        others = (other for owner in _replayers for other in owner._graphs.values())
+        pool = next((other.graph.pool() for other in others if other.stream == stream), None)
         graph = torch.cuda.CUDAGraph()
         # A data loader's thread may go on using the GPU, and the stream must be this device's.
         with torch.cuda.graph(graph, pool, torch.cuda.Stream(), "thread_local"):
             outputs = self.forward(*args, **kwargs)
         graph.replay()  # the first replay uploads it
         _book_since(start, booked)
-        return _Graph(graph, [leaf for leaf in leaves if isinstance(leaf, Tensor)], outputs)
+        return _Graph(graph, [leaf for leaf in leaves if isinstance(leaf, Tensor)], outputs, stream)
+
+
+def drop_graphs() -> None:
+    """Free the memory of all CUDA graphs. Those that are needed are captured again."""
+    with _replaying:
+        for owner in _replayers:
+            owner._graphs.clear()
 
 
 def _may_replay() -> bool:

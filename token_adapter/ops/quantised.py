@@ -45,7 +45,7 @@ class _Product:
     ) -> Tensor:
         """Map bytes (H, W, in) to (H, W, out). As bytes, the results are clamped to 0 to 255."""
         operands = grid[None].permute(0, 3, 1, 2), 1.0, zero, self._packed, steps, self._zeros, bias
-        result = 1.0, 0, None if as_bytes else torch.float32, "none", [], ""
+        result: Any = 1.0, 0, None if as_bytes else torch.float32, "none", [], ""
         maps = torch.ops.onednn.qconv2d_pointwise(*operands, *self._geometry, *result)
         return maps[0].permute(1, 2, 0)
 
