@@ -32,9 +32,10 @@ class HieraTower(nn.Module):
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """Map normalised (B, 3, H, W) to maps (B, C, h, w) at strides of 16, 8 and 4."""
-        hiera, stages = self.hiera, list[Tensor]()
-        grid = hiera.patch_embed(images)
-        grid = grid.contiguous() + hiera._get_pos_embed(grid.shape[1:3])
+        hiera = self.hiera
+        grid = hiera.patch_embed(images).contiguous()
+        grid = grid + self._positions(int(grid.shape[1]), int(grid.shape[2]))
+        stages: list[Tensor] = []
         for index, block in enumerate(hiera.blocks):
             grid = block(grid)
             if index in hiera.stage_ends:
@@ -44,6 +45,12 @@ class HieraTower(nn.Module):
         finer = map(_through_both, stages[2:], self.laterals[2:], self.narrowing)
         maps = (one.permute(0, 3, 1, 2) for one in (embedding + above + self.no_memory, *finer))
         return dict(zip(("tokens", "res3", "res2"), maps, strict=True))
+
+    def _positions(self, height: int, width: int) -> Tensor:
+        whole = F.interpolate(self.hiera.pos_embed, (height, width), mode="bicubic")
+        window = self.hiera.pos_embed_window
+        side = int(window.shape[2])
+        return (whole + window.repeat(1, 1, height // side, width // side)).permute(0, 2, 3, 1)
 
 
 def _through_both(grid: Tensor, first: Any, second: Any) -> Tensor:
@@ -66,7 +73,7 @@ class HieraHead(Head):
         networks = enumerate(decoder.output_hypernetworks_mlps, start=1)
         weights = torch.stack([network(outputs[:, place]) for place, network in networks], dim=1)
         masks, qualities = decoder._dynamic_multimask_via_stability(
-            (weights @ pixels.mT)[:, None, :, None],
+            (weights @ pixels.transpose(1, 2))[:, None, :, None],
             decoder.iou_prediction_head(outputs[:, 0])[:, None],
         )
         return masks.flatten(1), qualities.flatten()

@@ -24,6 +24,7 @@ from token_adapter.d2.study.examples import config_variants
 from token_adapter.io.writing import Outputs
 from token_adapter.sample.scenes import draw_scene
 from token_adapter.study.candidates import AXES, Candidates
+from token_adapter.study.feeding import Feeder
 
 BOXES = [[5, 8, 60, 40], [30, 2, 100, 70], [0, 0, 9, 9], [70, 50, 90, 72]]
 RECORD = {
@@ -259,11 +260,21 @@ def test_the_commands_take_sam2_zoomed(folder, scenes, tmp_path):
         ["predict", photo, "--output", tmp_path / "out"],
         ["visualize", photo, "--ratio", 0.3, "--output", tmp_path / "tokens.png"],
         ["benchmark", "--repeats", 1, "--scope", "model", "MODEL.TOKEN_ADAPTER.L_M", 2],
+        ["export", "--output", tmp_path / "m.onnx", "INPUT.SCALE_TEST", 1],
         ["save-model", "--output", tmp_path / "model"],
     ):
-        run(*words, "--config", config, *keys)
+        run(words[0], "--config", config, *keys, *words[1:])
     assert Predictor(tmp_path / "model").model.zooms and (tmp_path / "tokens.png").exists()
     settings = "--setting", "SCALE=0.75,ZOOM=true,false", "--no-gflops", "--output", tmp_path / "c"
     run("compare", "--config", config, *settings, "DATASETS.TEST", ["tiny_scenes"])
     _, zoomed, plain = json.loads((tmp_path / "c/compare.json").read_text())["results"]
     assert zoomed["zoom"] and zoomed["prompted"] == results["prompted"] != plain["prompted"]
+
+
+def test_accelerate_judges_sam2_by_its_masks(folder, photo):
+    model = transformers.Sam2Model.from_pretrained(folder / "sam2")
+    feeder = Feeder(model, None)
+    feeder._processor = processor_of("sam2", 128).image_processor
+    with torch.no_grad():
+        output = feeder.call(model, feeder._for_transformers(Image.fromarray(photo)))
+    assert output.pred_masks.shape[:2] == (1, 16)

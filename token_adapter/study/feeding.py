@@ -73,7 +73,8 @@ class Feeder:
             return model([given])
         if not isinstance(given, Mapping):
             return model(*given) if isinstance(given, tuple) else model(given)
-        if hasattr(model, "get_image_features") and "input_ids" not in given:  # as CLIP has
+        is_prompted = any(key.startswith("input_") for key in given)  # by words, points or boxes
+        if hasattr(model, "get_image_features") and not is_prompted:  # as CLIP has
             return model.get_image_features(**given)
         return model(**given)
 
@@ -88,7 +89,8 @@ class Feeder:
     def _for_transformers(self, picture: Any) -> Any:
         inputs = self._processor(images=picture, return_tensors="pt")
         if hasattr(self.model, "prompt_encoder"):  # SAM
-            height, width = inputs["reshaped_input_sizes"][0]
+            stretched = inputs["pixel_values"].shape[2:]  # SAM 2 does not pad
+            height, width = inputs.get("reshaped_input_sizes", [stretched])[0]
             steps = (torch.arange(POINTS_PER_SIDE) + 0.5) / POINTS_PER_SIDE
             points = torch.cartesian_prod(steps * width, steps * height)[None, :, None]
             return type(inputs)({"pixel_values": inputs["pixel_values"], "input_points": points})
