@@ -47,12 +47,13 @@ def at_the_floors(prefix: Path, python: str) -> list[str]:
     specs = [f"python {oldest_python}.*", f"pytorch {oldest.pop('torch')}.* cpu*", "pip"]
     specs += ["detectron2 * cpu*", "torchvision * cpu*"]
     del oldest["torchvision"]  # conda-forge has only later ones for that Python and torch
+    del oldest["onnxruntime"]  # which needs a later Python: the last for this one stands in
     # OpenCV's packages have a fourth number.
     pins = [f"{name}=={version}{'.*' * (name == OPENCV)}" for name, version in oldest.items()]
     with tempfile.TemporaryDirectory() as folder:
         environment = {
             "channels": ["conda-forge"],
-            "dependencies": [*specs, {"pip": pins + TESTING}],
+            "dependencies": [*specs, {"pip": [*pins, *TESTING, "onnxruntime"]}],
         }
         (file := Path(folder, "floors.yml")).write_text(json.dumps(environment), encoding="utf-8")
         _run(python, ROOT / "tools/create_env.py", file, prefix)
