@@ -19,6 +19,7 @@ from token_adapter.ops import backend, int8
 from token_adapter.ops.linear import Joined, convolve, linear, two_layers
 from token_adapter.ops.precision import compact, set_precision
 from token_adapter.ops.quantised import largest_weight
+from token_adapter.patch.copies import twin
 from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 
 pytestmark = pytest.mark.skipif(not backend._x86_support(), reason="int8 needs an x86 processor")
@@ -261,3 +262,13 @@ def test_every_linear_layer_of_a_hosts_blocks_runs_in_int8(name, monkeypatch):
         blocks = [block.attention for block in blocks]
     layers = [part for block in blocks for part in block.modules()]
     assert {id(layer.weight) for layer in layers if isinstance(layer, nn.Linear)} <= read
+
+
+@torch.no_grad()
+def test_twins_with_different_calibrations_each_keep_their_copy():
+    model = in_int8(nn.Sequential(nn.Linear(8, 16)))
+    twins = [twin(model) for _ in range(3)]
+    for own in twins[1:]:
+        int8.use_ranges(own, {"0": torch.randn(3, 8)})
+    first, again = ([int8.quantised(own[0]) for own in twins] for _ in range(2))
+    assert first == again and len(set(first)) == 3

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import torch
 from torch import Tensor, nn
@@ -33,13 +34,15 @@ class _Mark(NamedTuple):
     enabled: bool = False
     ranges: Tensor | None = None  # (3, in): each input channel's lowest, highest and mean value
     observer: Callable[[Tensor], None] | None = None
+    ranges_key: int | None = None  # their CRC
 
 
 class _Copy(NamedTuple):
     weight: Any
-    checksum: Tensor  # of the weights and the ranges
+    checksum: Tensor  # of the weights
 
 
+MOST_COPIES = 8  # of one weight, for the calibrations of a comparison
 _UNMARKED = _Mark()
 # By weight, and then by kind and calibration: models that share weights share their copies.
 _copies = WeakIdKeyDictionary()
@@ -97,7 +100,8 @@ def use_ranges(model: nn.Module, ranges: Mapping[str, Tensor] | None) -> None:
             raise InputError(f"the calibration's ranges for {name} are not finite")
     for name, layer in layers.items():
         own = ranges[name].cpu().float().contiguous() if name in ranges else None
-        _update(layer, ranges=own)
+        key = None if own is None else crc32(own.numpy().data)
+        _update(layer, ranges=own, ranges_key=key)
 
 
 def observe(layer: object, x: Tensor) -> None:
@@ -112,7 +116,7 @@ def quantised(layer: Any) -> QuantisedWeight | None:
     if not _runs_in_int8(parts := parts_of(layer)):
         return None
     ranges = _mark(parts[0]).ranges
-    return _copy_of(parts, [ranges], lambda: QuantisedWeight(_rounded(layer), ranges))
+    return _copy_of(parts, lambda: QuantisedWeight(_rounded(layer), ranges))
 
 
 def byte_mlp(first: Any, second: Any) -> ByteMlp | None:
@@ -124,7 +128,6 @@ def byte_mlp(first: Any, second: Any) -> ByteMlp | None:
         return None
     return _copy_of(
         [first, second],
-        [inputs, hidden],
         lambda: ByteMlp(_rounded(first), _rounded(second), inputs, hidden),
     )
 
@@ -132,7 +135,7 @@ def byte_mlp(first: Any, second: Any) -> ByteMlp | None:
 def quantised_convolution(layer: nn.Conv2d) -> QuantisedConvolution | None:
     if not _runs_in_int8([layer]):
         return None
-    return _copy_of([layer], [], lambda: QuantisedConvolution(_rounded(layer)))
+    return _copy_of([layer], lambda: QuantisedConvolution(_rounded(layer)))
 
 
 def parts_of(layer: Any) -> Sequence[Any]:
@@ -159,15 +162,17 @@ def _runs_in_int8(layers: Sequence[Any]) -> bool:
     return True
 
 
-def _copy_of(
-    layers: Sequence[Any], ranges: Sequence[Tensor | None], make: Callable[[], Any]
-) -> Any:
-    known = [one.view(torch.int32).flatten() for one in ranges if one is not None]
-    current = torch.cat([*(checksum(layer.weight) for layer in layers), *known])
-    copies = _copies.setdefault(layers[0].weight, {})
-    copy = copies.get(len(known))
+def _copy_of(layers: Sequence[Any], make: Callable[[], Any]) -> Any:
+    current = torch.cat([checksum(layer.weight) for layer in layers])
+    copies, key = (
+        _copies.setdefault(layers[0].weight, {}),
+        tuple(_mark(one).ranges_key for one in layers),
+    )
+    copy = copies.get(key)
     if copy is None or not torch.equal(copy.checksum, current):
-        copy = copies[len(known)] = _Copy(make(), current)
+        if len(copies) >= MOST_COPIES:
+            copies.clear()
+        copy = copies[key] = _Copy(make(), current)
     return copy.weight
 
 
