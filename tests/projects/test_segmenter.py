@@ -82,7 +82,7 @@ def test_each_published_setting_has_its_config():
     from token_adapter.cli.reproduce import SUITES
 
     for name in ("ade20k", "pascal_context", "cityscapes"):
-        for l_b, l_m, _ in SUITES[name]["settings"][1:]:
+        for l_b, l_m, *_ in SUITES[name]["settings"][1:]:
             (span,) = spans_from_config(load_config(f"{name}/vit_large_lb{l_b}_lm{l_m}"))
             assert (span.l_b, span.l_m, *span.r, *span.rp) == (
                 l_b,

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
-from detectron2.structures import BitMasks, Instances, polygons_to_bitmask
+from detectron2.structures import BitMasks, Instances
 from numpy.typing import NDArray
 from pycocotools import mask as rle
 from torch.nn import functional as F
 
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.datasets import read_record_photo, read_record_segments
+from token_adapter.d2.data.shapes import encoded
 from token_adapter.errors import InputError
 
 PAD_GREY = 128
@@ -92,7 +93,7 @@ def _instance_segments(
         if isinstance(shape, list):
             # Clipping polygons to the crop would need shapely; drawing them clips anyway.
             moved = (transforms.apply_coords(np.reshape(p, (-1, 2)).astype(float)) for p in shape)
-            mask = polygons_to_bitmask([p.flatten() for p in moved if len(p) >= 3], *size)
+            mask = rle.decode(encoded([p.flatten() for p in moved], *size))
         else:
             if isinstance(shape["counts"], list):
                 shape = rle.frPyObjects(shape, *shape["size"])
