@@ -26,11 +26,10 @@ def write_owl(folder):
         projection_dim=32,
     )
     model = transformers.OwlViTForObjectDetection(config)
-    for parameter in (*model.box_head.parameters(), *model.class_head.parameters()):
-        parameter.data.zero_()  # they start far too large
-    for part in (model.owlvit.vision_model, model.box_head, model.class_head, model.layer_norm):
-        shake(part)
-    model.save_pretrained(folder / "owl")
+    for name, parameter in model.named_parameters():  # each release starts them otherwise
+        parameter.data.fill_("norm" in name and name.endswith("weight"))
+    torch.manual_seed(0)
+    shake(model).save_pretrained(folder / "owl")
     return _write_config(folder, "owl", "OWL: {PATCH_SIZE: 8}")
 
 
