@@ -24,7 +24,7 @@ from token_adapter.projects.boundaries import region_importance
 from token_adapter.projects.owl.postprocess import USUAL_THRESHOLD
 from token_adapter.projects.sam.hiera import HieraHead, HieraTower
 from token_adapter.projects.sam.inputs import Sam2Inputs, SamInputs
-from token_adapter.projects.sam.network import Head, Network, Tower
+from token_adapter.projects.sam.network import Head, Network, Tower, by_name
 from token_adapter.reduction.zoom import Zoom
 
 MASK_PIXELS_AT_ONCE = 2**28
@@ -92,7 +92,7 @@ class TokenAdapterSam(MetaArch):
         return Network(self.backbone, self.sem_seg_head)
 
     def feature_maps(self, images: Tensor) -> list[Tensor]:
-        return [self.backbone(images)["tokens"]]
+        return [by_name(self.backbone(images))["tokens"]]
 
     def zoom_of(self, item: dict[str, Any]) -> Zoom | None:
         return Zoom.on(_corners(_prompts(item), (1, 1))) if self.zooms else None
@@ -106,8 +106,11 @@ class TokenAdapterSam(MetaArch):
         square = F.pad(images.tensor, (0, side - width, 0, side - height))
         return ImageList(square, images.image_sizes)
 
+    def _encode(self, item: dict[str, Any]) -> dict[str, Tensor]:
+        return by_name(self.backbone(self.preprocess([item]).tensor))
+
     def embedding(self, item: dict[str, Any]) -> dict[str, Tensor] | None:
-        return None if self.zooms else self.backbone(self.preprocess([item]).tensor)
+        return None if self.zooms else self._encode(item)
 
     @torch.no_grad()
     def forward(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Instances]]:
@@ -134,7 +137,7 @@ class TokenAdapterSam(MetaArch):
 
     def _decode(self, item: dict[str, Any]) -> _Decoded:
         prompts, side, zoom = _prompts(item), self._side(item), self.zoom_of(item)
-        maps = [*(item.get("features") or self.backbone(self.preprocess([item]).tensor)).values()]
+        maps = [*(item.get("features") or self._encode(item)).values()]
         if zoom is None:
             boxes = _corners(prompts, item["image"].shape[1:]) / side
             ways_back = [self._way_back(side, own) for own in item["image"].shape[1:]]

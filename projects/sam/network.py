@@ -26,8 +26,8 @@ class Tower(nn.Module):
         super().__init__()
         self.vision, self.patch = vision, vision.config.patch_size
 
-    def forward(self, images: Tensor) -> dict[str, Tensor]:
-        """Map normalised (B, 3, H, W) to the embedding, `tokens` (B, D, h, w)."""
+    def forward(self, images: Tensor) -> Tensor:
+        """Map normalised (B, 3, H, W) to the embedding, (B, D, h, w)."""
         vision, neck = self.vision, self.vision.neck
         grid = vision.patch_embed.projection(images).permute(0, 2, 3, 1)
         if vision.pos_embed is not None:
@@ -36,7 +36,7 @@ class Tower(nn.Module):
             grid = layer(grid)
         for layer, norm in ((neck.conv1, neck.layer_norm1), (neck.conv2, neck.layer_norm2)):
             grid = _norm(convolve(grid, layer), norm)
-        return {"tokens": grid.permute(0, 3, 1, 2)}
+        return grid.permute(0, 3, 1, 2)
 
     def _positions(self, height: int, width: int) -> Tensor:
         table = self.vision.pos_embed
@@ -44,6 +44,11 @@ class Tower(nn.Module):
             return table
         table = F.interpolate(table.permute(0, 3, 1, 2), (height, width), mode="bicubic")
         return table.permute(0, 2, 3, 1)
+
+
+def by_name(features: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
+    """SAM's encoder gives the embedding alone, and SAM 2's two finer maps after it."""
+    return features if isinstance(features, dict) else {"tokens": features}
 
 
 class Head(nn.Module):
@@ -144,6 +149,8 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         whole = images.new_tensor([[0, 0, 1, 1]])
-        by_image = zip(*(one.split(1) for one in self.backbone(images).values()), strict=True)
+        by_image = zip(
+            *(one.split(1) for one in by_name(self.backbone(images)).values()), strict=True
+        )
         masks = [self.head(maps, whole)[0] for maps in by_image]
         return {"pred_masks": torch.stack(masks)}

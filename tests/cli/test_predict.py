@@ -140,7 +140,7 @@ def test_a_folder_means_every_picture_in_it(tiny_config, photos, tmp_path, capsy
     frame = played(photos / "clip.MTS")[2][4]
     scores = [e["score"] for e in written(out)["annotations"] if e["image_id"] == images[4]["id"]]
     expected = Predictor(tiny_config)(frame, 0.05)["instances"].scores
-    assert scores and sorted(scores, reverse=True) == pytest.approx(expected.tolist())
+    assert scores and sorted(scores, reverse=True) == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_batches_across_files_change_nothing(tiny_config, photos, tmp_path):

@@ -86,7 +86,7 @@ def test_gradients_are_clipped_together_before_the_step(enabled):
         (["MODEL.SEM_SEG_HEAD.PIXEL_DECODER_NAME", "Nonsense"], "must be MaskDINOEncoder"),
         (["TEST.EXPECTED_RESULTS", "[segm]"], "must look like"),
         (
-            ["MODEL.PIXEL_STD", "[0, 0, 0]"],
+            ["MODEL.SWIN.QK_SCALE", 1e39],
             r"000000\.png are not finite in fp32",
         ),
         (["MODEL.DEVICE", "cuda:99"], "no such GPU"),

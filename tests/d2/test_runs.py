@@ -191,7 +191,15 @@ def test_a_run_does_not_resume_on_other_classes(tiny_config, run, scenes, tmp_pa
     own = shutil.copytree(scenes, tmp_path / "scenes")
     edit(own / "panoptic.json", lambda contents: contents["categories"][-1].update(name="lava"))
     with pytest.raises(SystemExit, match="trained on other classes"):
-        train(tiny_config, run, *own_files(own, "TRAIN"), "SOLVER.MAX_ITER", 2, flags=["--resume"])
+        train(
+            tiny_config,
+            run,
+            *own_files(own, "TRAIN"),
+            *own_files(own),
+            "SOLVER.MAX_ITER",
+            2,
+            flags=["--resume"],
+        )
 
 
 def test_a_workers_error_stays_one_line(tiny_config, scenes, tmp_path):

@@ -160,7 +160,7 @@ def test_a_changed_weight_is_not_served_from_its_packed_copy(change, width):
 @pytest.mark.parametrize("share", [0, 0.5, 0.97])
 @pytest.mark.parametrize("sizes", [[(9, 11), (5, 6)], [(2, 3), (9, 11), (1, 2)], [(7, 8)]])
 def test_the_encoder_in_place_equals_the_differentiable_one(sizes, share, monkeypatch):
-    monkeypatch.setattr(encoder, "PIECE_ROWS", 8)
+    monkeypatch.setattr(encoder, "PIECE_QUERIES", 8)
     # Any value that the canvas reads without having written it would show.
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda x, *size: x.new_full(size, torch.nan))
     levels, model = stack_levels(sizes), encoder.DeformableEncoder(16, 8, 2, len(sizes), 2, 0.0)

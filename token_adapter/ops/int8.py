@@ -64,7 +64,8 @@ def enable(layer: nn.Module, enabled: bool) -> None:
 
 def is_marked(layer: Any) -> bool:
     """Whether anything here concerns `layer`. Most layers need no more than this quick look."""
-    return _mark(parts_of(layer)[0]) is not _UNMARKED
+    first = parts_of(layer)[0]
+    return isinstance(first, nn.Module) and _MARK in first.__dict__
 
 
 def is_compact(layer: Any) -> bool:

@@ -282,7 +282,7 @@ def test_a_log_with_a_cut_line_resumes(trained_config, tmp_path):
     (log,) = tmp_path.rglob("unfinished.jsonl")
     log.write_bytes(log.read_bytes()[:-50])
     passes = []
-    model.register_forward_hook(lambda *_: passes.append(1))
+    model.backbone.register_forward_hook(lambda *_: passes.append(1))
     assert evaluation.run(model)["sem_seg"]["mIoU"] == expected["sem_seg"]["mIoU"]
     evaluation.discard()
     assert len(passes) == 1 and not log.exists()

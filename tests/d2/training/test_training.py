@@ -284,6 +284,6 @@ def test_an_unreachable_hub_says_how_to_use_a_folder(monkeypatch):
     def unreachable(*_):
         raise ConnectionError
 
-    monkeypatch.setattr(pretrained, "hf_hub_download", unreachable)
+    monkeypatch.setattr("token_adapter.d2.checkpoints.repository.hf_hub_download", unreachable)
     with pytest.raises(InputError, match=r"MODEL\.BACKBONE\.WEIGHTS that/folder"):
         pretrained.read_backbone_weights("microsoft/swin-base-patch4-window7-224")
