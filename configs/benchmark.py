@@ -7,7 +7,7 @@ python tools/benchmark.py --task eval --config-file configs/benchmark.py \
 from detectron2.config import LazyCall
 from omegaconf import OmegaConf
 
-from token_adapter.d2.benchmark_script import (
+from token_adapter.d2.engine.benchmark_script import (
     build_benchmark_loader,
     build_benchmark_model,
     configured_device,

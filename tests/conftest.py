@@ -45,7 +45,7 @@ def tiny_config(scenes, tmp_path_factory):
     """The YAML file of a tiny panoptic MaskDINO, with random weights beside it."""
     from tests.support.helpers import TINY_YAML, shake
     from token_adapter.d2.config.loading import find_config, load_config
-    from token_adapter.d2.models import build_untrained
+    from token_adapter.d2.modeling.build import build_untrained
 
     path = tmp_path_factory.mktemp("tiny") / "tiny.yaml"
     weights = path.with_suffix(".pth")
@@ -62,7 +62,7 @@ def tiny_segmenter(tmp_path_factory):
     """The `variant.yml` of a tiny Segmenter, with random weights beside it."""
     from tests.support.helpers import TINY_VARIANT, shake
     from token_adapter.d2.config.loading import load_config
-    from token_adapter.d2.models import build_untrained
+    from token_adapter.d2.modeling.build import build_untrained
 
     path = tmp_path_factory.mktemp("segmenter") / "variant.yml"
     path.write_text(TINY_VARIANT)

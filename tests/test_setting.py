@@ -6,10 +6,10 @@ import pytest
 
 import token_adapter
 from tests.support.helpers import close
-from token_adapter.d2 import hook
 from token_adapter.d2.config.loading import load_config
-from token_adapter.d2.hook import with_setting
-from token_adapter.d2.models import load_model
+from token_adapter.d2.modeling import hook
+from token_adapter.d2.modeling.build import load_model
+from token_adapter.d2.modeling.hook import with_setting
 from token_adapter.io.digest import PACKAGE
 from token_adapter.patch.apply import apply_setting, setting_of
 from token_adapter.reduction.span import Span

@@ -12,10 +12,10 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
-from token_adapter.d2.classes import configured_classes
 from token_adapter.d2.config.overrides import require_choice
 from token_adapter.d2.export.tracing import open_session
-from token_adapter.d2.meta_arch import Found, MetaArch
+from token_adapter.d2.modeling.classes import configured_classes
+from token_adapter.d2.modeling.meta_arch import Found, MetaArch
 from token_adapter.errors import InputError
 from token_adapter.setting import Setting
 

@@ -8,8 +8,8 @@ from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone
 
-from token_adapter.d2.classes import dataset_classes, named_classes
 from token_adapter.d2.config.overrides import require_choice
+from token_adapter.d2.modeling.classes import dataset_classes, named_classes
 from token_adapter.errors import InputError
 from token_adapter.projects.maskdino.decoder import BOX_STYLES, Decoder
 from token_adapter.projects.maskdino.network import Head

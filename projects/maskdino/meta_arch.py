@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from torch.utils.data import default_collate
 
 from token_adapter.d2.config.overrides import require_choice
-from token_adapter.d2.export.ready import Ready
-from token_adapter.d2.meta_arch import Found, MetaArch
+from token_adapter.d2.modeling.meta_arch import Found, MetaArch
+from token_adapter.d2.modeling.ready import Ready
 from token_adapter.projects.maskdino.boxes import from_corners
 from token_adapter.projects.maskdino.export import ReadyMaskDINO
 from token_adapter.projects.maskdino.from_config import (

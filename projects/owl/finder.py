@@ -9,7 +9,7 @@ from detectron2.structures import Boxes, Instances
 from numpy.typing import NDArray
 from torch.nn import functional as F
 
-from token_adapter.d2.checkpoints.hub import tune_linear_layers
+from token_adapter.d2.checkpoint.hub import tune_linear_layers
 from token_adapter.projects.owl.inputs import OwlInputs, class_prompts, own_preprocessing, own_side
 from token_adapter.projects.owl.network import load_network
 from token_adapter.projects.owl.postprocess import distinct_objects

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from detectron2.config import CfgNode
 
-from token_adapter.d2.checkpoints.preprocessing import (
+from token_adapter.d2.checkpoint.preprocessing import (
     Normalisation,
     Preprocessing,
     read_preprocessing,
 )
-from token_adapter.d2.classes import configured_classes
-from token_adapter.d2.inputs import PatchInputs
+from token_adapter.d2.modeling.classes import configured_classes
+from token_adapter.d2.modeling.inputs import PatchInputs
 from token_adapter.errors import InputError
 
 CLIP = Normalisation(

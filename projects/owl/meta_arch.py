@@ -12,12 +12,12 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from token_adapter.d2.checkpoints.preprocessing import honour_normalisation
-from token_adapter.d2.checkpoints.repository import read_settings
+from token_adapter.d2.checkpoint.preprocessing import honour_normalisation
+from token_adapter.d2.checkpoint.repository import read_settings
 from token_adapter.d2.config.overrides import require_choice
-from token_adapter.d2.export.ready import Ready, best_first, in_pixels
 from token_adapter.d2.export.tracing import resize_pixels, sides_of
-from token_adapter.d2.meta_arch import Found, MetaArch
+from token_adapter.d2.modeling.meta_arch import Found, MetaArch
+from token_adapter.d2.modeling.ready import Ready, best_first, in_pixels
 from token_adapter.ops.sizes import free_sizes, share_of
 from token_adapter.projects.owl.inputs import OwlInputs, class_prompts, own_preprocessing, own_side
 from token_adapter.projects.owl.network import Network, load_network

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from token_adapter.d2.checkpoints.hub import load_pretrained, load_tokenizer, tune_linear_layers
+from token_adapter.d2.checkpoint.hub import load_pretrained, load_tokenizer, tune_linear_layers
 from token_adapter.errors import InputError
 
 

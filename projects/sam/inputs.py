@@ -11,9 +11,9 @@ from detectron2.config import CfgNode
 from detectron2.structures import Boxes, BoxMode, Instances
 from numpy.typing import NDArray
 
-from token_adapter.d2.checkpoints.preprocessing import IMAGENET, Preprocessing, read_preprocessing
-from token_adapter.d2.checkpoints.repository import read_settings
-from token_adapter.d2.inputs import PatchInputs
+from token_adapter.d2.checkpoint.preprocessing import IMAGENET, Preprocessing, read_preprocessing
+from token_adapter.d2.checkpoint.repository import read_settings
+from token_adapter.d2.modeling.inputs import PatchInputs
 from token_adapter.projects.owl.finder import Finder
 from token_adapter.projects.owl.postprocess import USUAL_THRESHOLD
 

@@ -13,12 +13,12 @@ from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor
 from torch.nn import functional as F
 
-from token_adapter.d2.checkpoints.hub import load_pretrained
-from token_adapter.d2.checkpoints.preprocessing import honour_normalisation
-from token_adapter.d2.checkpoints.repository import read_settings
+from token_adapter.d2.checkpoint.hub import load_pretrained
+from token_adapter.d2.checkpoint.preprocessing import honour_normalisation
+from token_adapter.d2.checkpoint.repository import read_settings
 from token_adapter.d2.config.overrides import require_choice
-from token_adapter.d2.inputs import channels_first
-from token_adapter.d2.meta_arch import Found, MetaArch
+from token_adapter.d2.modeling.inputs import channels_first
+from token_adapter.d2.modeling.meta_arch import Found, MetaArch
 from token_adapter.ops.bands import resize_matrix, row_bands
 from token_adapter.projects.boundaries import region_importance
 from token_adapter.projects.owl.postprocess import USUAL_THRESHOLD

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from token_adapter.d2.checkpoints.hub import tune_linear_layers
+from token_adapter.d2.checkpoint.hub import tune_linear_layers
 from token_adapter.ops.linear import Activation, Dense, convolve, linear
 
 GPU_BOXES_AT_ONCE = 32  # on a CPU, one box's temporaries already fill the cache

@@ -9,7 +9,7 @@ import numpy as np
 from detectron2.config import CfgNode
 from numpy.typing import NDArray
 
-from token_adapter.d2.inputs import InputMaker
+from token_adapter.d2.modeling.inputs import InputMaker
 
 
 class SegmenterInputs(InputMaker):

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from token_adapter.d2.config.overrides import require_choice
-from token_adapter.d2.export.ready import Ready
-from token_adapter.d2.meta_arch import Found, MetaArch
+from token_adapter.d2.modeling.meta_arch import Found, MetaArch
+from token_adapter.d2.modeling.ready import Ready
 from token_adapter.errors import InputError
 from token_adapter.ops.bands import resized_bands
 from token_adapter.projects.boundaries import region_importance

@@ -15,10 +15,10 @@ from tests.support import fake_time, hub_models
 from tests.support.helpers import command, spans_from_config
 from token_adapter.cli import console, reproduce
 from token_adapter.d2 import load_config, load_model
-from token_adapter.d2.evaluation.running import Evaluation
+from token_adapter.d2.engine.evaluation import Evaluation
 from token_adapter.d2.evaluation.scores import SCORES
-from token_adapter.d2.meta_arch import MetaArch
-from token_adapter.d2.models import build_untrained
+from token_adapter.d2.modeling.build import build_untrained
+from token_adapter.d2.modeling.meta_arch import MetaArch
 from token_adapter.d2.study import ablation
 from token_adapter.d2.study.grids import parse_grid
 from token_adapter.errors import InputError

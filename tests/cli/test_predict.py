@@ -15,7 +15,7 @@ from PIL import Image
 from tests.support.clips import played, shades, write_clip
 from token_adapter import cli
 from token_adapter.d2 import Predictor
-from token_adapter.d2.meta_arch import Found
+from token_adapter.d2.modeling.meta_arch import Found
 from token_adapter.io.overlay import Overlay, colour
 from token_adapter.io.photos import read_segment_ids
 from token_adapter.io.videos import write_video

@@ -11,8 +11,8 @@ from detectron2.config import LazyConfig, instantiate
 from tests.support.helpers import ROOT, close, evaluate
 from token_adapter import cli
 from token_adapter.d2 import load_config, load_model
-from token_adapter.d2.evaluation.running import Evaluation
-from token_adapter.d2.training.optimizer import build_optimizer
+from token_adapter.d2.engine.evaluation import Evaluation
+from token_adapter.d2.engine.training.optimizer import build_optimizer
 from token_adapter.measure import timer
 from token_adapter.projects.maskdino.network import Head
 from token_adapter.projects.maskdino.postprocess import Postprocessor
@@ -52,7 +52,7 @@ def test_each_part_is_charged_its_own_time(tiny_config, tmp_path, monkeypatch):
         (Evaluation, "entry", 7000),  # scoring is no part of the model
     ):
         monkeypatch.setattr(kind, method, taking(seconds, getattr(kind, method)))
-    monkeypatch.setattr("token_adapter.d2.evaluation.running.perf_counter", lambda: now[0])
+    monkeypatch.setattr("token_adapter.d2.engine.evaluation.perf_counter", lambda: now[0])
     results = evaluate(tiny_config, tmp_path, "TEST.MAX_IMAGES", 2)
     expected = {"backbone": 100, "head": 20, "postprocessing": 3, "total": 123}
     assert results["seconds_per_image"] == expected | {"scoring": 7000, "wall": 7123}

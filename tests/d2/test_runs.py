@@ -14,13 +14,13 @@ from PIL import Image
 from tests.support.helpers import evaluate
 from token_adapter.cli import train_net
 from token_adapter.d2 import load_config, load_model
-from token_adapter.d2.checkpoints.files import CLASSES_KEY, RECORD_KEY
+from token_adapter.d2.checkpoint.files import CLASSES_KEY, RECORD_KEY
 from token_adapter.d2.data.classes import model_classes
 from token_adapter.d2.data.coco_format import register_coco_format
 from token_adapter.d2.data.own_data import scene_files
-from token_adapter.d2.evaluation.running import Evaluation
-from token_adapter.d2.training.feature_cache import CachedFeatures
-from token_adapter.d2.training.trainer import Trainer
+from token_adapter.d2.engine.evaluation import Evaluation
+from token_adapter.d2.engine.training.feature_cache import CachedFeatures
+from token_adapter.d2.engine.training.trainer import Trainer
 from token_adapter.io.digest import file_digest
 from token_adapter.io.writing import Outputs
 from token_adapter.sample.dataset import CATEGORIES

@@ -12,7 +12,7 @@ from tests.support.hub_models import write_sam
 from token_adapter import cli
 from token_adapter.blocks import swin
 from token_adapter.d2 import load_config, load_model
-from token_adapter.d2.evaluation.running import Evaluation
+from token_adapter.d2.engine.evaluation import Evaluation
 from token_adapter.measure import timer
 from token_adapter.measure.flops import count_gflops
 from token_adapter.measure.traffic import count_traffic

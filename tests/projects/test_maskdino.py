@@ -9,8 +9,8 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from token_adapter.d2 import load_config
-from token_adapter.d2.checkpoints.weights import load_weights
-from token_adapter.d2.models import build_untrained
+from token_adapter.d2.checkpoint.weights import load_weights
+from token_adapter.d2.modeling.build import build_untrained
 
 NAMES = [
     "swinl_instance",

@@ -12,9 +12,9 @@ import token_adapter
 from tests.support.helpers import close, evaluate, reduce
 from token_adapter import InputError, cli
 from token_adapter.d2 import load_config
-from token_adapter.d2.hook import attach
-from token_adapter.d2.models import build_untrained
-from token_adapter.d2.predict.predictor import Predictor
+from token_adapter.d2.engine.predictor import Predictor
+from token_adapter.d2.modeling.build import build_untrained
+from token_adapter.d2.modeling.hook import attach
 from token_adapter.projects.boundaries import region_importance
 from token_adapter.projects.owl.postprocess import distinct_objects
 from token_adapter.sample.scenes import draw_scene

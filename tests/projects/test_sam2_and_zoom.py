@@ -18,13 +18,13 @@ from tests.support.hub_models import write_sam, write_sam2
 from token_adapter import InputError, cli
 from token_adapter.d2 import load_config, load_model
 from token_adapter.d2.data.coco_labels import read_instance_labels
+from token_adapter.d2.engine.predictor import Predictor
 from token_adapter.d2.predict.labelled_boxes import BoxFile
-from token_adapter.d2.predict.predictor import Predictor
 from token_adapter.d2.study.examples import config_variants
 from token_adapter.io.writing import Outputs
 from token_adapter.sample.scenes import draw_scene
 from token_adapter.study.candidates import AXES, Candidates
-from token_adapter.study.feeding import Feeder
+from token_adapter.study.inputs import Feeder
 
 BOXES = [[5, 8, 60, 40], [30, 2, 100, 70], [0, 0, 9, 9], [70, 50, 90, 72]]
 RECORD = {

@@ -12,10 +12,10 @@ from torch.nn import functional as F
 from tests.support.helpers import close, evaluate, score_outputs, spans_from_config
 from token_adapter import InputError
 from token_adapter.d2 import load_config, load_model
-from token_adapter.d2.checkpoints.weights import load_weights
+from token_adapter.d2.checkpoint.weights import load_weights
 from token_adapter.d2.data.semantic_data import register_semantic_datasets
-from token_adapter.d2.evaluation.running import Evaluation
-from token_adapter.d2.models import build_untrained
+from token_adapter.d2.engine.evaluation import Evaluation
+from token_adapter.d2.modeling.build import build_untrained
 
 ADAPTER = "MODEL.TOKEN_ADAPTER"
 

@@ -20,8 +20,8 @@ from token_adapter.measure import timer
 from token_adapter.ops import int8
 from token_adapter.patch.apply import setting_of
 from token_adapter.study import candidates, search
-from token_adapter.study.feeding import Feeder, packaged_photos
-from token_adapter.study.judging import judge_of
+from token_adapter.study.agreement import judge_of
+from token_adapter.study.inputs import Feeder, packaged_photos
 
 IMAGES = list(torch.randn(8, 1, 3, 48, 48, generator=torch.Generator().manual_seed(0)))
 SIZES = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64, "patch_size": 8}

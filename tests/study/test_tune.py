@@ -14,7 +14,7 @@ from tests.support import fake_time, hub_models
 from tests.support.helpers import ROOT, command, shake
 from token_adapter import InputError, study
 from token_adapter.d2 import load_config, load_model
-from token_adapter.d2.meta_arch import MetaArch
+from token_adapter.d2.modeling.meta_arch import MetaArch
 from token_adapter.io.photos import read_photo
 from token_adapter.measure import timer
 from token_adapter.metrics.changes import object_changes

@@ -2,7 +2,7 @@
 
 import pytest
 
-from token_adapter.d2.meta_arch import MetaArch
+from token_adapter.d2.modeling.meta_arch import MetaArch
 from token_adapter.measure import timer
 from token_adapter.patch.apply import setting_of
 

@@ -19,11 +19,11 @@ from torch import Tensor, nn
 from token_adapter.cli.arguments import add_config_arguments, image_size, load_command, positive_int
 from token_adapter.cli.console import print_table
 from token_adapter.d2.config.overrides import with_overrides
-from token_adapter.d2.evaluation.stand_in import NETWORK_SECONDS, evaluate_stand_in
-from token_adapter.d2.hook import config_calibration, without_reduction
-from token_adapter.d2.meta_arch import architecture
-from token_adapter.d2.models import build_untrained
-from token_adapter.d2.runner import GPU_BATCH
+from token_adapter.d2.engine.loop import GPU_BATCH
+from token_adapter.d2.engine.stand_in import NETWORK_SECONDS, evaluate_stand_in
+from token_adapter.d2.modeling.build import build_untrained
+from token_adapter.d2.modeling.hook import config_calibration, without_reduction
+from token_adapter.d2.modeling.meta_arch import architecture
 from token_adapter.errors import InputError
 from token_adapter.io.progress import progress
 from token_adapter.io.writing import output_file

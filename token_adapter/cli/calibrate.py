@@ -8,7 +8,7 @@ from pathlib import Path
 from token_adapter.cli.arguments import add_config_arguments, load_command, positive_int
 from token_adapter.d2 import load_model
 from token_adapter.d2.config.overrides import with_overrides
-from token_adapter.d2.hook import without_reduction
+from token_adapter.d2.modeling.hook import without_reduction
 from token_adapter.errors import InputError
 from token_adapter.io.photos import read_photo, readable_photos
 from token_adapter.io.progress import progress

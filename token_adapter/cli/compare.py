@@ -16,9 +16,9 @@ from token_adapter.cli.arguments import add_photo_arguments, load_command
 from token_adapter.cli.console import format_table, logging_to
 from token_adapter.d2.data.classes import class_names
 from token_adapter.d2.data.coco_json import Record
+from token_adapter.d2.engine.loop import batch_size
 from token_adapter.d2.evaluation.scores import SCORES, changes_metric, headline
-from token_adapter.d2.models import load_model
-from token_adapter.d2.runner import batch_size
+from token_adapter.d2.modeling.build import load_model
 from token_adapter.d2.study.ablation import paper_rows, plot_by_stage, plot_files, setting_columns
 from token_adapter.d2.study.comparison import Comparison, Row, shown_metrics
 from token_adapter.d2.study.examples import Photos, StudyData

@@ -12,7 +12,7 @@ from PIL import Image
 from token_adapter.cli.arguments import add_config_arguments, load_command
 from token_adapter.cli.console import logging_to, print_table
 from token_adapter.d2.data.classes import model_classes
-from token_adapter.d2.evaluation.running import Evaluation
+from token_adapter.d2.engine.evaluation import Evaluation
 from token_adapter.d2.predict.annotate import annotate
 from token_adapter.d2.study.comparison import Comparison
 from token_adapter.d2.study.examples import Example, Examples

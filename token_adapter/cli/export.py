@@ -16,9 +16,9 @@ from PIL import Image
 
 from token_adapter.cli.arguments import add_config_arguments, image_size, load_command, share
 from token_adapter.cli.console import logging_to
+from token_adapter.d2.engine.predictor import Predictor
 from token_adapter.d2.export.files import check_exportable, export_network, export_ready
-from token_adapter.d2.models import load_model, load_model_or_backbone
-from token_adapter.d2.predict.predictor import Predictor
+from token_adapter.d2.modeling.build import load_model, load_model_or_backbone
 from token_adapter.errors import InputError
 from token_adapter.io.photos import PACKAGED_PHOTOS, read_photo, readable_photos
 from token_adapter.io.writing import output_file

@@ -11,13 +11,13 @@ from pathlib import Path
 from detectron2.config import CfgNode
 
 from token_adapter.cli.arguments import add_config_arguments, load_command, positive_int, share
-from token_adapter.d2.classes import Classes, plain_name
 from token_adapter.d2.data.classes import model_classes
-from token_adapter.d2.meta_arch import architecture
-from token_adapter.d2.models import free_memory
+from token_adapter.d2.engine.predictor import Predictor
+from token_adapter.d2.modeling.build import free_memory
+from token_adapter.d2.modeling.classes import Classes, plain_name
+from token_adapter.d2.modeling.meta_arch import architecture
 from token_adapter.d2.predict.boxes import require_prompted
 from token_adapter.d2.predict.labelled_boxes import BoxFile, BoxRun
-from token_adapter.d2.predict.predictor import Predictor
 from token_adapter.d2.predict.results import FOLDERS, name_files
 from token_adapter.d2.predict.run import Options, PredictionRun
 from token_adapter.errors import InputError

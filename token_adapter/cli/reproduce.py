@@ -17,12 +17,12 @@ from torch import Tensor
 from token_adapter.cli.arguments import add_override_arguments, image_size, positive_int
 from token_adapter.cli.console import format_table, logging_to
 from token_adapter.d2 import load_config
-from token_adapter.d2.checkpoints.locating import locate
+from token_adapter.d2.checkpoint.locating import locate
 from token_adapter.d2.config.yaml_files import read_yaml
 from token_adapter.d2.data.coco_json import Record
-from token_adapter.d2.evaluation.running import Evaluation
+from token_adapter.d2.engine.evaluation import Evaluation
+from token_adapter.d2.engine.loop import batch_size
 from token_adapter.d2.evaluation.scores import SCORES, headline_scores
-from token_adapter.d2.runner import batch_size
 from token_adapter.d2.study.ablation import (
     paper_rows,
     plot_by_stage,

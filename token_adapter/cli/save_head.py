@@ -10,9 +10,9 @@ from typing import Any
 
 import safetensors.torch
 
-from token_adapter.d2.checkpoints.files import RECORD_KEY, read_checkpoint
-from token_adapter.d2.checkpoints.locating import locate
-from token_adapter.d2.checkpoints.record import BACKBONE, backbone_digest
+from token_adapter.d2.checkpoint.files import RECORD_KEY, read_checkpoint
+from token_adapter.d2.checkpoint.locating import locate
+from token_adapter.d2.checkpoint.record import BACKBONE, backbone_digest
 from token_adapter.errors import InputError
 from token_adapter.io.writing import output_file
 

@@ -6,8 +6,8 @@ import argparse
 from pathlib import Path
 
 from token_adapter.cli.arguments import add_config_arguments, load_command
-from token_adapter.d2.model_folder import check_model_folder, save_model_folder
-from token_adapter.d2.models import load_model
+from token_adapter.d2.modeling.build import load_model
+from token_adapter.d2.modeling.model_folder import check_model_folder, save_model_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

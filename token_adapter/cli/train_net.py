@@ -19,16 +19,16 @@ from token_adapter.cli.arguments import add_import_argument, import_user_modules
 from token_adapter.cli.console import logging_to, print_table, short_errors
 from token_adapter.d2 import load_config, load_model
 from token_adapter.d2.config.loading import input_files
+from token_adapter.d2.engine.evaluation import Evaluation, expected_results, require_expected
+from token_adapter.d2.engine.launch import Cluster, launch
+from token_adapter.d2.engine.training.checkpointer import last_checkpoint
+from token_adapter.d2.engine.training.trainer import Trainer
 from token_adapter.d2.evaluation.result_files import INSTANCE_RESULTS, PANOPTIC_RESULTS
-from token_adapter.d2.evaluation.running import Evaluation, expected_results, require_expected
 from token_adapter.d2.evaluation.scores import headline_scores
-from token_adapter.d2.launch import Cluster, launch
-from token_adapter.d2.meta_arch import MetaArch
-from token_adapter.d2.model_folder import check_model_folder, save_model_folder
-from token_adapter.d2.models import free_memory
+from token_adapter.d2.modeling.build import free_memory
+from token_adapter.d2.modeling.meta_arch import MetaArch
+from token_adapter.d2.modeling.model_folder import check_model_folder, save_model_folder
 from token_adapter.d2.study.runs import RunsFile
-from token_adapter.d2.training.checkpointer import last_checkpoint
-from token_adapter.d2.training.trainer import Trainer
 from token_adapter.errors import InputError
 from token_adapter.io.writing import Outputs
 

@@ -15,11 +15,11 @@ from detectron2.config import CfgNode
 from token_adapter.cli.arguments import add_photo_arguments, load_command
 from token_adapter.cli.console import logging_to, print_table
 from token_adapter.d2.data.classes import class_names
+from token_adapter.d2.engine.loop import batch_size
 from token_adapter.d2.evaluation.scores import changes_metric, headline
-from token_adapter.d2.hook import without_reduction
-from token_adapter.d2.meta_arch import architecture
-from token_adapter.d2.models import config_digest
-from token_adapter.d2.runner import batch_size
+from token_adapter.d2.modeling.build import config_digest
+from token_adapter.d2.modeling.hook import without_reduction
+from token_adapter.d2.modeling.meta_arch import architecture
 from token_adapter.d2.study.examples import StudyData, config_variants
 from token_adapter.d2.study.tuned_files import TunedFiles
 from token_adapter.d2.study.worst import MOST_ROWS, worst_sheet

@@ -15,8 +15,8 @@ from token_adapter.cli.arguments import add_config_arguments, load_command, shar
 from token_adapter.d2 import attach
 from token_adapter.d2.config.overrides import with_overrides
 from token_adapter.d2.data.classes import model_classes
-from token_adapter.d2.hook import without_reduction
-from token_adapter.d2.models import load_model_or_backbone
+from token_adapter.d2.modeling.build import load_model_or_backbone
+from token_adapter.d2.modeling.hook import without_reduction
 from token_adapter.d2.predict.annotate import annotate
 from token_adapter.d2.study.grids import changed, last_blocks, stack_depth
 from token_adapter.errors import InputError

@@ -13,7 +13,7 @@ from token_adapter.blocks.hooks import honour_hooks
 from token_adapter.blocks.mlp import feed_forward, is_class, is_library_class
 from token_adapter.blocks.view import FeedForward, View
 from token_adapter.errors import UnsupportedModelError
-from token_adapter.hosts.leftovers import leftovers
+from token_adapter.hosts.unused_parts import leftovers
 from token_adapter.hosts.versions import too_old
 from token_adapter.ops.linear import Joined, refuse_wrapper
 from token_adapter.ops.windows import Size

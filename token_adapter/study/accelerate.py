@@ -29,8 +29,8 @@ from token_adapter.patch.apply import apply_setting, setting_of
 from token_adapter.patch.calibrate import calibrate
 from token_adapter.patch.copies import twin
 from token_adapter.setting import Setting
-from token_adapter.study.feeding import Feeder, packaged_photos
-from token_adapter.study.judging import judge_of
+from token_adapter.study.agreement import judge_of
+from token_adapter.study.inputs import Feeder, packaged_photos
 from token_adapter.study.screening import Screening
 from token_adapter.study.trial import Trial
 from token_adapter.study.tune import Goal, Tuned, find_setting, split_images

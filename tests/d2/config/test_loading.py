@@ -13,7 +13,7 @@ from token_adapter import InputError
 from token_adapter.cli import train_net
 from token_adapter.d2 import add_token_adapter_config, load_config
 from token_adapter.d2.config.overrides import flatten
-from token_adapter.d2.models import build_untrained
+from token_adapter.d2.modeling.build import build_untrained
 from token_adapter.io.digest import PACKAGE
 from token_adapter.reduction.span import Span
 

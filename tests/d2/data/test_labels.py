@@ -25,9 +25,9 @@ from token_adapter.d2.data.classes import model_classes
 from token_adapter.d2.data.coco_json import read_categories
 from token_adapter.d2.data.coco_labels import checked_instances
 from token_adapter.d2.data.shapes import read_shape
-from token_adapter.d2.evaluation.running import Evaluation
-from token_adapter.d2.training.mapper import TrainingMapper
-from token_adapter.d2.training.records import training_records
+from token_adapter.d2.engine.evaluation import Evaluation
+from token_adapter.d2.engine.training.mapper import TrainingMapper
+from token_adapter.d2.engine.training.records import training_records
 from token_adapter.io.photos import segment_id_image
 from token_adapter.io.writing import Outputs
 

@@ -17,8 +17,8 @@ from token_adapter.cli import train_net
 from token_adapter.d2 import load_config, load_model
 from token_adapter.d2.data.coco_labels import read_instance_labels
 from token_adapter.d2.data.datasets import read_record_photo
-from token_adapter.d2.evaluation.running import Evaluation
-from token_adapter.d2.inputs import InputMaker
+from token_adapter.d2.engine.evaluation import Evaluation
+from token_adapter.d2.modeling.inputs import InputMaker
 from token_adapter.io import photos
 from token_adapter.io.photos import read_label_image, read_photo
 from token_adapter.io.writing import Outputs

@@ -12,7 +12,7 @@ from PIL import Image
 
 from tests.support.helpers import score_outputs
 from token_adapter.d2 import load_config
-from token_adapter.d2.evaluation.running import Evaluation
+from token_adapter.d2.engine.evaluation import Evaluation
 from token_adapter.io.writing import Outputs
 
 SIDE, NAMES = 128, [f"kind_{index}" for index in range(9)]

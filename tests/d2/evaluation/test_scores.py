@@ -17,11 +17,11 @@ from pycocotools.cocoeval import COCOeval
 from tests.support.helpers import score_outputs
 from token_adapter import InputError
 from token_adapter.d2 import load_config
-from token_adapter.d2.classes import dataset_classes
 from token_adapter.d2.data.datasets import load_records
+from token_adapter.d2.engine.evaluation import Evaluation
 from token_adapter.d2.evaluation.annotations import Annotations
-from token_adapter.d2.evaluation.running import Evaluation
 from token_adapter.d2.evaluation.scores import task_metrics
+from token_adapter.d2.modeling.classes import dataset_classes
 from token_adapter.io.photos import read_segment_ids
 from token_adapter.metrics.ap import Objects, ap_summary
 from token_adapter.metrics.pq import pq_summary

@@ -11,13 +11,13 @@ import torch
 from detectron2.config import CfgNode, get_cfg
 from detectron2.modeling import META_ARCH_REGISTRY
 
-from token_adapter.d2.config.brought import take_checkpoints_keys
+from token_adapter.d2.config.checkpoint_defaults import take_checkpoints_keys
 from token_adapter.d2.config.overrides import flatten, merge, pair_up, require_choice
 from token_adapter.d2.config.stored import CONFIG, MANIFEST, folder_settings, onnx_settings
 from token_adapter.d2.config.yaml_files import read_with_bases, read_yaml
 from token_adapter.d2.data.coco_format import CLASS_ORDERS
 from token_adapter.d2.data.own_data import register_own_dataset
-from token_adapter.d2.meta_arch import own_architectures
+from token_adapter.d2.modeling.meta_arch import own_architectures
 from token_adapter.errors import InputError
 from token_adapter.io.digest import PACKAGE
 from token_adapter.ops.backend import OPS

@@ -11,8 +11,12 @@ from typing import NamedTuple
 from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
 
-from token_adapter.d2.checkpoints.files import recorded_classes
-from token_adapter.d2.classes import (
+from token_adapter.d2.checkpoint.files import recorded_classes
+from token_adapter.d2.data.coco_json import Record, id_order
+from token_adapter.d2.data.foreign import name_classes
+from token_adapter.d2.data.lvis import is_federated
+from token_adapter.d2.data.matching import match_classes, refuse_unmatched, renumbered, used_classes
+from token_adapter.d2.modeling.classes import (
     Classes,
     configured_classes,
     dataset_classes,
@@ -20,11 +24,7 @@ from token_adapter.d2.classes import (
     mapped_classes,
     named_classes,
 )
-from token_adapter.d2.data.coco_json import Record, id_order
-from token_adapter.d2.data.foreign import name_classes
-from token_adapter.d2.data.lvis import is_federated
-from token_adapter.d2.data.matching import match_classes, refuse_unmatched, renumbered, used_classes
-from token_adapter.d2.meta_arch import architecture
+from token_adapter.d2.modeling.meta_arch import architecture
 from token_adapter.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
-from token_adapter.d2.classes import Classes
 from token_adapter.d2.data.coco_json import Record, id_order
 from token_adapter.d2.data.coco_labels import read_instance_labels, read_panoptic_labels
 from token_adapter.d2.data.lvis import class_lists, frequencies
 from token_adapter.d2.data.matching import match_classes
+from token_adapter.d2.modeling.classes import Classes
 from token_adapter.errors import InputError
 
 CLASS_ORDERS = ("things_first", "id")

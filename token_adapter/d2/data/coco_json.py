@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from token_adapter.d2.data.annotation_flags import refuse_rules
 from token_adapter.d2.data.lvis import CLASS_LISTS, is_federated
-from token_adapter.d2.data.marks import refuse_rules
 from token_adapter.d2.data.shapes import flag, number
 from token_adapter.errors import InputError
 

@@ -11,6 +11,7 @@ import numpy as np
 from pycocotools import mask as rle
 
 from token_adapter.d2.data import shapes
+from token_adapter.d2.data.annotation_flags import is_unscored, marked_box, marks_of, states_form
 from token_adapter.d2.data.coco_json import (
     Notes,
     Record,
@@ -21,7 +22,6 @@ from token_adapter.d2.data.coco_json import (
     read_id,
 )
 from token_adapter.d2.data.lvis import is_federated
-from token_adapter.d2.data.marks import is_unscored, marked_box, marks_of, states_form
 from token_adapter.errors import InputError
 from token_adapter.io.photos import read_segment_ids
 

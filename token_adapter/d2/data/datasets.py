@@ -16,13 +16,13 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.build import build_detection_test_loader
 from numpy.typing import NDArray
 
-from token_adapter.d2.classes import dataset_classes
 from token_adapter.d2.data.coco_format import instance_records
 from token_adapter.d2.data.coco_json import Notes, Record
 from token_adapter.d2.data.coco_labels import require_mask
 from token_adapter.d2.data.foreign import read_registered
 from token_adapter.d2.data.lvis import CLASS_LISTS
-from token_adapter.d2.inputs import InputMaker
+from token_adapter.d2.modeling.classes import dataset_classes
+from token_adapter.d2.modeling.inputs import InputMaker
 from token_adapter.errors import InputError
 from token_adapter.io.photos import (
     MAX_LABEL,

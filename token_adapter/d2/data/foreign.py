@@ -11,12 +11,12 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 from pycocotools import mask as rle
 
-from token_adapter.d2.classes import dataset_classes
 from token_adapter.d2.data.coco_format import CocoDataset, CocoFiles
 from token_adapter.d2.data.coco_json import Record, id_order, naming, read_categories
 from token_adapter.d2.data.coco_labels import checked_instances
 from token_adapter.d2.data.lvis import frequencies, is_federated
 from token_adapter.d2.data.matching import match_classes
+from token_adapter.d2.modeling.classes import dataset_classes
 from token_adapter.errors import InputError
 from token_adapter.io.photos import photo_size
 

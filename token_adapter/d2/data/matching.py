@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import NoReturn
 
-from token_adapter.d2.classes import Classes, plain_name
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.lvis import class_lists
+from token_adapter.d2.modeling.classes import Classes, plain_name
 from token_adapter.errors import InputError
 
 MAX_OFFERED, MAX_LISTED = 150, 12

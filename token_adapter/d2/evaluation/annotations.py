@@ -14,7 +14,7 @@ from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.datasets import read_semantic_labels
 from token_adapter.d2.data.lvis import ABSENT, PARTLY_LABELLED
 from token_adapter.d2.data.shapes import encoded
-from token_adapter.d2.runner import record_size
+from token_adapter.d2.engine.loop import record_size
 from token_adapter.io.photos import read_segment_ids
 from token_adapter.metrics.ap import Federated, Objects
 from token_adapter.metrics.features import Features

@@ -14,9 +14,9 @@ from zipfile import ZIP_DEFLATED, ZipFile
 from detectron2.data import MetadataCatalog
 from detectron2.structures import BoxMode
 
-from token_adapter.d2.classes import Classes, dataset_classes
 from token_adapter.d2.data.coco_json import Record, read_categories
 from token_adapter.d2.data.matching import match_classes
+from token_adapter.d2.modeling.classes import Classes, dataset_classes
 from token_adapter.io.photos import encoded_picture, segment_id_image
 from token_adapter.metrics.ap import Objects
 from token_adapter.metrics.pq import Segments

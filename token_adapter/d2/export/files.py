@@ -19,11 +19,11 @@ from torch import Tensor, nn
 from token_adapter.d2.config.stored import ONNX_FORMAT
 from token_adapter.d2.data.classes import model_classes
 from token_adapter.d2.data.coco_json import Record
+from token_adapter.d2.engine.predictor import Predictor
 from token_adapter.d2.evaluation.annotations import annotations_of
 from token_adapter.d2.evaluation.scores import agreement
-from token_adapter.d2.export.ready import OUTPUTS, RAW_OUTPUTS
 from token_adapter.d2.export.tracing import open_session, trace
-from token_adapter.d2.predict.predictor import Predictor
+from token_adapter.d2.modeling.ready import OUTPUTS, RAW_OUTPUTS
 from token_adapter.errors import InputError
 from token_adapter.io.photos import read_photo
 from token_adapter.setting import Setting

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pycocotools import mask as rle
 
 from token_adapter.d2.data.coco_json import Record
-from token_adapter.d2.meta_arch import Found
+from token_adapter.d2.modeling.meta_arch import Found
 from token_adapter.io.overlay import Overlay
 
 _NO_CLASS = -1

@@ -13,8 +13,8 @@ from detectron2.structures import Boxes, Instances
 from numpy.typing import NDArray
 from torch import Tensor
 
-from token_adapter.d2.meta_arch import Found, MetaArch, predicted_tasks
-from token_adapter.d2.runner import Runner
+from token_adapter.d2.engine.loop import Runner
+from token_adapter.d2.modeling.meta_arch import Found, MetaArch, predicted_tasks
 from token_adapter.errors import InputError
 from token_adapter.io.digest import digest
 from token_adapter.patch.apply import applied_to

@@ -16,12 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from token_adapter.d2.classes import Classes
 from token_adapter.d2.data import shapes
 from token_adapter.d2.data.coco_json import Record, naming, read_coco_json, read_id
-from token_adapter.d2.models import config_digest
+from token_adapter.d2.engine.predictor import Predictor
+from token_adapter.d2.modeling.build import config_digest
+from token_adapter.d2.modeling.classes import Classes
 from token_adapter.d2.predict.boxes import within
-from token_adapter.d2.predict.predictor import Predictor
 from token_adapter.d2.predict.results import (
     UNFINISHED,
     MediaFile,

@@ -12,8 +12,8 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from token_adapter.d2.classes import Classes
 from token_adapter.d2.data.coco_json import Record
+from token_adapter.d2.modeling.classes import Classes
 from token_adapter.io.videos import write_video
 from token_adapter.io.writing import Outputs, json_text
 

@@ -19,10 +19,10 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from token_adapter.d2.data.coco_json import Record
-from token_adapter.d2.meta_arch import Found
-from token_adapter.d2.models import config_digest
+from token_adapter.d2.engine.predictor import Predictor
+from token_adapter.d2.modeling.build import config_digest
+from token_adapter.d2.modeling.meta_arch import Found
 from token_adapter.d2.predict.annotate import annotate, only_classes
-from token_adapter.d2.predict.predictor import Predictor
 from token_adapter.d2.predict.results import UNFINISHED, MediaFile, Picture, ResultFolder
 from token_adapter.errors import InputError
 from token_adapter.io.digest import digest, file_digest

@@ -9,7 +9,7 @@ import torch
 from detectron2.config import CfgNode
 
 from token_adapter.d2.data.coco_json import Record
-from token_adapter.d2.meta_arch import MetaArch, architecture
+from token_adapter.d2.modeling.meta_arch import MetaArch, architecture
 from token_adapter.hosts.discovery import find_backbone
 from token_adapter.io.writing import Outputs
 from token_adapter.measure.flops import count_gflops

@@ -14,16 +14,16 @@ import torch
 from detectron2.config import CfgNode
 from PIL import Image
 
-from token_adapter.d2.classes import plain_name
 from token_adapter.d2.config.overrides import with_overrides
 from token_adapter.d2.data.classes import class_names
 from token_adapter.d2.data.coco_json import Record
+from token_adapter.d2.engine.evaluation import Evaluation
+from token_adapter.d2.engine.loop import batch_size
 from token_adapter.d2.evaluation.annotations import Annotations, annotations_of
-from token_adapter.d2.evaluation.running import Evaluation
 from token_adapter.d2.evaluation.scores import SCORES, agreement, changes_metric, task_metrics
-from token_adapter.d2.hook import config_calibration, with_setting, without_reduction
-from token_adapter.d2.meta_arch import MetaArch, predicted_tasks
-from token_adapter.d2.runner import batch_size
+from token_adapter.d2.modeling.classes import plain_name
+from token_adapter.d2.modeling.hook import config_calibration, with_setting, without_reduction
+from token_adapter.d2.modeling.meta_arch import MetaArch, predicted_tasks
 from token_adapter.d2.study.examples import Example, Examples, config_variants, features_of
 from token_adapter.d2.study.grids import Contender
 from token_adapter.d2.study.worst import MOST_ROWS, worst_sheet

@@ -21,13 +21,13 @@ from torch import Tensor
 from token_adapter.d2.config.overrides import with_overrides
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.datasets import read_record_photo
+from token_adapter.d2.engine.evaluation import Evaluation
+from token_adapter.d2.engine.loop import Runner, batch_size, by_shape, dataset_input, record_size
 from token_adapter.d2.evaluation.annotations import Annotations, annotations_of
-from token_adapter.d2.evaluation.running import Evaluation
 from token_adapter.d2.evaluation.scores import task_metrics
-from token_adapter.d2.hook import without_reduction
-from token_adapter.d2.meta_arch import MetaArch, predicted_tasks
-from token_adapter.d2.models import configure_torch, load_model_or_backbone
-from token_adapter.d2.runner import Runner, batch_size, by_shape, dataset_input, record_size
+from token_adapter.d2.modeling.build import configure_torch, load_model_or_backbone
+from token_adapter.d2.modeling.hook import without_reduction
+from token_adapter.d2.modeling.meta_arch import MetaArch, predicted_tasks
 from token_adapter.errors import InputError
 from token_adapter.io.photos import read_photo, readable_photos
 from token_adapter.metrics.features import Features, feature_error

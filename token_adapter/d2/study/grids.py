@@ -17,7 +17,7 @@ from torch import nn
 from token_adapter.blocks.modules import MergesQueries
 from token_adapter.d2.config.loading import load_config
 from token_adapter.d2.config.overrides import with_overrides
-from token_adapter.d2.hook import without_reduction
+from token_adapter.d2.modeling.hook import without_reduction
 from token_adapter.errors import InputError
 from token_adapter.hosts.discovery import find_backbone
 from token_adapter.reduction.methods import METHODS, is_calibrated

@@ -12,7 +12,7 @@ from detectron2.config import CfgNode
 
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.evaluation.scores import headline_scores
-from token_adapter.d2.meta_arch import MetaArch
+from token_adapter.d2.modeling.meta_arch import MetaArch
 from token_adapter.d2.study.ablation import (
     OTHER_KEYS,
     SPAN_KEYS,

@@ -11,8 +11,8 @@ from detectron2.config import CfgNode
 from PIL import Image
 from torch import nn
 
-from token_adapter.d2.hook import with_setting
-from token_adapter.d2.model_folder import check_model_folder, write_model_folder
+from token_adapter.d2.modeling.hook import with_setting
+from token_adapter.d2.modeling.model_folder import check_model_folder, write_model_folder
 from token_adapter.errors import InputError
 from token_adapter.io.writing import Outputs
 from token_adapter.setting import UNREDUCED

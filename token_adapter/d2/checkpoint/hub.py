@@ -1,0 +1,138 @@
+"""Loading transformers' own models, from the model hub or a folder."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from torch import Tensor, nn
+
+from token_adapter.d2.checkpoint.files import read_checkpoint
+from token_adapter.d2.checkpoint.kinds import adapter_advice, what_it_is
+from token_adapter.d2.checkpoint.repository import (
+    is_repository,
+    refuse_adapter,
+    unreachable,
+    weight_files,
+)
+from token_adapter.d2.checkpoint.weights import first_few
+from token_adapter.errors import InputError
+from token_adapter.hosts.versions import require_library
+from token_adapter.ops.linear import linear
+
+_SETTINGS = ["*.json", "*.txt"]
+
+
+def load_pretrained(class_name: str, source: str, key: str = "MODEL.WEIGHTS") -> Any:
+    """Return the model in float32 and eval mode. It and the checkpoint have the same tensors."""
+    with _loading(source, key) as (transformers, place):
+        refuse_adapter(source, key)
+        kind = getattr(transformers, class_name)
+        config = transformers.AutoConfig.from_pretrained(place)
+        # SAM 2 is published with its parts for video, which its class knows to leave out.
+        if config.model_type.removesuffix("_video") != kind.config_class.model_type:
+            raise InputError(
+                f"{key}: {source} holds a {config.model_type} model, not a {class_name}. Name a "
+                "config for that model, or call token_adapter.accelerate on it in transformers"
+            )
+        if getattr(config, "quantization_config", None):
+            raise InputError(f"{key}: {source} is quantised. Name the model that it was made from")
+        model, report = kind.from_pretrained(
+            place, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+    if extra := sorted(report["unexpected_keys"]):
+        advice = "Merge them into the weights, or delete them if only training uses them"
+        raise InputError(
+            f"{key}: {source} has {len(extra)} tensors that a {class_name} would drop "
+            f"({first_few(extra)}). {adapter_advice(extra) or advice}"
+        )
+    faults = {
+        "lacks": sorted(report["missing_keys"]),
+        "has, against its config.json, the wrong shape for": sorted(
+            name for name, *_ in report["mismatched_keys"]
+        ),
+    }
+    for fault, names in faults.items():
+        if names:
+            raise InputError(
+                f"{key}: {source} {fault} {len(names)} tensors of a {class_name} "
+                f"({first_few(names)}). Save the whole model again with save_pretrained"
+            )
+    return model.eval()
+
+
+def load_tokenizer(source: str, key: str = "MODEL.WEIGHTS") -> Any:
+    with _loading(source, key) as (transformers, place):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(place)
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what an absent vocabulary gives
+        raise InputError(f"{key}: {source} has no tokenizer; save it there with save_pretrained")
+    return tokenizer
+
+
+def copy_pretrained(source: str, folder: Path, key: str = "MODEL.WEIGHTS") -> None:
+    """Copy a model's settings, vocabulary and weights into a new folder."""
+    with _loading(source, key) as (_, place):
+        if not Path(place).is_dir():
+            place = snapshot_download(place, allow_patterns=_SETTINGS)
+    folder.mkdir()
+    settings = [path for pattern in _SETTINGS for path in Path(place).glob(pattern)]
+    for path in settings + weight_files(source, key):
+        shutil.copyfile(path, folder / path.name)
+
+
+@contextmanager
+def _loading(source: str, key: str) -> Iterator[tuple[Any, str]]:
+    try:
+        transformers = require_library("transformers", "Run `pip install transformers --upgrade`")
+    except ModuleNotFoundError as error:
+        raise InputError(str(error)) from error
+    require_repository(source, key)
+    folder = Path(source).expanduser()
+    is_folder, verbosity = folder.is_dir(), transformers.logging.get_verbosity()
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()  # we refuse what its load report would only list
+    try:
+        yield transformers, str(folder) if is_folder else source
+    except InputError:
+        raise
+    except Exception as error:  # the hub's client and each decoder raise their own kinds
+        if is_folder:
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(f"{key}: cannot load the folder {source}: {cause}") from error
+        raise unreachable(source, key, error) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def require_repository(source: str, key: str) -> None:
+    """Refuse a bare file, and say what it is."""
+    if is_repository(source):
+        return
+    path, kind = Path(source).expanduser(), None
+    if path.is_file() and path.with_name("config.json").is_file():
+        kind = f"Name the folder that it is in, {path.parent}"
+    elif path.is_file():
+        with suppress(InputError):
+            kind = what_it_is(read_checkpoint(path)["model"])
+    elif source and "://" not in source:
+        kind = "There is no such folder"
+    raise InputError(
+        f"{key} must name a hub model or a folder, got {source!r}{f'. {kind}' if kind else ''}"
+    )
+
+
+class _TunedLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self)
+
+
+def tune_linear_layers(module: nn.Module) -> None:
+    """Send the products of a library's module to the tuned operation. Results stay the same."""
+    for layer in module.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = _TunedLinear

@@ -1,0 +1,90 @@
+"""Finding the checkpoint that a config names: a path, a packaged file or a URL."""
+
+from __future__ import annotations
+
+import hashlib
+from http.client import HTTPException
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+from detectron2.utils.file_io import PathHandler, PathManager
+from filelock import FileLock
+from iopath.common.file_io import get_cache_dir
+
+from token_adapter.d2.checkpoint.files import checkpoint_contents
+from token_adapter.errors import InputError
+from token_adapter.io.digest import PACKAGE
+from token_adapter.io.writing import replacing
+
+PACKAGED = "token-adapter://"  # files beside the packaged configs
+_MODEL_ZOO = "detectron2://", "https://dl.fbaipublicfiles.com/detectron2/"
+_REPORTED_DEAD = "rocq.inria.fr/cluster-willow/rstrudel/segmenter"
+
+
+def locate(source: str, key: str = "MODEL.WEIGHTS") -> Path:
+    """Return the file that `source` names, downloading a URL once."""
+    if not source:
+        raise InputError(f"{key} is empty: name a checkpoint file or URL")
+    if source.startswith(PACKAGED):
+        source = str(PACKAGE / "configs" / source.removeprefix(PACKAGED))
+    if "://" not in source:
+        path = Path(source).expanduser()
+        if (path / "model.json").is_file():
+            raise InputError(f"{key}: {source} is a model folder: name it as the config")
+        if path.is_dir():
+            raise InputError(
+                f"{key}: {source} is a folder, and this model needs a checkpoint file. One that "
+                "save_pretrained wrote goes with SAM's or OWL-ViT's config, or in "
+                "MODEL.BACKBONE.WEIGHTS"
+            )
+        if not path.is_file():
+            raise InputError(f"{key}: no such file: {source}")
+        return path
+    if source.startswith(_MODEL_ZOO[0]):
+        source = source.replace(*_MODEL_ZOO, 1)
+    if source.lower().startswith(("http://", "https://", "ftp://")):
+        return _download(source, key)
+    try:  # a scheme that the user has registered with Detectron2
+        path = Path(PathManager.get_local_path(source))
+    except OSError as error:
+        raise InputError(f"{key}: cannot get {source} ({error})") from error
+    if not path.is_file():
+        raise InputError(f"{key}: no such file: {source}")
+    return path
+
+
+def _download(url: str, key: str) -> Path:
+    """It is cached by its whole URL, and only if it can be read."""
+    folder = Path(get_cache_dir(), "token_adapter", hashlib.sha256(url.encode()).hexdigest()[:32])
+    try:
+        path = folder / (PurePosixPath(urlsplit(url).path).name[-100:].lstrip(".") or "download")
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):  # the other processes of a run wait
+            if not path.exists():
+                with replacing(path) as scratch:
+                    torch.hub.download_url_to_file(url, str(scratch))
+                    checkpoint_contents(scratch)
+    except (OSError, HTTPException, ValueError) as error:
+        dead = "Segmenter's published links are reported dead (rstrudel/segmenter, issue 74). "
+        raise InputError(
+            f"cannot download {url} ({error}). {dead * (_REPORTED_DEAD in url)}"
+            f"Fetch it another way and set {key} to it"
+        ) from error
+    return path
+
+
+class PackagedFiles(PathHandler):
+    """They hold part of a model, and Detectron2's checkpointer would leave the rest random."""
+
+    def _get_supported_prefixes(self) -> list[str]:
+        return [PACKAGED]
+
+    def _get_local_path(self, path: str, **_: Any) -> Any:
+        raise InputError(
+            f"Detectron2's checkpointer cannot load {path}: use token_adapter.d2.Predictor, or "
+            "load_config on a folder from `token-adapter save-model`"
+        )
+
+    _isfile = _exists = _get_local_path

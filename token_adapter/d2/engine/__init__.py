@@ -1,0 +1,1 @@
+"""Running a model: the inference loop, evaluation, `Predictor`, training and launching."""

@@ -1,0 +1,48 @@
+"""What configs/benchmark.py hands to Detectron2's benchmark script."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+from detectron2.config import CfgNode
+from omegaconf import OmegaConf
+from torch import nn
+
+from token_adapter.d2.config.loading import load_config
+from token_adapter.d2.config.overrides import flatten
+from token_adapter.d2.data.datasets import build_test_loader, load_records
+from token_adapter.d2.modeling.build import build_untrained, load_model
+from token_adapter.d2.modeling.meta_arch import architecture
+from token_adapter.errors import InputError
+
+WARM_UP_IMAGES = 5  # the script reads this many by index
+SCRIPT_IMAGES = 100  # and no more than this many
+
+
+def build_benchmark_model(yaml: str, **overrides: Any) -> nn.Module:
+    """Load `MODEL.WEIGHTS`, or keep random weights if it is set to nothing."""
+    cfg = _config(yaml, overrides)
+    return load_model(cfg) if cfg.MODEL.WEIGHTS else build_untrained(cfg)
+
+
+def build_benchmark_loader(yaml: str, **overrides: Any) -> Any:
+    cfg = _config(yaml, overrides)
+    records = load_records(cfg.DATASETS.TEST[0], cfg.TEST.MAX_IMAGES or SCRIPT_IMAGES)
+    records *= -(-WARM_UP_IMAGES // len(records))
+    return build_test_loader(cfg, records, architecture(cfg).input_maker(cfg))
+
+
+def configured_device(yaml: str, device: str) -> str:
+    return device or _config(yaml, {}).MODEL.DEVICE
+
+
+def _config(yaml: str, overrides: Mapping[str, Any]) -> CfgNode:
+    if not yaml:
+        raise InputError("name the config on the command line, as yaml=PATH")
+    pairs = (
+        (key, OmegaConf.to_container(value) if OmegaConf.is_config(value) else value)
+        for key, value in flatten({name: node for name, node in overrides.items() if node})
+    )
+    return load_config(yaml, list(chain.from_iterable(pairs)))
