@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import logging
-
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone
 
 from token_adapter.d2.config.overrides import require_choice
-from token_adapter.d2.modeling.classes import dataset_classes, named_classes
+from token_adapter.d2.modeling.classes import model_classes
 from token_adapter.errors import InputError
 from token_adapter.projects.maskdino.decoder import BOX_STYLES, Decoder
 from token_adapter.projects.maskdino.network import Head
@@ -19,8 +17,6 @@ from token_adapter.projects.maskdino.resnet import BLOCKS_PER_STAGE, ResNet
 from token_adapter.projects.maskdino.swin import Swin
 from token_adapter.projects.maskdino.training.criterion import DENOISING_MODES, Recipe
 from token_adapter.projects.maskdino.training.losses import PointSampling, Weights
-
-logger = logging.getLogger(__name__)
 
 
 class _Described(Backbone):
@@ -141,19 +137,13 @@ def _has_no_object_class(cfg: CfgNode) -> bool:
 
 
 def thing_classes(cfg: CfgNode) -> frozenset[int]:
-    """Without the model's own classes, take the first dataset's, as the original does."""
-    count, named = cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES, named_classes(cfg)
-    for name in () if named else (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST):
-        if named := dataset_classes(name):
-            logger.warning("things are taken from %s, which has not %d classes", name, count)
-            break
-    things = frozenset(index for index, category in enumerate(named) if category["isthing"])
-    if not things:
+    classes = model_classes(cfg)
+    if not classes.things:
         raise InputError(
-            "a panoptic model needs thing classes, but no registered dataset of the config has "
-            "any: set MODEL.CLASSES or DATASETS.TEST_FILES"
+            f"a panoptic model needs things, but its classes, from {classes.origin}, are all "
+            "stuff: set MODEL.MaskDINO.TEST.PANOPTIC_ON False, or mark things in MODEL.CLASSES"
         )
-    return things
+    return classes.things
 
 
 def build_postprocessor(cfg: CfgNode) -> Postprocessor:

@@ -10,9 +10,9 @@ from typing import Any
 
 import safetensors.torch
 
-from token_adapter.d2.checkpoint.files import RECORD_KEY, read_checkpoint
+from token_adapter.d2.checkpoint.files import CLASSES_KEY, RECORD_KEY, read_checkpoint
 from token_adapter.d2.checkpoint.locating import locate
-from token_adapter.d2.checkpoint.record import BACKBONE, backbone_digest
+from token_adapter.d2.modeling.record import BACKBONE, backbone_digest
 from token_adapter.errors import InputError
 from token_adapter.io.writing import output_file
 
@@ -38,7 +38,10 @@ def run(args: argparse.Namespace) -> None:
             f"the backbone of {path} was trained too, and would be lost: use save-model"
         )
     record = {**contents.get(RECORD_KEY, {}), BACKBONE: backbone_digest(weights)}
-    metadata = {RECORD_KEY: json.dumps(record)}
+    metadata = {
+        RECORD_KEY: json.dumps(record),
+        CLASSES_KEY: json.dumps(contents.get(CLASSES_KEY, [])),
+    }
     outputs.write_bytes(args.output.name, safetensors.torch.save(head, metadata))
     print(f"Saved {args.output} ({args.output.stat().st_size / 1e6:.1f} MB)")
 

@@ -15,11 +15,11 @@ from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import g_pathmgr
 
 from token_adapter.d2.checkpoint.locating import PackagedFiles
-from token_adapter.d2.config.loading import add_token_adapter_config, load_config
 from token_adapter.d2.data.own_data import register_sample
 from token_adapter.d2.data.semantic_data import register_semantic_datasets
 from token_adapter.d2.engine.predictor import Predictor
 from token_adapter.d2.modeling.build import load_model
+from token_adapter.d2.modeling.config import add_token_adapter_config, load_config
 from token_adapter.d2.modeling.hook import attach
 from token_adapter.d2.modeling.model_folder import save_model_folder
 

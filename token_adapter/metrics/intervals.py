@@ -25,8 +25,9 @@ class Change(NamedTuple):
     high: float
 
     @property
-    def within_noise(self) -> bool:
-        return not (self.low > 0 or self.high < 0)
+    def within_noise(self) -> bool | None:
+        """None if the images are too few to tell."""
+        return self.low <= 0 <= self.high if math.isfinite(self.margin) else None
 
     @property
     def margin(self) -> float:

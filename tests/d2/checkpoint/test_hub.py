@@ -106,17 +106,9 @@ def test_an_adapter_beside_the_weights_is_refused(hub, tmp_path):
         load_model(load_config(hub / "sam.yaml", ["MODEL.WEIGHTS", folder]))
 
 
-@pytest.mark.parametrize(
-    "key, cause",
-    [
-        ("image_encoder.blocks.0.norm1.weight", "SAM checkpoint of Meta's.*facebook/sam-vit-base"),
-        ("image_encoder.trunk.pos_embed", "SAM 2 checkpoint"),
-        ("vision_encoder.pos_embed", "state dict of transformers' SAM"),
-    ],
-)
-def test_a_bare_checkpoint_is_explained(hub, tmp_path, key, cause):
-    torch.save({key: torch.ones(1)}, tmp_path / "sam.pth")
-    with pytest.raises(InputError, match=cause):
+def test_a_bare_checkpoint_is_refused(hub, tmp_path):
+    torch.save({"image_encoder.pos_embed": torch.ones(1)}, tmp_path / "sam.pth")
+    with pytest.raises(InputError, match=r"a folder that save_pretrained wrote: got .*sam\.pth"):
         load_model(load_config(hub / "sam.yaml", ["MODEL.WEIGHTS", tmp_path / "sam.pth"]))
 
 

@@ -1,7 +1,5 @@
 import http.server
 import pickle
-import re
-import sys
 import threading
 from argparse import Namespace
 from contextlib import contextmanager
@@ -15,10 +13,9 @@ import torch
 from tests.support.helpers import close
 from token_adapter import InputError
 from token_adapter.d2 import load_config, load_model
-from token_adapter.d2.checkpoint.files import RECORD_KEY, read_checkpoint
-from token_adapter.d2.checkpoint.record import config_record
-from token_adapter.d2.checkpoint.weights import load_weights
+from token_adapter.d2.checkpoint.files import RECORD_KEY
 from token_adapter.d2.modeling.build import build_untrained, load_starting_weights
+from token_adapter.d2.modeling.record import config_record
 
 
 @pytest.fixture
@@ -178,8 +175,6 @@ def test_a_download_is_cached_by_its_whole_url_once_it_loads(
     "extra, cause",
     [
         ("sem_seg_head.gate", r"1 not in the model \(sem_seg_head.gate\).*may be deleted"),
-        ("backbone.norm0.lora_A.weight", "merge_and_unload"),
-        ("sem_seg_head.predictor.transformer_cross_attention_layers.0.norm.bias", "Mask2Former"),
         ("pixel_mean", r"comes with MODEL.PIXEL_MEAN \[1,1,1\]"),
     ],
 )
@@ -198,23 +193,3 @@ def test_our_checkpoint_brings_its_preprocessing(tiny_config, weights, tmp_path)
         load_model(
             load_config(tiny_config, ["MODEL.WEIGHTS", tmp_path / "a.pth", "INPUT.FORMAT", "RGB"])
         )
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says what is mapped")
-def test_a_checkpoints_pages_are_given_back_and_no_value_is_lost(tmp_path, monkeypatch):
-    def resident_kilobytes():
-        after = Path("/proc/self/smaps").read_text().partition(str(tmp_path / "a.pth"))[2]
-        return int(re.search(r"Rss: +(\d+)", after)[1])
-
-    monkeypatch.setattr("token_adapter.d2.checkpoint.pages.BYTES_AT_ONCE", 2**19)
-    source, model = (torch.nn.ParameterList(map(torch.randn, [2**18] * 9)) for _ in range(2))
-    source[8] = source[7]
-    torch.save(source.state_dict(), tmp_path / "a.pth")
-    weights = read_checkpoint(tmp_path / "a.pth")["model"]
-    weights["0"] = weights["0"].clone()  # lies in no file
-    load_weights(model, weights, "a.pth")
-    assert resident_kilobytes() < 1024
-    close(model.state_dict(), source.state_dict(), 0)
-    weights["5"].zero_()
-    load_weights(model, weights, "a.pth")
-    assert not model[5].any()

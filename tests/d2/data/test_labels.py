@@ -21,13 +21,13 @@ from tests.support.helpers import score_outputs
 from token_adapter import InputError
 from token_adapter.d2 import load_config
 from token_adapter.d2.config.loading import find_config
-from token_adapter.d2.data.classes import model_classes
 from token_adapter.d2.data.coco_json import read_categories
 from token_adapter.d2.data.coco_labels import checked_instances
 from token_adapter.d2.data.shapes import read_shape
 from token_adapter.d2.engine.evaluation import Evaluation
 from token_adapter.d2.engine.training.mapper import TrainingMapper
 from token_adapter.d2.engine.training.records import training_records
+from token_adapter.d2.modeling.classes import model_classes
 from token_adapter.io.photos import segment_id_image
 from token_adapter.io.writing import Outputs
 
@@ -78,7 +78,7 @@ def configure(folder, *options, panoptic=False, **files):
         "MODEL.SEM_SEG_HEAD.NUM_CLASSES",
         3,
         "MODEL.WEIGHTS",
-        "",
+        "names-no-classes.pth",
         f"{TASKS}.SEMANTIC_ON",
         panoptic,
     ]
@@ -307,7 +307,7 @@ def test_a_mapping_is_read_from_a_file_and_renames_a_detectors_prompts(folder, t
     MetadataCatalog.get("two_animals").set(thing_classes=["cat", "1.5 m", "emu"])
     (tmp_path / "dumped.yaml").write_text(load_config(tmp_path / "own.yaml").dump())
     cfg = load_config(tmp_path / "dumped.yaml")
-    assert [one["name"] for one in model_classes(cfg)] == ["big cat", "tall", "emu"]
+    assert model_classes(cfg).names == ["big cat", "tall", "emu"]
 
 
 def test_a_file_without_labels_is_matched_by_name_too(folder, tmp_path):
@@ -407,7 +407,7 @@ def test_evaluation_needs_no_training_labels(folder, expected):
     path = folder / "TRAIN_INSTANCES.json"
     path.write_text(path.read_text().replace('"category_id"', '"never read"'))
     assert [category["name"] for category in read_categories(path)] == NAMES
-    assert score(cfg) == expected[0] and [c["name"] for c in model_classes(cfg)] == NAMES
+    assert score(cfg) == expected[0] and model_classes(cfg).names == NAMES
     gone = ["DATASETS.TRAIN_FILES.IMAGES", "gone", "DATASETS.TRAIN_FILES.INSTANCES", "gone.json"]
     with pytest.raises(InputError, match=r"gone\.json does not exist.*is unknown") as refusal:
         score(configure(folder, *gone, TEST_INSTANCES=clean()))
@@ -464,14 +464,14 @@ def panoptic(folder):
     return contents
 
 
-def test_panoptic_files_in_other_forms_and_orders(folder, caplog):
+def test_panoptic_files_in_other_forms_and_orders(folder):
     def scored(contents, *options):
         return score(configure(folder, *options, panoptic=True, TEST_PANOPTIC=contents))
 
     plain, by_id = panoptic(folder), ("DATASETS.CLASS_ORDER", "id")
     wanted = scored(plain, *by_id)
-    assert wanted["panoptic_seg"] > 75 > scored(plain)["panoptic_seg"]
-    assert caplog.text.count("set DATASETS.CLASS_ORDER id") == 1
+    things_first = scored(plain, "DATASETS.CLASS_ORDER", "things_first")
+    assert wanted["panoptic_seg"] > 75 > things_first["panoptic_seg"]
     assert scored(plain, "MODEL.CLASSES", NAMES) == pytest.approx(wanted)
     other = copy.deepcopy(plain)
     for image, entry, category in zip(*(other[key] for key in plain), strict=True):

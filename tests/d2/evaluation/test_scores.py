@@ -18,10 +18,10 @@ from tests.support.helpers import score_outputs
 from token_adapter import InputError
 from token_adapter.d2 import load_config
 from token_adapter.d2.data.datasets import load_records
+from token_adapter.d2.data.metadata import dataset_classes
 from token_adapter.d2.engine.evaluation import Evaluation
 from token_adapter.d2.evaluation.annotations import Annotations
 from token_adapter.d2.evaluation.scores import task_metrics
-from token_adapter.d2.modeling.classes import dataset_classes
 from token_adapter.io.photos import read_segment_ids
 from token_adapter.metrics.ap import Objects, ap_summary
 from token_adapter.metrics.pq import pq_summary
@@ -80,6 +80,7 @@ def class_map(record, shift, void):
 @pytest.mark.parametrize("shift", [0, 3])
 def test_ap_equals_pycocotools(dataset, shift):
     records, metadata = load_records(dataset, IMAGES), MetadataCatalog.get(dataset)
+    indices = {c["id"]: index for index, c in enumerate(dataset_classes(dataset))}
     truth, outputs, direct = COCO(metadata.json_file), [], {"bbox": [], "segm": []}
     for record in records:
         labels = [a for a in truth.imgToAnns[record["image_id"]] if not a["iscrowd"]]
@@ -89,7 +90,7 @@ def test_ap_equals_pycocotools(dataset, shift):
             [shift, 0, 0, 0.0]
         )
         scores = torch.rand(len(labels))
-        classes = [metadata.thing_dataset_id_to_contiguous_id[a["category_id"]] for a in labels]
+        classes = [indices[a["category_id"]] for a in labels]
         instances = Instances(
             size,
             scores=scores,

@@ -8,9 +8,10 @@ import pickle
 import re
 from argparse import Namespace
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
-from zipfile import ZipFile, is_zipfile
+from zipfile import BadZipFile, ZipFile, is_zipfile
 
 import numpy as np
 import safetensors.torch
@@ -60,24 +61,29 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     """Return the file's contents, with the weights under `model`."""
     try:
         contents = checkpoint_contents(path)
-        return {**contents, "model": unwrap(contents)}
-    except (ValueError, TypeError) as error:
+        if CLASSES_KEY in contents and is_zipfile(path):  # torch ignores the archive's checksums
+            with ZipFile(path) as archive:
+                if archive.testzip():
+                    raise ValueError("it is damaged")
+        return {**contents, "model": _bare_weights(contents)}
+    except (ValueError, TypeError, BadZipFile) as error:
         raise InputError(f"cannot read the checkpoint {path}: {error}") from error
 
 
-def recorded_classes(source: str) -> list[dict[str, Any]]:
-    """Return the classes that our training saved with the weights, if `source` is such a file."""
-    if source.endswith(".pth") and is_zipfile(path := Path(source).expanduser()):
-        return read_checkpoint(path).get(CLASSES_KEY, [])
-    return []
+def read_record(path: Path) -> Mapping[str, Any]:
+    """Return what we saved beside the weights, if `path` is such a file. No weight is read."""
+    if not (path.is_file() and (path.suffix == ".safetensors" or is_zipfile(path))):
+        return {}
+    return _read_record(path.absolute(), path.stat().st_mtime_ns, path.stat().st_size)
 
 
-def recorded_config(source: str) -> dict[str, Any]:
-    """Return the config keys that we saved with the weights, if `source` is such a file."""
-    path = Path(source).expanduser()
-    if path.is_file() and (path.suffix == ".safetensors" or is_zipfile(path)):
-        return read_checkpoint(path).get(RECORD_KEY, {})
-    return {}
+@lru_cache(maxsize=8)
+def _read_record(path: Path, *version: int) -> dict[str, Any]:
+    try:
+        contents = checkpoint_contents(path)  # both formats are only mapped into memory
+    except ValueError as error:
+        raise InputError(f"cannot read the checkpoint {path}: {error}") from error
+    return {key: contents[key] for key in (CLASSES_KEY, RECORD_KEY) if key in contents}
 
 
 def checkpoint_contents(path: Path) -> Mapping[Any, Any]:
@@ -91,18 +97,15 @@ def checkpoint_contents(path: Path) -> Mapping[Any, Any]:
         return contents.state_dict()
     if not isinstance(contents, Mapping):
         raise ValueError(f"it holds a {type(contents).__name__}, not weights")
-    if CLASSES_KEY in contents and is_zipfile(path):  # torch itself ignores the archive's checksums
-        with ZipFile(path) as archive:
-            if archive.testzip():
-                raise ValueError("it is damaged")
     return contents
 
 
 def _read(path: Path) -> Any:
     if path.suffix == ".safetensors":
         with safetensors.safe_open(path, "pt") as file:
-            record = json.loads((file.metadata() or {}).get(RECORD_KEY, "{}"))
-        return {**safetensors.torch.load_file(path), RECORD_KEY: record}
+            texts = file.metadata() or {}
+        record = {key: json.loads(texts[key]) for key in (CLASSES_KEY, RECORD_KEY) if key in texts}
+        return safetensors.torch.load_file(path) | record
     if path.suffix == ".pkl":
         with path.open("rb") as file:
             unpickler = pickle.Unpickler if files_are_trusted() else _DataUnpickler
@@ -118,7 +121,7 @@ def _read(path: Path) -> Any:
             raise InputError(f"it is cut short or not a checkpoint, or has code; {HINT}") from error
 
 
-def unwrap(contents: Mapping[Any, Any]) -> dict[str, Tensor]:
+def _bare_weights(contents: Mapping[Any, Any]) -> dict[str, Tensor]:
     """Return the tensors under the names that the bare model has."""
     tensors = _tensors(contents)
     if not tensors:
@@ -131,8 +134,8 @@ def unwrap(contents: Mapping[Any, Any]) -> dict[str, Tensor]:
 
 def _tensors(contents: Mapping[Any, Any], depth: int = 3) -> dict[str, Any]:
     for key in _WRAPPERS if depth else ():
-        if isinstance(contents.get(key), Mapping) and (found := _tensors(contents[key], depth - 1)):
-            return found
+        if isinstance(contents.get(key), Mapping) and (inner := _tensors(contents[key], depth - 1)):
+            return inner
     return {
         key: value
         for key, value in contents.items()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,6 @@ import torch
 from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 
-from token_adapter.d2.checkpoint.files import read_checkpoint
-from token_adapter.d2.checkpoint.kinds import adapter_advice, what_it_is
 from token_adapter.d2.checkpoint.repository import (
     is_repository,
     refuse_adapter,
@@ -46,10 +44,10 @@ def load_pretrained(class_name: str, source: str, key: str = "MODEL.WEIGHTS") ->
             place, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
         )
     if extra := sorted(report["unexpected_keys"]):
-        advice = "Merge them into the weights, or delete them if only training uses them"
         raise InputError(
             f"{key}: {source} has {len(extra)} tensors that a {class_name} would drop "
-            f"({first_few(extra)}). {adapter_advice(extra) or advice}"
+            f"({first_few(extra)}). Merge an adapter such as LoRA into the weights, as peft's "
+            "merge_and_unload() does, and delete tensors that only training uses"
         )
     faults = {
         "lacks": sorted(report["missing_keys"]),
@@ -91,7 +89,10 @@ def _loading(source: str, key: str) -> Iterator[tuple[Any, str]]:
         transformers = require_library("transformers", "Run `pip install transformers --upgrade`")
     except ModuleNotFoundError as error:
         raise InputError(str(error)) from error
-    require_repository(source, key)
+    if not is_repository(source):
+        raise InputError(
+            f"{key} must name a hub model, or a folder that save_pretrained wrote: got {source!r}"
+        )
     folder = Path(source).expanduser()
     is_folder, verbosity = folder.is_dir(), transformers.logging.get_verbosity()
     transformers.logging.disable_progress_bar()
@@ -107,23 +108,6 @@ def _loading(source: str, key: str) -> Iterator[tuple[Any, str]]:
         raise unreachable(source, key, error) from error
     finally:
         transformers.logging.set_verbosity(verbosity)
-
-
-def require_repository(source: str, key: str) -> None:
-    """Refuse a bare file, and say what it is."""
-    if is_repository(source):
-        return
-    path, kind = Path(source).expanduser(), None
-    if path.is_file() and path.with_name("config.json").is_file():
-        kind = f"Name the folder that it is in, {path.parent}"
-    elif path.is_file():
-        with suppress(InputError):
-            kind = what_it_is(read_checkpoint(path)["model"])
-    elif source and "://" not in source:
-        kind = "There is no such folder"
-    raise InputError(
-        f"{key} must name a hub model or a folder, got {source!r}{f'. {kind}' if kind else ''}"
-    )
 
 
 class _TunedLinear(nn.Linear):

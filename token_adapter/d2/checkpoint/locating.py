@@ -13,7 +13,7 @@ from detectron2.utils.file_io import PathHandler, PathManager
 from filelock import FileLock
 from iopath.common.file_io import get_cache_dir
 
-from token_adapter.d2.checkpoint.files import checkpoint_contents
+from token_adapter.d2.checkpoint.files import CLASSES_KEY, checkpoint_contents, read_record
 from token_adapter.errors import InputError
 from token_adapter.io.digest import PACKAGE
 from token_adapter.io.writing import replacing
@@ -21,6 +21,16 @@ from token_adapter.io.writing import replacing
 PACKAGED = "token-adapter://"  # files beside the packaged configs
 _MODEL_ZOO = "detectron2://", "https://dl.fbaipublicfiles.com/detectron2/"
 _REPORTED_DEAD = "rocq.inria.fr/cluster-willow/rstrudel/segmenter"
+# Checkpoints from these sources record no classes, so they are not downloaded to look for any.
+_PUBLISHERS = "github.com/IDEA-Research/", _REPORTED_DEAD, *_MODEL_ZOO
+
+
+def recorded_classes(source: str) -> list[dict[str, Any]]:
+    """Return the classes that our training saved with the weights, if there are any."""
+    if any(publisher in source for publisher in _PUBLISHERS):
+        return []
+    path = locate(source) if "://" in source else Path(source).expanduser()
+    return [dict(category) for category in read_record(path).get(CLASSES_KEY, [])]
 
 
 def locate(source: str, key: str = "MODEL.WEIGHTS") -> Path:

@@ -14,7 +14,7 @@ from token_adapter.d2.checkpoint.locating import locate
 from token_adapter.d2.checkpoint.preprocessing import IMAGENET, Normalisation, read_preprocessing
 from token_adapter.d2.checkpoint.repository import is_repository, weight_files
 
-KEY = "MODEL.BACKBONE.WEIGHTS"
+BACKBONE_KEY = "MODEL.BACKBONE.WEIGHTS"
 
 # From the names in transformers' files to the official ones, applied in this order.
 _RENAMES = {
@@ -36,7 +36,11 @@ _HEADS = re.compile(
 
 
 def read_backbone_weights(source: str) -> dict[str, Tensor]:
-    files = weight_files(source, KEY) if is_repository(source) else [locate(source, KEY)]
+    files = (
+        weight_files(source, BACKBONE_KEY)
+        if is_repository(source)
+        else [locate(source, BACKBONE_KEY)]
+    )
     weights = {key: one for file in files for key, one in read_checkpoint(file)["model"].items()}
     return official_backbone_names(weights)
 
@@ -71,6 +75,6 @@ def check_backbone_preprocessing(cfg: CfgNode) -> None:
     )
     if cfg.MODEL.WEIGHTS or not is_repository(source):
         return
-    found = read_preprocessing(source, KEY, IMAGENET)
+    found = read_preprocessing(source, BACKBONE_KEY, IMAGENET)
     if found.chosen(given) != given or (found.settings and cfg.INPUT.FORMAT != "RGB"):
         raise found.contradicted(f"INPUT.FORMAT {cfg.INPUT.FORMAT} {given}")

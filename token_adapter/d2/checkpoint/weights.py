@@ -11,8 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from token_adapter.d2.checkpoint.kinds import what_it_is
-from token_adapter.d2.checkpoint.pages import one_by_one
 from token_adapter.errors import InputError
 from token_adapter.ops.precision import unrounded
 
@@ -74,9 +72,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
     fit = compare_weights(model, weights)
     dropped = [key for key in fit.unused if not key.endswith(_OPTIONAL)]
     damaged = [
-        key
-        for key, value in one_by_one(fit.usable)
-        if not value.sum(dtype=torch.float32).isfinite()
+        key for key, value in fit.usable.items() if not value.sum(dtype=torch.float32).isfinite()
     ]
     faults = [
         f"{len(keys)} {fault} ({first_few(keys)})"
@@ -89,7 +85,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
         if keys
     ]
     if faults:
-        advice = what_it_is(weights) or "Use the config that it was trained with"
+        advice = "Use the config that it was trained with"
         if len(faults) == 1 and damaged:
             advice = "Its training diverged, or it is damaged: take an earlier one"
         elif len(faults) == 1 and dropped:
@@ -118,7 +114,7 @@ def _check_normalisation(model: nn.Module, weights: Mapping[str, Tensor], source
 def copy_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     with torch.no_grad(), unrounded(model):
         own = model.state_dict()
-        for key, value in one_by_one(weights):
+        for key, value in weights.items():
             own[key].copy_(value)
 
 

@@ -10,14 +10,11 @@ from typing import Any, NamedTuple
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
-from token_adapter.d2.data.coco_json import Record, id_order
+from token_adapter.d2.data.classes import Classes, match_classes, sorted_classes
+from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.coco_labels import read_instance_labels, read_panoptic_labels
-from token_adapter.d2.data.lvis import class_lists, frequencies
-from token_adapter.d2.data.matching import match_classes
-from token_adapter.d2.modeling.classes import Classes
+from token_adapter.d2.data.lvis import class_lists
 from token_adapter.errors import InputError
-
-CLASS_ORDERS = ("things_first", "id")
 
 
 class CocoFiles(NamedTuple):
@@ -46,7 +43,7 @@ class CocoDataset:
         contents = read_panoptic_labels(self.files.panoptic, self.files.panoptic_masks)
         records = _image_records(contents, self.files.images)
         labels = [x for entry in contents["annotations"] for x in entry["segments_info"]]
-        _number(labels, contents, self.classes, self.files.panoptic, self.is_foreign)
+        _renumber(labels, contents, self.classes, self.files.panoptic, self.is_foreign)
         for label in labels:
             label["isthing"] = bool(self.classes[label["category_id"]]["isthing"])
         for entry in contents["annotations"]:
@@ -68,10 +65,7 @@ def register_coco_format(
     order: str = "things_first",
 ) -> None:
     """Number the classes by id, in one of `CLASS_ORDERS`. `prepare` runs before files are read."""
-    classes = [
-        {"id": c["id"], "name": c["name"], "isthing": c.get("isthing", 1)} for c in categories
-    ]
-    classes.sort(key=lambda c: (order == "things_first" and not c["isthing"], id_order(c["id"])))
+    classes = sorted_classes(categories, order)
     if not files.panoptic and order == "id":
         classes = [{**category, "isthing": 1} for category in classes]
     things = {c["id"]: index for index, c in enumerate(classes) if c["isthing"]}
@@ -79,7 +73,6 @@ def register_coco_format(
         image_root=str(files.images),
         thing_classes=[category["name"] for category in classes if category["isthing"]],
         thing_dataset_id_to_contiguous_id=things,
-        frequencies=frequencies(categories),
     )
     if files.instances:
         metadata.set(json_file=str(files.instances))
@@ -105,10 +98,10 @@ def instance_records(
     path: Path, images: Path, classes: Classes, by_id: bool = False
 ) -> list[Record]:
     contents = read_instance_labels(path)
-    places = _number(contents["annotations"], contents, classes, path, by_id)
+    indices = _renumber(contents["annotations"], contents, classes, path, by_id)
     records = _image_records(contents, images)
     for image in contents["images"]:
-        records[image["id"]].update(class_lists(image, places), annotations=[])
+        records[image["id"]].update(class_lists(image, indices), annotations=[])
     for annotation in contents["annotations"]:
         annotation["bbox_mode"] = BoxMode.XYWH_ABS
         records[annotation["image_id"]]["annotations"].append(annotation)
@@ -128,27 +121,24 @@ def _photo(image: Record, folder: Path) -> Path:
     return next((path for path in paths if len(paths) == 1 or path.is_file()), paths[0])
 
 
-def _number(
+def _renumber(
     labels: list[Record], contents: Record, classes: Classes, path: Path, by_id: bool
 ) -> dict[Any, int]:
-    """Replace the file's category ids by places in `classes`, and return that mapping."""
-    listed = sorted(contents["categories"], key=lambda c: (not c["isthing"], id_order(c["id"])))
-    places = {listed[own]["id"]: place for own, place in match_classes(listed, classes).items()}
-    if (
-        by_id
-        and len(places) < len(listed)
-        and {c["id"] for c in listed} == {c["id"] for c in classes}
-    ):
-        places = {category["id"]: place for place, category in enumerate(classes)}
+    """Replace the file's category ids by indices into `classes`, and return that mapping."""
+    in_file = sorted_classes(contents["categories"], "things_first")
+    indices = {in_file[i]["id"]: index for i, index in match_classes(in_file, classes).items()}
+    has_same_ids = {c["id"] for c in in_file} == {c["id"] for c in classes}
+    if by_id and has_same_ids and len(indices) < len(in_file):
+        indices = {category["id"]: index for index, category in enumerate(classes)}
     for label in labels:
-        if label["category_id"] not in places:
-            name = next(c["name"] for c in listed if c["id"] == label["category_id"])
+        if label["category_id"] not in indices:
+            name = next(c["name"] for c in in_file if c["id"] == label["category_id"])
             raise InputError(
                 f"{path} has labels of {name!r}, which the dataset's panoptic file or metadata "
                 "does not name: give the class one name in both"
             )
-        label["category_id"] = places[label["category_id"]]
+        label["category_id"] = indices[label["category_id"]]
         if "bbox" in label and not classes[label["category_id"]]["isthing"]:
             name = classes[label["category_id"]]["name"]
             raise InputError(f"{path}: annotation {label['id']} is of {name!r}, which is no thing")
-    return places
+    return indices

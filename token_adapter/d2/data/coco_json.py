@@ -8,10 +8,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from token_adapter.d2.data.annotation_flags import refuse_rules
+from token_adapter.d2.data.annotation_flags import refuse_flags
 from token_adapter.d2.data.lvis import CLASS_LISTS, is_federated
 from token_adapter.d2.data.shapes import flag, number
 from token_adapter.errors import InputError
@@ -28,27 +29,27 @@ class Notes:
 
     def __init__(self, source: object) -> None:
         self.source = source
-        self.places: dict[str, list[str]] = defaultdict(list)
+        self.subjects: dict[str, list[str]] = defaultdict(list)
 
-    def add(self, kind: str, place: str) -> None:
-        self.places[kind].append(place)
+    def add(self, kind: str, subject: str) -> None:
+        self.subjects[kind].append(subject)
 
     def warn(self) -> None:
-        for kind, places in self.places.items():
-            logger.warning("%s: %s: %d, first %s", self.source, kind, len(places), places[0])
+        for kind, subjects in self.subjects.items():
+            logger.warning("%s: %s: %d, first %s", self.source, kind, len(subjects), subjects[0])
 
 
 @contextmanager
-def naming(source: object, place: str) -> Iterator[None]:
+def naming(source: object, subject: str) -> Iterator[None]:
     """Turn a fault in one entry into a message that names it."""
     try:
         yield
     except InputError:
         raise
     except ValueError as error:
-        raise InputError(f"{source}: {place} {error}") from error
+        raise InputError(f"{source}: {subject} {error}") from error
     except (TypeError, AttributeError, OverflowError) as error:
-        raise InputError(f"{source}: {place} has a value of the wrong kind: {error}") from error
+        raise InputError(f"{source}: {subject} has a value of the wrong kind: {error}") from error
 
 
 def needed(entry: Record, key: str) -> Any:
@@ -77,14 +78,14 @@ def read_coco_json(path: str | Path) -> Record:
     contents = _parse(path)
     contents["categories"] = _categories(contents, path)
     images = _entries(contents, "images", path)
-    is_lvis, categories = is_federated(images), {one["id"] for one in contents["categories"]}
+    is_lvis, categories = is_federated(images), {c["id"] for c in contents["categories"]}
     for index, image in enumerate(images, start=1):
         with naming(path, f"entry {index} of its images"):
             image["id"] = read_id(image, "id")
             _name_photo(image, is_lvis)
-            refuse_rules(image)
+            refuse_flags(image)
             for key in CLASS_LISTS if is_lvis else ():
-                image[key] = [read_id({key: one}, key) for one in image.get(key) or []]
+                image[key] = [read_id({key: value}, key) for value in image.get(key) or []]
                 if unlisted := {*image[key]} - categories:
                     raise ValueError(f"has {unlisted.pop()!r} in {key!r}, which is no category")
             for key in ("height", "width"):
@@ -114,6 +115,13 @@ def file_name(entry: Record) -> str:
 
 
 def read_categories(path: str | Path) -> list[Record]:
+    """Return a file's checked categories. It is parsed again only after it has changed."""
+    stat = Path(path).stat() if Path(path).is_file() else None
+    return _read_categories(Path(path).absolute(), stat and (stat.st_mtime_ns, stat.st_size))
+
+
+@lru_cache(maxsize=8)
+def _read_categories(path: Path, version: object) -> list[Record]:
     """Annotations are dropped as they are parsed: COCO's for training would take 2.5 GB."""
     return _categories(_parse(path, lambda entry: None if "image_id" in entry else entry), path)
 
@@ -142,7 +150,7 @@ def _categories(contents: Record, path: str | Path) -> list[Record]:
             category.update(id=read_id(category, "id"), name=str(needed(category, "name")))
             category["name"].encode()  # refuses what is not Unicode
             category["isthing"] = flag(category.get("isthing"), "isthing", default=1)
-            refuse_rules(category)
+            refuse_flags(category)
     if not categories:
         raise InputError(f"{path} lists no categories")
     _refuse_repeats(
@@ -153,7 +161,7 @@ def _categories(contents: Record, path: str | Path) -> list[Record]:
 
 def _refuse_repeats(ids: list[Any], message: str) -> None:
     seen = set()
-    for one in ids:
-        if one in seen:
-            raise InputError(f"{message}: {one!r}")
-        seen.add(one)
+    for value in ids:
+        if value in seen:
+            raise InputError(f"{message}: {value!r}")
+        seen.add(value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from pycocotools import mask as rle
 
 from token_adapter.d2.data import shapes
-from token_adapter.d2.data.annotation_flags import is_unscored, marked_box, marks_of, states_form
+from token_adapter.d2.data.annotation_flags import flagged_box, flags_of, is_unscored, states_form
 from token_adapter.d2.data.coco_json import (
     Notes,
     Record,
@@ -39,65 +39,86 @@ def require_mask(annotation: Record, image: str, source: object) -> None:
         )
 
 
-def checked_instances(contents: Record, source: object) -> Record:
-    """Give each annotation a `bbox`, an `area`, an `iscrowd`, and any mask in one of two forms."""
+def checked_instances(
+    contents: Record, source: object, skip: Callable[[InputError], None] | None = None
+) -> Record:
+    """Give each annotation a `bbox`, an `area`, an `iscrowd`, its `index` in the file, and any
+    mask in one of two forms. With `skip`, a faulty annotation is reported to it and left out.
+    """
     images = {image["id"]: image for image in contents["images"]}
     categories = {category["id"] for category in contents["categories"]}
     notes, kept, bare, is_lvis = Notes(source), [], [], is_federated(contents["images"])
-    for index, entry in enumerate(contents["annotations"], start=1):
-        with naming(source, f"entry {index} of its annotations"):
+
+    def add(index: int, entry: Record) -> None:
+        with naming(source, f"entry {index + 1} of its annotations"):
             image = images.get(image_id := read_id(entry, "image_id"))
-        label = f"number {index}" if entry.get("id") is None else entry["id"]
+        label = f"number {index + 1}" if entry.get("id") is None else entry["id"]
         if image is None:
-            place = f"annotation {label!r:.40} of image {image_id!r}"
-            notes.add("annotations of images that it does not list, left out", place)
-            continue
+            subject = f"annotation {label!r:.40} of image {image_id!r}"
+            notes.add("annotations of images that it does not list, left out", subject)
+            return
         if "height" not in image or "width" not in image:
             raise InputError(f"{source} lacks the height or width of {image['file_name']}")
-        place = f"annotation {label!r:.40} of {image['file_name']}"
-        with naming(source, place):
-            marks, size = marks_of(entry), (image["height"], image["width"])
-            if shape := _shape(entry, marks, size, notes, place, boxes_are_free=is_lvis):
-                own = {"id": label, "image_id": image_id, **_class(entry, marks, categories)}
-                if own["iscrowd"] and not shapes.flag(entry.get("iscrowd"), "iscrowd", 0):
-                    notes.add("annotations marked to be passed over, taken as crowds", place)
-                kept.append(own | shape)
-                if "segmentation" not in shape and not states_form(marks):
-                    bare.append(kept[-1])
-    _check_whole(kept, len(contents["annotations"]), notes)
+        subject = f"annotation {label!r:.40} of {image['file_name']}"
+        with naming(source, subject):
+            flags, size = flags_of(entry), (image["height"], image["width"])
+            if not (shape := _shape(entry, flags, size, notes, subject, boxes_are_free=is_lvis)):
+                return
+            annotation = shape | _class(entry, flags, categories)
+            if annotation["iscrowd"] and not shapes.flag(entry.get("iscrowd"), "iscrowd", 0):
+                notes.add("annotations marked to be passed over, taken as crowds", subject)
+        kept.append({"id": label, "index": index, "image_id": image_id, **annotation})
+        if "segmentation" not in shape and not states_form(flags):
+            bare.append(kept[-1])
+
+    skipped = 0
+    for index, entry in enumerate(contents["annotations"]):
+        try:
+            add(index, entry)
+        except InputError as error:
+            if skip is None:
+                raise
+            skip(error)
+            skipped += 1
+    _check_whole(kept, len(contents["annotations"]) - skipped, notes)
     _check_bare_boxes(bare, images, source)
     return {**contents, "annotations": kept}
 
 
-def _class(entry: Record, marks: Record, categories: Collection[Any]) -> Record:
+def _class(entry: Record, flags: Record, categories: Collection[Any]) -> Record:
     category = read_id(entry, "category_id")
     if category not in categories:
         raise ValueError(f"uses the category {category!r}, which the file does not list")
-    return {"category_id": category, "iscrowd": is_unscored(marks)}
+    return {"category_id": category, "iscrowd": is_unscored(flags)}
 
 
 def _shape(
-    entry: Record, marks: Record, size: shapes.Size, notes: Notes, place: str, boxes_are_free: bool
+    entry: Record,
+    flags: Record,
+    size: shapes.Size,
+    notes: Notes,
+    subject: str,
+    boxes_are_free: bool,
 ) -> Record | None:
     """LVIS has boxes away from their masks, and scores them as they are."""
     area = shapes.number(entry.get("area") or 0, "area")
     mask, strays = shapes.read_shape(entry.get("segmentation"), size)
-    box = marked_box(entry, marks, mask)
+    box = flagged_box(entry, flags, mask)
     if area < 0:
         raise ValueError(f"has the area {area}")
     if box:
-        shapes.check_place(box, size, "box")
+        shapes.check_inside(box, size, "box")
     if mask is None:
         if box is None and area:
             raise ValueError(f"has the area {area}, but no segmentation and no box")
         if box is None:
-            notes.add("annotations with neither a mask nor a box, left out", place)
+            notes.add("annotations with neither a mask nor a box, left out", subject)
             return None
         return {"bbox": box, "area": area or box[2] * box[3]}
     if strays:
-        notes.add("annotations with an outline of under three points, which is left out", place)
+        notes.add("annotations with an outline of under three points, which is left out", subject)
     around = shapes.extent(mask)
-    shapes.check_place(around, size, "mask")
+    shapes.check_inside(around, size, "mask")
     if isinstance(mask, list) and max(map(sum, (around[::2], around[1::2]))) <= 1:
         raise ValueError("has a polygon within the first pixel: coordinates must be in pixels")
     if box and not boxes_are_free:
@@ -111,9 +132,9 @@ def _shape(
 def _check_whole(objects: list[Record], listed: int, notes: Notes) -> None:
     """Refuse what single annotations may be, but a whole file cannot."""
     if listed and not objects:
-        kind, (first, *_) = next(iter(notes.places.items()))
+        kind, (first, *_) = next(iter(notes.subjects.items()))
         raise InputError(f"{notes.source} has only {kind}, first {first}")
-    if objects and all(one["iscrowd"] for one in objects):
+    if objects and all(label["iscrowd"] for label in objects):
         raise InputError(
             f"{notes.source}: every object is a crowd, which is neither scored nor trained on. "
             "Some tools export masks so: set 'iscrowd' to 0"
@@ -125,8 +146,10 @@ def _check_bare_boxes(objects: list[Record], images: dict[Any, Record], source: 
     """With no mask to hold a box against, only many of them show another convention."""
     if not objects:
         return
-    boxes = np.array([one["bbox"] for one in objects], float)
-    sizes = np.array([itemgetter("width", "height")(images[one["image_id"]]) for one in objects])
+    boxes = np.array([label["bbox"] for label in objects], float)
+    sizes = np.array(
+        [itemgetter("width", "height")(images[label["image_id"]]) for label in objects]
+    )
     starts, lengths = boxes[:, :2], boxes[:, 2:]
     if boxes.max() <= 1:
         raise InputError(f"{source} has its boxes in shares of the image: they must be in pixels")
@@ -178,4 +201,4 @@ def _segment(entry: Record, categories: Collection[Any]) -> Record:
     if not (isinstance(colour, int) and 0 < colour < 2**24):
         raise ValueError(f"has the id {colour!r}, which no colour spells: 0 is void")
     area = shapes.number(entry.get("area") or 0, "area")
-    return {"id": colour, **_class(entry, marks_of(entry), categories), "area": area}
+    return {"id": colour, **_class(entry, flags_of(entry), categories), "area": area}

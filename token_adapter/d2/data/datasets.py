@@ -21,8 +21,7 @@ from token_adapter.d2.data.coco_json import Notes, Record
 from token_adapter.d2.data.coco_labels import require_mask
 from token_adapter.d2.data.foreign import read_registered
 from token_adapter.d2.data.lvis import CLASS_LISTS
-from token_adapter.d2.modeling.classes import dataset_classes
-from token_adapter.d2.modeling.inputs import InputMaker
+from token_adapter.d2.data.metadata import dataset_classes
 from token_adapter.errors import InputError
 from token_adapter.io.photos import (
     MAX_LABEL,
@@ -44,19 +43,17 @@ def load_records(name: str, limit: int = 0, *, instances: bool = False) -> list[
 
     With `instances`, a panoptic dataset's records get the annotations of its instance file too.
     """
-    if name not in DatasetCatalog:
-        raise InputError(f"no dataset is registered as {name!r}")
     if limit < 0:
         raise InputError(f"TEST.MAX_IMAGES must be 0 (all) or more, got {limit}")
-    try:
-        records = read_registered(name)[: limit or None]
-    except (InputError, OSError, AssertionError, KeyError, json.JSONDecodeError) as error:
-        _check_locations(name, ["panoptic_json", "json_file", "image_root", "sem_seg_root"])
-        if isinstance(error, InputError):
-            raise
-        raise InputError(f"cannot load the dataset {name}: {error!r}") from error
-    masks = ["panoptic_root"] * any("pan_seg_file_name" in record for record in records)
-    _check_locations(name, ["image_root", "sem_seg_root", *masks, *["json_file"] * instances])
+    records = read_dataset(name)[: limit or None]
+    locations = ["image_root"]
+    if any("pan_seg_file_name" in record for record in records):
+        locations.append("panoptic_root")
+    if any("sem_seg_file_name" in record for record in records):
+        locations.append("sem_seg_root")
+    if instances:
+        locations.append("json_file")
+    _check_locations(name, locations)
     if not records:
         raise InputError(f"the dataset {name} has no images")
     files = (record[key] for record in records for key in FILE_KEYS if key in record)
@@ -66,6 +63,18 @@ def load_records(name: str, limit: int = 0, *, instances: bool = False) -> list[
     if instances and "annotations" not in records[0] and MetadataCatalog.get(name).get("json_file"):
         _add_instances(records, name)
     return records
+
+
+def read_dataset(name: str) -> list[Record]:
+    if name not in DatasetCatalog:
+        raise InputError(f"no dataset is registered as {name!r}")
+    try:
+        return read_registered(name)
+    except (InputError, OSError, AssertionError, KeyError, json.JSONDecodeError) as error:
+        _check_locations(name, ["panoptic_json", "json_file", "image_root", "sem_seg_root"])
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"cannot load the dataset {name}: {error!r}") from error
 
 
 def _check_locations(name: str, keys: list[str]) -> None:
@@ -158,7 +167,7 @@ def _require_size(labels: NDArray[Any], path: str, size: tuple[int, ...]) -> Non
         raise InputError(f"{path} is {labels.shape}, but its image is {size}")
 
 
-def build_test_loader(cfg: CfgNode, records: list[Record], prepare: InputMaker) -> Any:
+def build_test_loader(cfg: CfgNode, records: list[Record], prepare: Any) -> Any:
     """Return Detectron2's loader over all of `records`, for `batches_of`. It does no sharding."""
     # On CPU, workers would only take cores from the model.
     workers = 0 if cfg.MODEL.DEVICE == "cpu" else cfg.DATALOADER.NUM_WORKERS
@@ -187,7 +196,7 @@ def batches_of(loader: Iterable[list[Any]]) -> Iterator[list[Record]]:
         yield batch
 
 
-def _test_input(prepare: InputMaker, record: Record) -> Record:
+def _test_input(prepare: Any, record: Record) -> Record:
     kept = {key: record[key] for key in ("file_name", "image_id") if key in record}
     return kept | prepare.of_record(read_record_photo(record), record)
 

@@ -12,90 +12,95 @@ from detectron2.structures import BoxMode
 from pycocotools import mask as rle
 
 from token_adapter.d2.data.coco_format import CocoDataset, CocoFiles
-from token_adapter.d2.data.coco_json import Record, id_order, naming, read_categories
+from token_adapter.d2.data.coco_json import Record, id_order, naming
 from token_adapter.d2.data.coco_labels import checked_instances
-from token_adapter.d2.data.lvis import frequencies, is_federated
-from token_adapter.d2.data.matching import match_classes
-from token_adapter.d2.modeling.classes import dataset_classes
+from token_adapter.d2.data.lvis import is_federated
+from token_adapter.d2.data.metadata import Numbering, dataset_classes, read_numbering
 from token_adapter.errors import InputError
 from token_adapter.io.photos import photo_size
 
+# The modules whose `register_*` functions name files in COCO's format.
 _INSTANCES = "detectron2.data.datasets.coco", "detectron2.data.datasets.lvis"
 _PANOPTIC = "detectron2.data.datasets.coco_panoptic"
 
 
-def name_classes(name: str) -> None:
-    """Fill in what Detectron2 leaves until an instance file is parsed: its ids, and any names."""
-    metadata = MetadataCatalog.get(name)
-    path, named = metadata.get("json_file"), dataset_classes(name)
-    lacks_ids = _maker(name) in _INSTANCES and not metadata.get("thing_dataset_id_to_contiguous_id")
-    if (lacks_ids or not named) and path and Path(path).is_file():
-        categories = sorted(read_categories(path), key=lambda c: id_order(c["id"]))
-        places = match_classes(categories, named or categories)
-        if len(places) < len(categories) and metadata.get("evaluator_type") == "lvis":
-            places = {index: index for index in range(len(categories))}  # as Detectron2 has them
-        metadata.set(
-            thing_classes=metadata.get("thing_classes") or [c["name"] for c in categories],
-            thing_dataset_id_to_contiguous_id={categories[i]["id"]: at for i, at in places.items()},
-            frequencies=frequencies(categories),
-        )
-
-
-def _maker(name: str) -> str:
-    return getattr(DatasetCatalog.data.get(name), "__module__", "")
-
-
 def read_registered(name: str) -> list[Record]:
+    """Return records whose class numbers are indices into `dataset_classes(name)`."""
     load, metadata = DatasetCatalog[name], MetadataCatalog.get(name)
     if isinstance(load, CocoDataset):
         return load()
-    name_classes(name)
-    maker, images = _maker(name), Path(metadata.get("image_root", ""))
-    if maker in _INSTANCES and metadata.get("json_file"):
-        files, classes = CocoFiles(images, Path(metadata.json_file)), dataset_classes(name)
-        has_ids = len(metadata.get("thing_dataset_id_to_contiguous_id", ())) == len(classes)
-        records = CocoDataset(files, classes, is_foreign=has_ids)()
+    module, images = getattr(load, "__module__", ""), Path(metadata.get("image_root", ""))
+    if module in _INSTANCES and metadata.get("json_file"):
+        files = CocoFiles(images, Path(metadata.json_file))
+        records = CocoDataset(files, dataset_classes(name), is_foreign=True)()
         return sorted(records, key=lambda record: id_order(record["image_id"]))
-    if maker == _PANOPTIC and not metadata.get("sem_seg_root"):
+    if module == _PANOPTIC and metadata.get("panoptic_json"):  # the separated form too
         files = CocoFiles(images, None, Path(metadata.panoptic_json), Path(metadata.panoptic_root))
         return CocoDataset(files, dataset_classes(name), is_foreign=True)()
-    return _checked([dict(record) for record in load()], name)
 
-
-def _checked(records: list[Record], name: str) -> list[Record]:
-    source, images, annotations = f"the dataset {name}", [], []
+    records = [dict(record) for record in load()]
     if is_federated(records):
         raise InputError(
-            f"{source} has LVIS's lists of classes, which loaders number in several ways: "
-            "name its file in DATASETS.TEST_FILES, or use register_lvis_instances"
+            f"the dataset {name} has LVIS's lists of classes, which loaders number in several "
+            "ways: name its file in DATASETS.TEST_FILES, or use register_lvis_instances"
         )
     for index, record in enumerate(records):
         record["file_name"] = str(record["file_name"])
-        record["image_id"] = _plain(record.get("image_id", index))
+        record["image_id"] = _as_json(record.get("image_id", index))
+    numbering = read_numbering(name)  # only now: a loader may fill in the metadata
+    _check_annotations(records, numbering, f"the dataset {name}")
+    if numbering.classes:
+        _renumber_pixels(records, numbering, metadata.get("ignore_label", 255))
+    return records
+
+
+def _check_annotations(records: list[Record], numbering: Numbering, source: str) -> None:
+    """Replace each record's annotations by what the reader of files makes of them."""
+    images, annotations = [], []
+    for index, record in enumerate(records):
         if "annotations" in record:
             if "height" not in record or "width" not in record:
                 record["height"], record["width"] = photo_size(record["file_name"])
             size = {side: int(record[side]) for side in ("height", "width")}
             images.append({"id": index, "file_name": record["file_name"], **size})
             with naming(source, f"an annotation of {record['file_name']}"):
-                annotations += [_as_in_a_file(one, index) for one in record["annotations"]]
-    count = len(dataset_classes(name))
-    used = (annotation.get("category_id") for annotation in annotations)
-    numbers = range(count) if count else [one for one in used if isinstance(one, int) and one >= 0]
-    contents = {"images": images, "categories": [{"id": number} for number in numbers]}
-    own = defaultdict(list)
-    for one in checked_instances({**contents, "annotations": annotations}, source)["annotations"]:
-        own[one.pop("image_id")].append({**one, "bbox_mode": BoxMode.XYWH_ABS})
+                annotations += [_as_in_a_file(entry, index) for entry in record["annotations"]]
+    indices = numbering.thing_indices or numbering.stuff_indices
+    if not indices:
+        numbers = (annotation.get("category_id") for annotation in annotations)
+        indices = {number: number for number in numbers if isinstance(number, int) and number >= 0}
+    categories = [{"id": number} for number in indices]
+    contents = {"images": images, "categories": categories, "annotations": annotations}
+    by_image = defaultdict(list)
+    for annotation in checked_instances(contents, source)["annotations"]:
+        annotation.update(
+            category_id=indices[annotation["category_id"]], bbox_mode=BoxMode.XYWH_ABS
+        )
+        by_image[annotation.pop("image_id")].append(annotation)
     for image in images:
-        records[image["id"]]["annotations"] = own[image["id"]]
-    return records
+        records[image["id"]]["annotations"] = by_image[image["id"]]
+
+
+def _renumber_pixels(records: list[Record], numbering: Numbering, ignore: int) -> None:
+    things, stuff = numbering.thing_indices, numbering.stuff_indices
+    for record in records:
+        if "segments_info" in record:
+            record["segments_info"] = [dict(segment) for segment in record["segments_info"]]
+            if len(stuff) < len(numbering.classes):  # only the segments have the things
+                record.pop("sem_seg_file_name", None)
+        for segment in record.get("segments_info", ()):
+            indices = stuff | things if segment.get("isthing") else things | stuff
+            segment["category_id"] = indices[segment["category_id"]]
+        if "sem_seg_file_name" in record and not record.get("label_classes"):
+            # Where things have no labels of their own, 0 stands for them all.
+            record["label_classes"] = {0: ignore, **stuff, ignore: ignore}
 
 
 def _as_in_a_file(annotation: Record, image_id: int) -> Record:
     shape = annotation.get("segmentation")
     if isinstance(shape, np.ndarray) and shape.ndim == 2:
         shape = rle.encode(np.asfortranarray(shape != 0))
-    entry = _plain({**annotation, "segmentation": shape, "image_id": image_id})
+    entry = _as_json({**annotation, "segmentation": shape, "image_id": image_id})
     if entry.get("bbox"):
         if "bbox_mode" not in entry:
             raise ValueError("has no 'bbox_mode'")
@@ -106,9 +111,10 @@ def _as_in_a_file(annotation: Record, image_id: int) -> Record:
     return entry
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
+    """Turn arrays, tensors and tuples into lists and numbers."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(_as_json, value))
     return value.tolist() if hasattr(value, "tolist") else value

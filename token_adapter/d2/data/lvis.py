@@ -18,7 +18,7 @@ def is_federated(images: Iterable[Record]) -> bool:
 def class_lists(image: Record, numbers: Mapping[Any, int]) -> dict[str, list[int]]:
     """Return an image's two lists, renumbered. A class without a number is never predicted."""
     return {
-        key: [numbers[one] for one in image[key] if one in numbers]
+        key: [numbers[number] for number in image[key] if number in numbers]
         for key in CLASS_LISTS
         if key in image
     }

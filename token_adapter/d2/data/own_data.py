@@ -8,26 +8,54 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
 
+from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
+from token_adapter.d2.config.overrides import require_choice
+from token_adapter.d2.data.classes import CLASS_ORDERS
 from token_adapter.d2.data.coco_format import CocoFiles, register_anew, register_coco_format
 from token_adapter.d2.data.coco_json import read_categories
 from token_adapter.errors import InputError
 from token_adapter.sample.dataset import CATEGORIES, SPLITS, ensure_split, split_folder
 
+# The official configs' datasets, and those that read the same labels with no preparation.
+_UNPREPARED = {
+    **{
+        f"coco_2017_{split}_panoptic_{form}": f"coco_2017_{split}_panoptic"
+        for split in ("train", "val")
+        for form in ("with_sem_seg", "separated")
+    },
+    "ade20k_sem_seg_val": "token_adapter_ade20k_val",
+    "cityscapes_fine_sem_seg_val": "token_adapter_cityscapes_val",
+}
 
-def register_own_dataset(
-    split: str, settings: Mapping[str, str], *, order: str = "things_first"
-) -> str:
-    """Register the files, and return the dataset's name. Only their categories are read now.
 
-    A fault in the training files waits until they are needed, which only training does.
+def register_config_datasets(cfg: CfgNode) -> None:
+    """Make DATASETS.TRAIN and DATASETS.TEST name the datasets that will be read."""
+    if order := cfg.DATASETS.CLASS_ORDER:
+        require_choice(cfg, "DATASETS.CLASS_ORDER", CLASS_ORDERS)
+    for split in ("TRAIN", "TEST"):
+        names = [_UNPREPARED.get(str(name), str(name)) for name in cfg.DATASETS[split]]
+        if any((files := cfg.DATASETS[f"{split}_FILES"]).values()):
+            names = [_register_files(split, files, order)]
+        # A training set that is named twice is drawn from twice as often.
+        cfg.DATASETS[split] = tuple(dict.fromkeys(names) if split == "TEST" else names)
+
+
+def _register_files(split: str, files: Mapping[str, str], order: str) -> str:
+    """Return the dataset's name. Only its categories are read now.
+
+    A fault in the training files waits until they are needed.
     """
     node = f"DATASETS.{split}_FILES"
-    paths = {key.lower(): Path(value).expanduser() for key, value in settings.items() if value}
+    paths = {key.lower(): Path(value).expanduser() for key, value in files.items() if value}
     labels = paths.get("panoptic") or paths.get("instances")
     if "images" not in paths or labels is None:
         raise InputError(f"{node} needs IMAGES, and INSTANCES or PANOPTIC")
+    if "panoptic_masks" in paths and "panoptic" not in paths:
+        raise InputError(
+            f"{node}.PANOPTIC_MASKS needs PANOPTIC, the file that lists their segments"
+        )
     origin = order, {key: path.absolute() for key, path in paths.items()}
     name = _free_name(f"{labels.stem}_{split.lower()}", origin)
     try:
@@ -40,7 +68,7 @@ def register_own_dataset(
     except InputError as error:
         if split == "TEST":
             raise
-        register_anew(name, partial(_refuse, str(error))).set(fault=str(error))
+        register_anew(name, partial(_refuse, str(error)))
     MetadataCatalog.get(name).set(origin=origin)
     return name
 

@@ -38,7 +38,7 @@ def read_box(value: Any) -> list[float] | None:
         return None
     if isinstance(value, str | dict) or len(value) != 4:
         raise ValueError(f"needs x, y, width and height as 'bbox': got {value!r:.40}")
-    x, y, width, height = (number(one, "bbox") for one in value)
+    x, y, width, height = (number(item, "bbox") for item in value)
     if not (width or height):
         return None
     return [min(x, x + width), min(y, y + height), abs(width), abs(height)]  # dragged up or left
@@ -129,7 +129,7 @@ def extent(shape: Shape) -> list[float]:
     return [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
 
 
-def check_place(box: list[float], size: Size, what: str) -> None:
+def check_inside(box: list[float], size: Size, what: str) -> None:
     """Tools let a shape run over the edge, but not lie elsewhere."""
     for start, length, side in zip(box[:2], box[2:], size[::-1], strict=True):
         if not (-2 * side <= start <= side and 0 <= start + length <= 3 * side):
@@ -139,7 +139,7 @@ def check_place(box: list[float], size: Size, what: str) -> None:
 
 
 def check_box_fits(box: list[float], around_mask: list[float]) -> None:
-    """A box may be loose, or drawn apart from its mask, but both must be at one place."""
+    """A box may be loose, or drawn apart from its mask, but both must be on the same object."""
     x, y, width, height = around_mask
     others = {
         "two corners": [x, y, x + width, y + height],

@@ -13,9 +13,9 @@ import torch
 from pycocotools import mask as rle
 from torch import Tensor
 
+from token_adapter.d2.data.classes import Classes
 from token_adapter.d2.data.lvis import FREQUENCIES
 from token_adapter.d2.evaluation.annotations import Annotations
-from token_adapter.d2.modeling.classes import Classes
 from token_adapter.errors import InputError
 from token_adapter.metrics.ap import (
     MOST_PER_CLASS,

@@ -14,20 +14,19 @@ from torch import Tensor, nn
 
 from token_adapter.blocks.modules import SwinBlock
 from token_adapter.d2.checkpoint.files import RECORD_KEY, read_checkpoint
-from token_adapter.d2.checkpoint.kinds import what_it_is
 from token_adapter.d2.checkpoint.locating import locate
 from token_adapter.d2.checkpoint.pretrained import (
     check_backbone_preprocessing,
     official_backbone_names,
     read_backbone_weights,
 )
-from token_adapter.d2.checkpoint.record import check_record
 from token_adapter.d2.checkpoint.weights import first_few, load_weights
-from token_adapter.d2.config.loading import load_config
-from token_adapter.d2.config.overrides import require_choice
-from token_adapter.d2.data.classes import with_known_classes
+from token_adapter.d2.config.overrides import require_choice, with_overrides
+from token_adapter.d2.modeling.classes import ModelClasses, model_classes, untrained_classes
+from token_adapter.d2.modeling.config import load_config
 from token_adapter.d2.modeling.hook import attach
 from token_adapter.d2.modeling.meta_arch import MetaArch, architecture
+from token_adapter.d2.modeling.record import check_record
 from token_adapter.errors import InputError
 from token_adapter.hosts.versions import COMPILING_TORCH
 from token_adapter.io.digest import digest, model_digest
@@ -49,7 +48,7 @@ def load_model(cfg: CfgNode | str | Path) -> MetaArch:
         cfg = load_config(cfg)
     if architecture(cfg).loads_own_weights:
         require_choice(cfg, "MODEL.BACKBONE.WEIGHTS", [""])
-    model = build_untrained(cfg)
+    model = _build(cfg, model_classes(cfg))
     if not architecture(cfg).loads_own_weights:
         path = locate(cfg.MODEL.WEIGHTS)
         contents = read_checkpoint(path)
@@ -116,15 +115,18 @@ def _in_backbone(model: nn.Module, weights: dict[str, Tensor], source: str) -> d
     if not named.keys() & model.state_dict().keys():
         raise InputError(
             f"no tensor of {source} is one of this model's ({first_few([*weights])}). "
-            f"{what_it_is(weights) or 'Name weights of the backbone in the config'}"
+            "Name weights of the backbone in the config"
         )
     return named
 
 
 def build_untrained(cfg: CfgNode) -> MetaArch:
     """Return the model in eval mode, with random weights and the adapter on."""
+    return _build(cfg, untrained_classes(cfg))
+
+
+def _build(cfg: CfgNode, classes: ModelClasses) -> MetaArch:
     _check_device(cfg.MODEL.DEVICE)
-    architecture(cfg)
     if cfg.MODEL.BACKBONE.NAME not in BACKBONE_REGISTRY:
         raise InputError(f"unknown MODEL.BACKBONE.NAME {cfg.MODEL.BACKBONE.NAME!r}")
     if cfg.MODEL.PRECISION == "int8":
@@ -134,7 +136,9 @@ def build_untrained(cfg: CfgNode) -> MetaArch:
     if cfg.MODEL.COMPILE and torch.__version__ < COMPILING_TORCH:
         raise InputError(f"MODEL.COMPILE needs torch {COMPILING_TORCH} or later")
     configure_torch(cfg)
-    model = build_model(with_known_classes(cfg)).eval()
+    model = build_model(with_overrides(cfg, {"MODEL.CLASSES": classes.categories})).eval()
+    if not isinstance(getattr(model, "classes", None), int):  # TEMPORARY condition
+        model.classes = classes
     if not isinstance(model, MetaArch):  # ours attach the hook as they are built
         attach(model, cfg)
     use_graphs(model, cfg.MODEL.COMPILE, cfg.MODEL.CUDA_GRAPHS)

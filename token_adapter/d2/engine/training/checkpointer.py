@@ -10,8 +10,8 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import CfgNode
 
 from token_adapter.d2.checkpoint.files import CLASSES_KEY, RECORD_KEY, read_checkpoint
-from token_adapter.d2.checkpoint.record import check_record, config_record
 from token_adapter.d2.checkpoint.weights import load_weights
+from token_adapter.d2.modeling.record import check_record, config_record
 from token_adapter.errors import InputError
 from token_adapter.io.writing import Outputs, save_tensors
 

@@ -6,11 +6,21 @@ import logging
 
 from detectron2.config import CfgNode
 
-from token_adapter.d2.checkpoint.files import recorded_classes
-from token_adapter.d2.data.classes import in_model_order, require_class_count
+from token_adapter.d2.checkpoint.files import read_checkpoint
+from token_adapter.d2.checkpoint.locating import locate, recorded_classes
+from token_adapter.d2.config.overrides import with_overrides
+from token_adapter.d2.data.classes import Classes, plain_name
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.datasets import check_files, load_records, require_masks
-from token_adapter.d2.modeling.classes import Classes, configured_classes, named_classes, plain_name
+from token_adapter.d2.data.metadata import read_numbering
+from token_adapter.d2.modeling.classes import (
+    ModelClasses,
+    model_classes,
+    ordered_classes,
+    require_class_count,
+    with_unnamed,
+)
+from token_adapter.d2.modeling.labels import in_model_order
 from token_adapter.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -18,46 +28,54 @@ logger = logging.getLogger(__name__)
 DECODED_FIRST = 5000  # label images; all of COCO's would hold up the start for many minutes
 
 
-def training_records(cfg: CfgNode, start: str) -> tuple[list[Record], Classes]:
-    """Return the records, and the classes that they are numbered by.
-
-    These keep the order that they have in the checkpoint `start`, if it recorded the same names.
-    """
+def training_records(cfg: CfgNode, checkpoint: str) -> tuple[list[Record], Classes]:
+    """Return the records and their classes, for a run that starts from `checkpoint`."""
     if not cfg.DATASETS.TRAIN:
         raise InputError("DATASETS.TRAIN is empty: name a dataset, or set DATASETS.TRAIN_FILES")
-    loaded = [(name, load_records(name)) for name in cfg.DATASETS.TRAIN]
-    cfg = cfg.clone()
-    cfg.DATASETS.TEST = ()
-    if not named_classes(cfg):
-        require_class_count(cfg, cfg.DATASETS.TRAIN[0])
-    classes, recorded = configured_classes(cfg), recorded_classes(start)
-    if not cfg.MODEL.CLASSES and _names(recorded) == _names(classes):
-        classes = recorded
-    cfg.MODEL.CLASSES = classes
-
-    records = []
-    for name, own in loaded:
-        labelled = in_model_order(cfg, name, own)
+    datasets = [(name, load_records(name)) for name in cfg.DATASETS.TRAIN]
+    model = _training_classes(cfg, checkpoint)
+    classes, records = model.categories, []
+    for name, dataset in datasets:
+        labelled = in_model_order(cfg, model, name, dataset)
         require_masks(labelled.records, name)
         check_files(labelled.records, name, labelled.ignore, DECODED_FIRST)
         records += labelled.records
-        if name == cfg.DATASETS.TRAIN[0]:
+        if name == cfg.DATASETS.TRAIN[0]:  # its ids are the model's from now on
             pairs = zip(labelled.classes, classes, strict=True)
             classes = [old if new["id"] is None else new for new, old in pairs]
-    labelled_ones = [record for record in records if _has_objects(record)]
-    if not labelled_ones:
-        raise InputError("DATASETS.TRAIN has no images with instance or panoptic labels")
-    if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS and len(labelled_ones) < len(records):
-        empty = len(records) - len(labelled_ones)
+    nonempty = [record for record in records if _has_targets(record)]
+    if not nonempty:
+        raise InputError("DATASETS.TRAIN has no images with labels")
+    if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS and len(nonempty) < len(records):
+        empty = len(records) - len(nonempty)
         logger.warning("%d images without objects are left out: FILTER_EMPTY_ANNOTATIONS", empty)
-        return labelled_ones, classes
+        return nonempty, classes
     return records, classes
 
 
-def _names(classes: Classes) -> list[str]:
-    return sorted(map(plain_name, classes))
+def _training_classes(cfg: CfgNode, checkpoint: str) -> ModelClasses:
+    """They are the first training set's, in the checkpoint's order if that has the same ones."""
+    name, count = cfg.DATASETS.TRAIN[0], cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES
+    cfg = with_overrides(cfg, {"MODEL.WEIGHTS": "", "DATASETS.TEST": ()})
+    numbering = read_numbering(name)
+    if cfg.MODEL.CLASSES or not numbering.classes:
+        return model_classes(cfg)
+    if len(numbering.classes) > count:  # as in the original, further outputs stay unused
+        require_class_count(cfg, name)
+    recorded = recorded_classes(checkpoint)
+    if checkpoint and not recorded and not numbering.is_ordered and _has_outputs(checkpoint, count):
+        cfg.MODEL.WEIGHTS = checkpoint  # its class layers are kept, so their order matters
+    classes = with_unnamed(ordered_classes(cfg, name), count)
+    if sorted(map(plain_name, recorded)) == sorted(map(plain_name, classes)):
+        return ModelClasses(recorded, "the checkpoint")
+    return ModelClasses(classes, f"the training set {name}")
 
 
-def _has_objects(record: Record) -> bool:
+def _has_outputs(checkpoint: str, count: int) -> bool:
+    weights = read_checkpoint(locate(checkpoint))["model"]
+    return any(key.endswith("class_embed.bias") and len(weights[key]) == count for key in weights)
+
+
+def _has_targets(record: Record) -> bool:
     labels = record.get("segments_info") or record.get("annotations", [])
-    return any(not label.get("iscrowd") for label in labels)
+    return "sem_seg_file_name" in record or any(not label.get("iscrowd") for label in labels)

@@ -25,8 +25,9 @@ from detectron2.utils.events import CommonMetricPrinter, JSONWriter
 from torch import nn
 
 from token_adapter.calibration.file import Calibration
-from token_adapter.d2.checkpoint.files import recorded_classes
+from token_adapter.d2.checkpoint.locating import recorded_classes
 from token_adapter.d2.config.overrides import require_choice, with_overrides
+from token_adapter.d2.data.classes import plain_name
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.datasets import batches_of, or_its_error
 from token_adapter.d2.engine.training.checkpointer import Checkpointer, last_checkpoint
@@ -35,7 +36,6 @@ from token_adapter.d2.engine.training.mapper import large_scale_jitter
 from token_adapter.d2.engine.training.optimizer import build_optimizer
 from token_adapter.d2.engine.training.records import training_records
 from token_adapter.d2.modeling.build import build_untrained, load_starting_weights
-from token_adapter.d2.modeling.classes import plain_name
 from token_adapter.d2.modeling.meta_arch import architecture
 from token_adapter.errors import InputError
 from token_adapter.io.progress import progress

@@ -1,0 +1,115 @@
+"""A model's checked config: its files and overrides, and what its checkpoint brings along."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, get_cfg
+from detectron2.modeling import META_ARCH_REGISTRY
+
+from token_adapter.d2.checkpoint.files import RECORD_KEY, read_record
+from token_adapter.d2.checkpoint.preprocessing import IMAGENET, read_preprocessing
+from token_adapter.d2.checkpoint.pretrained import BACKBONE_KEY
+from token_adapter.d2.checkpoint.repository import is_repository
+from token_adapter.d2.config.loading import Layer, add_default_keys, read_layers
+from token_adapter.d2.config.overrides import merge, pair_up, require_choice
+from token_adapter.d2.data.own_data import register_config_datasets
+from token_adapter.d2.modeling.meta_arch import architecture, own_architectures
+from token_adapter.errors import InputError
+from token_adapter.ops.backend import OPS
+from token_adapter.setting import Setting
+
+_PREPROCESSING_KEYS = "MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "INPUT.FORMAT"
+
+
+def add_token_adapter_config(cfg: CfgNode) -> None:
+    """Add the keys of Token Adapter and of its models. Keys that `cfg` has keep their values."""
+    own_architectures()
+    add_default_keys(cfg)
+
+
+def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
+    """Read a config of this project or an official one, then `KEY, value, ...` overrides.
+
+    `path` is a YAML or ONNX file, a model folder, or a packaged config's name.
+    """
+    cfg = get_cfg()
+    add_token_adapter_config(cfg)
+    cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+    layers = [*read_layers(path, _translate), Layer(None, pair_up(overrides))]
+    try:
+        for file, pairs in layers:
+            merge(cfg, pairs, file)
+    except InputError:
+        _refuse_another_model(cfg, layers, path)
+        raise
+    _adopt(cfg)
+    # A checkpoint's values replace those of packaged configs, but not the user's.
+    user_keys = {key for layer in layers if not layer.is_packaged for key, _ in layer.pairs}
+    with suppress(InputError):  # not every command needs the weights; loading them says it again
+        defaults = _checkpoint_defaults(cfg, user_keys)
+        merge(cfg, [(key, value) for key, value in defaults.items() if key not in user_keys])
+    _check_normalisation(cfg)
+    register_config_datasets(cfg)
+    require_choice(cfg, "INPUT.FORMAT", ["RGB", "BGR"])
+    cfg.MODEL.PRECISION = Setting.from_config(cfg).precision
+    require_choice(cfg, "MODEL.OPS", OPS)
+    return cfg
+
+
+def _translate(values: Mapping[str, Any], file: Path) -> Mapping[str, Any]:
+    for model_class in own_architectures():
+        values = model_class.translate_config(values, file)
+    return values
+
+
+def _adopt(cfg: CfgNode) -> None:
+    for model_class in own_architectures():
+        model_class.adopt_config(cfg)
+
+
+def _refuse_another_model(cfg: CfgNode, layers: Sequence[Layer], path: str | Path) -> None:
+    """That would explain all its unknown keys at once."""
+    values = {key: value for layer in layers for key, value in layer.pairs}
+    if layers[0].pairs and not any(key[:1].isupper() for key, _ in layers[0].pairs):
+        raise InputError(f"{path} is not a Detectron2 config, whose keys are like MODEL.WEIGHTS")
+    cfg.MODEL.META_ARCHITECTURE = str(values.get("MODEL.META_ARCHITECTURE", "GeneralizedRCNN"))
+    _adopt(cfg)
+    if (name := cfg.MODEL.META_ARCHITECTURE) not in META_ARCH_REGISTRY:
+        name = "Mask2Former or MaskFormer" if name == "MaskFormer" else name
+        raise InputError(
+            f"{path} is a config of another model, {name}. We have MaskDINO, Segmenter, SAM and "
+            "OWL-ViT. Any other with a Swin or a ViT can call token_adapter.d2.attach in its "
+            "own code"
+        )
+
+
+def _checkpoint_defaults(cfg: CfgNode, user_keys: Collection[str]) -> dict[str, Any]:
+    """Return the keys that the user's weights decide. Packaged configs suit theirs already."""
+    weights, backbone = cfg.MODEL.WEIGHTS, cfg.MODEL.BACKBONE.WEIGHTS
+    if weights and "MODEL.WEIGHTS" in user_keys:
+        if is_repository(weights):
+            return getattr(architecture(cfg), "checkpoint_keys", lambda _: {})(cfg)
+        record = read_record(Path(weights).expanduser()).get(RECORD_KEY, {})
+        return {key: value for key, value in record.items() if key in _PREPROCESSING_KEYS}
+    if not weights and BACKBONE_KEY in user_keys and is_repository(backbone):
+        preprocessing = read_preprocessing(backbone, BACKBONE_KEY, IMAGENET)
+        if preprocessing.settings:
+            normalisation = preprocessing.normalisation
+            mean, std = IMAGENET if normalisation.is_close(IMAGENET) else normalisation
+            return dict(zip(_PREPROCESSING_KEYS, (mean, std, "RGB"), strict=True))
+    return {}
+
+
+def _check_normalisation(cfg: CfgNode) -> None:
+    for key in ("PIXEL_MEAN", "PIXEL_STD"):
+        values = cfg.MODEL[key] = [float(value) for value in cfg.MODEL[key]]
+        if len(values) != 3 or not all(map(math.isfinite, values)):
+            raise InputError(f"MODEL.{key} needs three numbers, one a channel: got {values}")
+    if min(std := cfg.MODEL.PIXEL_STD) < 1:
+        raise InputError(f"MODEL.PIXEL_STD is for values from 0 to 255, not 0 to 1: got {std}")
