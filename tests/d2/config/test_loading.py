@@ -225,7 +225,7 @@ def test_every_key_is_read_or_documented(tiny_config, tiny_segmenter, tmp_path, 
 
     ignored = {key for pattern in keys_without_effect() for key in fnmatch.filter(keys, pattern)}
     # These are read as whole sections, on a GPU, from an ONNX file, or by Detectron2's main branch.
-    whole = "MODEL.TOKEN_ADAPTER.", "DATASETS.TRAIN_FILES.", "DATASETS.TEST_FILES."
+    whole = "MODEL.TOKEN_ADAPTER.", "MODEL.TUNED.", "DATASETS.TRAIN_FILES.", "DATASETS.TEST_FILES."
     elsewhere = {
         "SOLVER.AMP.ENABLED",
         "SOLVER.NUM_DECAYS",
