@@ -38,6 +38,14 @@ SCORES = {
     "box AP": ("bbox", "AP"),
     "mIoU": ("sem_seg", "mIoU"),
 }
+
+
+class _Temporary(dict):  # TEMPORARY, until callers use score_of
+    def __missing__(self, name):
+        return self[score_of(name)] if "@" in name else {}[name]
+
+
+SCORES = _Temporary(SCORES)
 _OF_TASK = {
     "instance": ("box AP", "mask AP"),
     "detection": ("box AP",),
@@ -45,6 +53,11 @@ _OF_TASK = {
     "panoptic": ("PQ",),
     "semantic": ("mIoU",),
 }
+
+
+def score_of(name: str) -> str:
+    """Return a metric's key in `SCORES`. `mask AP@300` counts 300 detections, not COCO's 100."""
+    return name.partition("@")[0]
 
 
 def task_metrics(
@@ -76,14 +89,16 @@ def task_metrics(
         kept = ~torch.isin(tally[0], torch.tensor(unlisted))
         return tuple(part[kept] for part in tally)
 
-    every = [
-        Metric("box AP", match_boxes, resampled_ap, confident),
-        Metric("mask AP", match_masks, resampled_ap, confident),
+    cap = f"@{most}" if most != MOST_PER_CLASS else ""
+    metrics = [
+        Metric(f"box AP{cap}", match_boxes, resampled_ap, confident),
+        Metric(f"mask AP{cap}", match_masks, resampled_ap, confident),
         Metric("PQ", lambda a, b: listed(match_segments(a.segments, b.segments)), mean_ratio),
         Metric("mIoU", lambda a, b: listed(match_pixels(a.classes, b.classes)), mean_ratio),
         mean_of("prompted mIoU", lambda a, b: 100 * _prompted_overlaps(a.objects, b.objects)),
     ]
-    return [metric for metric in every if any(metric.name in _OF_TASK[task] for task in tasks)]
+    scores = {score for task in tasks for score in _OF_TASK[task]}
+    return [metric for metric in metrics if score_of(metric.name) in scores]
 
 
 def changes_metric(tasks: Collection[str], threshold: float) -> list[Metric]:
@@ -107,6 +122,8 @@ def summarise(name: str, tallies: Sequence[Tally], classes: Classes) -> dict[str
     else:
         figures, own = ap_summary(tallies)
         figures |= _by_frequency(own, classes)
+        if name != score_of(name):
+            figures["max_detections"] = int(name.partition("@")[2])
         by_class = {"AP": own}
     repeats = Counter(c["name"] for c in classes if c["id"] is not None)
     for figure, values in by_class.items():
@@ -130,19 +147,24 @@ def _by_frequency(values: Mapping[int, float], classes: Classes) -> dict[str, fl
 
 def headline_scores(results: Mapping[str, Any]) -> dict[str, float]:
     """Pick each score's main figure from `results.json`."""
-    names = "box AP", "mask AP", "PQ", "mIoU", "prompted mIoU"
-    return {n: results[SCORES[n][0]][SCORES[n][1]] for n in names if SCORES[n][0] in results}
+    scores = {}
+    for name in ("box AP", "mask AP", "PQ", "mIoU", "prompted mIoU"):
+        task, figure = SCORES[name]
+        if task in results:
+            cap = results[task].get("max_detections")
+            scores[f"{name}@{cap}" if cap else name] = results[task][figure]
+    return scores
 
 
 def headline(metrics: Sequence[Metric], name: str | None = None) -> Metric:
     """Return the metric called `name`, or else the one by which the model is usually judged."""
-    named = {metric.name.lower(): metric for metric in metrics}
+    by_name = {score_of(metric.name).lower(): metric for metric in metrics}
     if name is None:
-        return next((named[one.lower()] for one in SCORES if one.lower() in named), metrics[0])
-    if name.lower() not in named:
+        return next((by_name[key.lower()] for key in SCORES if key.lower() in by_name), metrics[0])
+    if score_of(name).lower() not in by_name:
         known = ", ".join(metric.name for metric in metrics)
         raise InputError(f"--metric must be one of {known} here, got {name!r}")
-    return named[name.lower()]
+    return by_name[score_of(name).lower()]
 
 
 def mask_overlaps(found: Objects, truth: Objects) -> Tensor:
