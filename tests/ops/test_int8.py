@@ -1,16 +1,20 @@
 import copy
 import os
-import pickle
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from PIL import Image
 from torch import nn
 from torch.nn import functional as F
 
-from tests.support.helpers import close, shake, small_swin
+from tests.support.helpers import ROOT, close, shake, small_swin
 from tests.support.libraries import SWINS, VITS
+from tests.support.peaks import mlp_with_peaks, token_error
 from token_adapter import apply
 from token_adapter.errors import InputError
 from token_adapter.hosts.discovery import find_backbone
@@ -18,7 +22,7 @@ from token_adapter.measure.flops import count_gflops
 from token_adapter.ops import backend, int8
 from token_adapter.ops.linear import Joined, convolve, linear, two_layers
 from token_adapter.ops.precision import compact, set_precision
-from token_adapter.ops.quantised import largest_weight
+from token_adapter.ops.quantised import rotate
 from token_adapter.patch.copies import twin
 from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 
@@ -41,12 +45,12 @@ def test_every_output_is_within_half_a_step_of_each_operand(inputs, outputs, bia
     layer = in_int8(nn.Linear(inputs, outputs, bias))
     x = torch.randn(2, inputs, 9).transpose(1, 2) * torch.logspace(-3, 3, 9)[:, None]
     x[0, 0], x[0, 1], x[0, 2] = 0, x[0, 1].abs(), -x[0, 2].abs()
-    layer.weight /= layer.weight.norm(dim=0) * 8  # equal columns need no balancing
     layer.weight.copy_(layer.weight.bfloat16())
-    given, weight = x.clone(), layer.weight.abs()
-    of_token = x.abs().amax(dim=2, keepdim=True) / 254
-    of_row = weight.amax(dim=1) / (2 * largest_weight())
-    bound = of_token * weight.sum(dim=1) + of_row * (x.abs() + of_token).sum(dim=2, keepdim=True)
+    given, tokens, weight = x.clone(), rotate(x.flatten(0, 1)).abs(), rotate(layer.weight).abs()
+    of_token = tokens.amax(dim=1, keepdim=True) / 254
+    of_row = weight.amax(dim=1) / 127  # at worst, two neighbours are both the largest
+    bound = of_token * weight.sum(dim=1) + of_row * (tokens + of_token).sum(dim=1, keepdim=True)
+    bound = bound.view(2, 9, outputs)
     assert ((linear(x, layer) - layer(x)).abs() <= bound + 1e-6).all()
     assert torch.equal(x, given)
     assert linear(x[:0], layer).shape == (0, 9, outputs)
@@ -61,19 +65,28 @@ def test_a_token_that_is_not_finite_spoils_its_own_result_only(outputs):
     assert not finite[:2].any() and finite[2].all()
 
 
-def test_sums_do_not_saturate_without_vnni():
-    script = """
-import torch
-from token_adapter.ops.linear import linear
-from token_adapter.ops.precision import set_precision
-layer = torch.nn.Linear(256, 64, bias=False).requires_grad_(False)
-layer.weight.fill_(1)
-set_precision(layer, torch.int8)
-with torch.no_grad():
-    print(float((linear(torch.ones(40, 256), layer) - 256).abs().max()))
-"""
-    environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
-    assert float(subprocess.check_output([sys.executable, "-c", script], env=environment)) < 0.01
+INSTRUCTION_SETS = {  # oneDNN's names, and Linux's
+    "AVX2": "avx2",
+    "AVX2_VNNI": "avx_vnni",
+    "AVX512_CORE": "avx512bw",
+    "AVX512_CORE_VNNI": "avx512_vnni",
+    "AVX512_CORE_AMX": "amx_int8",
+}
+
+
+@pytest.mark.parametrize("instructions", INSTRUCTION_SETS)
+def test_no_second_call_reorders_its_weights_and_no_sum_saturates(instructions):
+    flags = Path("/proc/cpuinfo").read_text().split() if sys.platform == "linux" else ["avx2"]
+    if INSTRUCTION_SETS[instructions] not in flags:
+        pytest.skip(f"this processor lacks {instructions}")
+    environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": instructions, "ONEDNN_VERBOSE": "1"}
+    command = [sys.executable, "-m", "tests.support.int8_calls"]
+    log = subprocess.check_output(command, env=environment, cwd=ROOT, text=True)
+    assert ",reorder," in log  # as each weight is packed
+    second_calls = re.findall(r"^second call$(.*?)^end$", log, re.DOTALL | re.MULTILINE)
+    assert len(second_calls) == 24
+    for call in second_calls:
+        assert re.search(",(convolution|matmul),", call) and ",reorder," not in call
 
 
 @torch.no_grad()
@@ -121,27 +134,9 @@ def test_a_command_reads_no_weight_again_but_follows_torchs_own_writes():
     assert torch.equal(linear(x, layer), linear(x, other))
 
 
-@torch.no_grad()
-def test_fixed_scales_hand_bytes_on_and_leave_larger_tokens_to_their_own():
-    first, second = model = in_int8(nn.ModuleList([nn.Linear(32, 128), nn.Linear(128, 32)]))
-    seen, x = torch.randn(2, 400, 32) + torch.randn(32)
-    with int8.observing(model) as ranges:
-        two_layers(seen, first, "relu", second)
-    int8.use_ranges(model, ranges)
-    # Beyond the input's range; within it but beyond the hidden layer's; not finite.
-    x[:10] *= 30
-    x[10], x[11, 0] = seen.mean(0) + 2.5 * first.weight[0].sign(), torch.nan
-    _, misfits = int8.byte_mlp(first, second).multiply(x, first.bias, second.bias)
-    assert misfits[:12].tolist() == list(range(12)) and len(misfits) < 20
-    found, expected = two_layers(x, first, "relu", second), second(first(x).relu())
-    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
-    assert errors[11].isnan() and errors[:11].max() < 0.04 and 1e-3 < errors[12:].max() < 0.06
-    assert torch.equal(two_layers(x[5:20], first, "relu", second)[7:], found[12:20])
-
-
 @pytest.mark.parametrize("bias", [True, False])
 @torch.no_grad()
-def test_a_convolution_stays_close_at_its_borders_too_and_each_image_has_its_own_scale(bias):
+def test_a_convolution_stays_close_at_its_borders_too_and_images_do_not_affect_each_other(bias):
     layer = in_int8(nn.Conv2d(16, 24, 3, padding=1, bias=bias))
     grid = (torch.randn(3, 19, 5, 16) + 1) * torch.tensor([1, 100, 1]).view(3, 1, 1, 1)
     grid[2, 4, 4, 4] = torch.nan
@@ -160,39 +155,38 @@ def test_bf16_needs_its_instructions_whatever_onednn_would_emulate(has_instructi
     assert ("bf16" in backend.fast_precisions(torch.device("cpu"))) == has_instructions
 
 
+@pytest.mark.parametrize("activation", ["gelu", "relu"])
+@pytest.mark.parametrize("is_sparse", [False, True])
 @torch.no_grad()
-def test_a_large_channel_that_the_weight_ignores_does_no_harm():
-    layer, x = in_int8(nn.Linear(64, 128)), torch.randn(50, 64)
-    x[:, 3], layer.weight[:, 3], layer.weight[:, 4] = 60 * x[:, 3], layer.weight[:, 3] / 60, 0
-    assert error(linear(x, layer), layer(x)) < 0.02
+def test_peaks_in_channels_that_vary_do_not_drown_the_other_channels(activation, is_sparse):
+    first, second, x = mlp_with_peaks(is_sparse)
+    expected = second(getattr(F, activation)(first(x)))
+    in_int8(nn.ModuleList([first, second]))
+    assert token_error(two_layers(x, first, activation, second), expected) < 0.07
 
 
-@pytest.mark.parametrize("outputs", [32, 64, 128])
 @torch.no_grad()
-def test_calibration_tames_channels_that_stand_out(outputs):
-    model = in_int8(nn.Sequential(nn.Linear(64, outputs)))
-    layer, (seen, x) = model[0], torch.randn(2, 300, 64)
-    for tokens in (seen, x):
-        tokens[:, 3], tokens[:, 9] = 60 * tokens[:, 3], tokens[:, 9] + 100
-    layer.weight[:, 3] /= 60
-    layer.weight[:, 9] /= 10 if outputs < 64 else 1
-    uncalibrated = linear(x, layer)
-    with int8.observing(model) as ranges:
-        close(torch.cat([linear(seen[:100], layer), linear(seen[100:], layer)]), layer(seen))
-    close(ranges["0"], torch.stack([seen.amin(0), seen.amax(0), seen.mean(0)]))
-    int8.use_ranges(model, ranges)
-    assert error(linear(x, layer), layer(x)) < error(uncalibrated, layer(x)) / 2
-    assert torch.equal(linear(x, pickle.loads(pickle.dumps(layer))), linear(x, layer))
-    int8.use_ranges(model, None)
-    assert torch.equal(linear(x, layer), uncalibrated)
+def test_tokens_after_a_relu_have_a_copy_of_their_own_and_keep_a_nan_to_themselves():
+    first, second = in_int8(nn.ModuleList([nn.Linear(8, 33), nn.Linear(33, 8)]))
+    x = torch.randn(9, 8)
+    x[0, 0] = torch.nan
+    expected = second(first(x).relu())
+    for _ in range(2):
+        for y in (two_layers(x, first, "relu", second), linear(first(x).relu(), second)):
+            assert y[0].isnan().all() and 1e-4 < error(y[1:], expected[1:]) < 0.02
 
 
-@pytest.mark.parametrize(
-    "ranges", [{"1": torch.ones(3, 4)}, {"0": torch.ones(3, 5)}, {"0": torch.ones(3, 4) / 0}]
-)
-def test_ranges_that_do_not_fit_are_refused(ranges):
-    with pytest.raises(InputError, match="calibration"):
-        int8.use_ranges(nn.Sequential(nn.Linear(4, 4)), ranges)
+@torch.no_grad()
+def test_a_trained_swin_keeps_its_features(test_data):
+    name = "microsoft/swin-tiny-patch4-window7-224"
+    paths = sorted((test_data / "data/coco/val2017").iterdir())[:4]
+    photos = [Image.open(path).convert("RGB") for path in paths]
+    images = transformers.AutoImageProcessor.from_pretrained(name)(photos, return_tensors="pt")
+    model, outputs = transformers.SwinModel.from_pretrained(name), []
+    model.layernorm.register_forward_pre_hook(lambda _, inputs: outputs.append(inputs[0]))
+    model(**images)
+    apply(model, precision="int8")(**images)
+    assert 1e-3 < token_error(outputs[1], outputs[0]) < 0.07
 
 
 @pytest.mark.parametrize("method", [None, "paper", "adaptive"])
@@ -202,7 +196,7 @@ def test_a_backbone_stays_close_and_float32_undoes_it(method):
     if method:
         apply(model, method, stage=1, l_b=0, l_m=2)
     expected, attributes = model(images)["res5"], [set(vars(part)) for part in model.modules()]
-    assert 1e-4 < error(in_int8(model)(images)["res5"], expected) < 0.08
+    assert 1e-4 < error(in_int8(model)(images)["res5"], expected) < 0.05
     set_precision(model, torch.float32)
     assert torch.equal(model(images)["res5"], expected)
     assert attributes == [set(vars(part)) for part in model.modules()]
@@ -265,10 +259,6 @@ def test_every_linear_layer_of_a_hosts_blocks_runs_in_int8(name, monkeypatch):
 
 
 @torch.no_grad()
-def test_twins_with_different_calibrations_each_keep_their_copy():
-    model = in_int8(nn.Sequential(nn.Linear(8, 16)))
-    twins = [twin(model) for _ in range(3)]
-    for own in twins[1:]:
-        int8.use_ranges(own, {"0": torch.randn(3, 8)})
-    first, again = ([int8.quantised(own[0]) for own in twins] for _ in range(2))
-    assert first == again and len(set(first)) == 3
+def test_twins_share_their_int8_copy():
+    layer = in_int8(nn.Linear(8, 16))
+    assert int8.quantised(twin(layer)) is int8.quantised(layer) is not None

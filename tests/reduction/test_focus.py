@@ -210,9 +210,9 @@ def test_a_file_gives_the_same_and_a_trimmed_one_refuses_other_spans(calibrated,
     with safe_open(path, "pt") as file:
         ((key, facts),) = file.metadata().items()
     save_file(
-        load_file(path), tmp_path / "b", {key: json.dumps(json.loads(facts) | {"version": 3})}
+        load_file(path), tmp_path / "b", {key: json.dumps(json.loads(facts) | {"version": 4})}
     )
-    with pytest.raises(InputError, match="has format 3"):
+    with pytest.raises(InputError, match="has format 4"):
         token_adapter.load_calibration(tmp_path / "b")
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(InputError, match="cut short or not a calibration"):

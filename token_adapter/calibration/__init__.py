@@ -1,1 +1,1 @@
-"""What `focus` and int8 learn of a model: collecting, fitting, the file, and folding."""
+"""What `focus` learns of a model: collecting, fitting, the file, and folding."""

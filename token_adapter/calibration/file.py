@@ -27,7 +27,7 @@ from token_adapter.reduction.shrunk import Scorer
 from token_adapter.reduction.span import Span
 from token_adapter.setting import Setting
 
-FORMAT, VERSION = "token-adapter calibration", 2
+FORMAT, VERSION = "token-adapter calibration", 3  # formats 1 and 2 also hold ranges, for int8
 SAMPLES, _BLOCK = 8, "block "  # values in a weight's signature; how a block's are named
 ENCODER = "encoder"
 HOW = "token-adapter calibrate PHOTOS --config CONFIG --output FILE.safetensors"
@@ -37,9 +37,7 @@ PACKAGED = Path(__file__).parents[1] / "configs"
 @dataclass(frozen=True, eq=False, repr=False)
 class Calibration:
     maps: dict[str, Tensor]
-    ranges: dict[str, Tensor]  # of the linear layers' inputs, for int8
     signatures: dict[str, Tensor]  # of the weights
-    model: str  # the class that the names of `ranges` belong to
     photos: int
     staged: bool  # whether a span's stage says which stack it is in
 
@@ -84,9 +82,8 @@ class Calibration:
         from safetensors.torch import save
 
         tensors = {f"maps/{name}": value for name, value in self.maps.items()}
-        tensors |= {f"ranges/{name}": value.contiguous() for name, value in self.ranges.items()}
         tensors["signatures"] = torch.stack(list(self.signatures.values()))
-        facts = {"model": self.model, "photos": self.photos, "staged": self.staged}
+        facts = {"photos": self.photos, "staged": self.staged}
         facts |= {"version": VERSION, "weights": list(self.signatures)}
         facts["digest"] = tensors_digest(tensors)
         return save(tensors, {FORMAT: json.dumps(facts)})
@@ -110,12 +107,13 @@ def load_calibration(path: str | Path) -> Calibration:
         raise InputError(f"{path} has format {facts['version']}: update Token Adapter to read it")
     if facts["version"] > 1 and facts["digest"] != tensors_digest(tensors):  # format 1 had none
         raise InputError(f"{path} is damaged. Copy it again, or make one: {HOW}")
-    maps, ranges = (
-        {name.removeprefix(part): value for name, value in tensors.items() if name.startswith(part)}
-        for part in ("maps/", "ranges/")
-    )
+    maps = {
+        name.removeprefix("maps/"): value
+        for name, value in tensors.items()
+        if name.startswith("maps/")
+    }
     signatures = dict(zip(facts["weights"], tensors["signatures"], strict=True))
-    return Calibration(maps, ranges, signatures, facts["model"], facts["photos"], facts["staged"])
+    return Calibration(maps, signatures, facts["photos"], facts["staged"])
 
 
 def locate_calibration(source: str | Path) -> Path:

@@ -1,4 +1,4 @@
-"""Layers in int8: which they are, their calibration, and their quantised copies.
+"""Layers in int8: which they are, their quantised copies, and their form in an ONNX file.
 
 The float weights stay as they are, for checkpoints, gradients and captured graphs.
 """
@@ -6,45 +6,28 @@ The float weights stay as they are, for checkpoints, gradients and captured grap
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
-from zlib import crc32
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
 from token_adapter.errors import InputError
 from token_adapter.ops import backend
 from token_adapter.ops.packing import checksum
 from token_adapter.ops.quantised import (
+    GROUP,
     LEAST_STEP,
-    ByteMlp,
-    QuantisedConvolution,
     QuantisedWeight,
-    largest_weight,
-    quantise,
+    hadamard,
+    rotate,
+    round_weight,
 )
 
 _MARK = "token_adapter_int8"  # an attribute, so that it survives copying and pickling
-
-
-class _Mark(NamedTuple):
-    enabled: bool = False
-    ranges: Tensor | None = None  # (3, in): each input channel's lowest, highest and mean value
-    observer: Callable[[Tensor], None] | None = None
-    ranges_key: int | None = None  # their CRC
-
-
-class _Copy(NamedTuple):
-    weight: Any
-    checksum: Tensor  # of the weights
-
-
-MOST_COPIES = 8  # of one weight, for the calibrations of a comparison
-_UNMARKED = _Mark()
-# By weight, and then by kind and calibration: models that share weights share their copies.
+# From a weight to its int8 copy and its checksum. Models that share weights share their copies.
 _copies = WeakIdKeyDictionary()
 
 
@@ -57,187 +40,90 @@ def require_support(device: torch.device | str = "cpu") -> None:
 
 
 def enable(layer: nn.Module, enabled: bool) -> None:
-    if _mark(layer).enabled and not enabled:
+    if enabled:
+        vars(layer)[_MARK] = True
+    elif vars(layer).pop(_MARK, False):
         _copies.pop(layer.weight, None)
-    _update(layer, enabled=enabled)
 
 
 def is_marked(layer: Any) -> bool:
-    """Whether anything here concerns `layer`. Most layers need no more than this quick look."""
-    first = parts_of(layer)[0]
-    return isinstance(first, nn.Module) and _MARK in first.__dict__
+    """Whether a module, or each module that a `Dense` or `Joined` is made of, is set to int8."""
+    return all(isinstance(part, nn.Module) and _MARK in part.__dict__ for part in _parts(layer))
 
 
 def is_compact(layer: Any) -> bool:
-    return _mark(layer).enabled and layer.weight.dtype == torch.bfloat16
+    """Whether `compact` has halved the float weight of this int8 layer."""
+    return is_marked(layer) and layer.weight.dtype == torch.bfloat16
 
 
 def is_enabled(model: nn.Module) -> bool:
     """Whether any layer of `model` is set to int8."""
-    return any(_mark(layer).enabled for layer in model.modules())
+    return any(map(is_marked, model.modules()))
 
 
-@contextmanager
-def observing(model: nn.Module) -> Iterator[dict[str, Tensor]]:
-    """Yield the ranges of the layers' inputs, by name. Passes inside fill it, and run in float."""
-    ranges: dict[str, Tensor] = {}
-    layers = _linear_layers(model)
-    for name, layer in layers.items():
-        _update(layer, observer=_Observer(name, ranges))
-    try:
-        yield ranges
-    finally:
-        for layer in layers.values():
-            _update(layer, observer=None)
-
-
-def use_ranges(model: nn.Module, ranges: Mapping[str, Tensor] | None) -> None:
-    """Calibrate int8 with what `observing` found on the same model, or with None forget it."""
-    layers, ranges = _linear_layers(model), ranges or {}
-    for name, values in ranges.items():
-        if name not in layers or values.shape != (3, layers[name].in_features):
-            raise InputError(f"the calibration is of another model: its layer {name} does not fit")
-        if not values.isfinite().all():
-            raise InputError(f"the calibration's ranges for {name} are not finite")
-    for name, layer in layers.items():
-        own = ranges[name].cpu().float().contiguous() if name in ranges else None
-        key = None if own is None else crc32(own.numpy().data)
-        _update(layer, ranges=own, ranges_key=key)
-
-
-def observe(layer: object, x: Tensor) -> None:
-    """Show a layer's input (..., in) to `observing`, if that is under way."""
-    observer = _mark(layer).observer
-    if observer is not None and x.numel():
-        observer(x)
-
-
-def quantised(layer: Any) -> QuantisedWeight | None:
+def quantised(layer: Any, after_relu: bool = False) -> QuantisedWeight | None:
     """Return the int8 weight of a linear layer, or None if it runs in float."""
-    if not _runs_in_int8(parts := parts_of(layer)):
+    parts = _parts(layer)
+    if not (is_marked(layer) and _may_run(parts[0])):
         return None
-    ranges = _mark(parts[0]).ranges
-    return _copy_of(parts, lambda: QuantisedWeight(_rounded(layer), ranges))
+    current = torch.cat([checksum(part.weight) for part in parts])
+    copy, known = _copies.get(parts[0].weight, (None, None))
+    if copy is None or copy.after_relu != after_relu or not torch.equal(known, current):
+        copy = QuantisedWeight(_in_bfloat16_steps(layer.weight), after_relu)
+        _copies[parts[0].weight] = copy, current
+    return copy
 
 
-def byte_mlp(first: Any, second: Any) -> ByteMlp | None:
-    """Return two layers around a ReLU as one, if both run in int8 and are calibrated."""
-    inputs, hidden = _mark(first).ranges, _mark(second).ranges
-    if inputs is None or hidden is None or first.out_features <= first.in_features:
-        return None
-    if not _runs_in_int8([first, second]):
-        return None
-    return _copy_of(
-        [first, second],
-        lambda: ByteMlp(_rounded(first), _rounded(second), inputs, hidden),
-    )
-
-
-def quantised_convolution(layer: nn.Conv2d) -> QuantisedConvolution | None:
-    if not _runs_in_int8([layer]):
-        return None
-    return _copy_of([layer], lambda: QuantisedConvolution(_rounded(layer)))
-
-
-def parts_of(layer: Any) -> Sequence[Any]:
+def _parts(layer: Any) -> Sequence[Any]:
     """Return the modules whose weights make up `layer`."""
-    return (None if isinstance(layer, nn.Module) else layer.parts) or [layer]
+    return [layer] if isinstance(layer, nn.Module) else layer.parts or [layer]
 
 
-def _runs_in_int8(layers: Sequence[Any]) -> bool:
-    if not all(_mark(layer).enabled and _mark(layer).observer is None for layer in layers):
-        return False
+def _may_run(layer: nn.Linear) -> bool:
     if torch.compiler.is_dynamo_compiling():
         raise InputError("int8 cannot be compiled: use fp32 or bf16 with torch.compile")
-    weight, bias = layers[0].weight, layers[0].bias
-    if backend.is_recording() or weight.is_meta:  # FLOPs are those of the float32 model
+    if backend.is_recording() or layer.weight.is_meta:  # FLOPs are those of the float32 model
         return False
     if torch.is_grad_enabled():
         backend.note("int8 layers", "float32, since gradients are on", logging.WARNING)
         return False
-    require_support(weight.device)
-    cast = weight if bias is None else bias
-    if cast.dtype != torch.float32 and not (bias is None and is_compact(layers[0])):
-        raise InputError(f"int8 needs float32 weights, but the model was cast to {cast.dtype}")
-    backend.note("linear layers", f"oneDNN int8, {largest_weight().bit_length() + 1}-bit weights")
+    require_support(layer.weight.device)
+    dtype = layer.weight.dtype if layer.bias is None else layer.bias.dtype
+    if dtype != torch.float32 and not (layer.bias is None and is_compact(layer)):
+        raise InputError(f"int8 needs float32 weights, but the model was cast to {dtype}")
+    backend.note("linear layers", "oneDNN int8")
     return True
 
 
-def _copy_of(layers: Sequence[Any], make: Callable[[], Any]) -> Any:
-    current = torch.cat([checksum(layer.weight) for layer in layers])
-    copies, key = (
-        _copies.setdefault(layers[0].weight, {}),
-        tuple(_mark(one).ranges_key for one in layers),
-    )
-    copy = copies.get(key)
-    if copy is None or not torch.equal(copy.checksum, current):
-        if len(copies) >= MOST_COPIES:
-            copies.clear()
-        copy = copies[key] = _Copy(make(), current)
-    return copy.weight
-
-
-def _rounded(layer: Any) -> Tensor:
+def _in_bfloat16_steps(weight: Tensor) -> Tensor:
     """This rounding is far below int8's, and makes `compact` change no result."""
-    return layer.weight.bfloat16().float()
+    return weight.detach().bfloat16().float()
 
 
-class _Observer:
-    def __init__(self, name: str, ranges: dict[str, Tensor]) -> None:
-        self.name, self.ranges, self.count = name, ranges, 0
-
-    def __call__(self, x: Tensor) -> None:
-        x = x.detach().reshape(-1, x.shape[-1]).float()
-        seen = torch.stack([x.amin(dim=0), x.amax(dim=0), x.mean(dim=0)]).cpu()
-        low, high, mean = self.ranges.get(self.name, seen)
-        self.count += len(x)
-        merged = (
-            low.minimum(seen[0]),
-            high.maximum(seen[1]),
-            mean.lerp(seen[2], len(x) / self.count),
-        )
-        self.ranges[self.name] = torch.stack(merged)
-
-
-def _linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-
-
-def _mark(layer: object) -> _Mark:
-    return layer.__dict__.get(_MARK, _UNMARKED) if isinstance(layer, nn.Module) else _UNMARKED
-
-
-def _update(layer: nn.Module, **changes: Any) -> None:
-    mark = _mark(layer)._replace(**changes)
-    vars(layer).pop(_MARK, None)
-    if mark.enabled or mark.ranges is not None or mark.observer is not None:
-        vars(layer)[_MARK] = mark
-
-
-def exported(x: Tensor, layer: Any) -> Tensor | None:
-    """Like `quantised`, but multiply, in ONNX's integer operations."""
-    if not all(_mark(part).enabled for part in parts_of(layer)):
-        return None
-    with backend.untraced():  # 7 bits, since the file may meet a processor without VNNI
-        weight, ranges = layer.weight.detach().float().clone(), _mark(parts_of(layer)[0]).ranges
-        whole, steps, gain, shift, centre_output = quantise(weight, ranges, 63)
-        whole = whole.t().contiguous().to(torch.int8)
-        bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias.detach()
-        bias = bias + (0 if centre_output is None else centre_output)
-    x = x if gain is None else x * gain
-    x = x if shift is None else x + shift
+def exported(x: Tensor, layer: Any) -> Tensor:
+    """Multiply (..., in) by `layer` in ONNX's integer operations, while a file is traced."""
+    with backend.untraced():
+        width = layer.weight.shape[1]
+        integers, steps = round_weight(rotate(_in_bfloat16_steps(layer.weight)))
+        integers, rotation = integers.t().contiguous(), hadamard()
+        rotated_width = len(integers)
+        bias = None if layer.bias is None else layer.bias.detach().clone()
+    if rotated_width > width:
+        x = F.pad(x, (0, rotated_width - width))
+    x = (x.reshape(-1, GROUP) @ rotation).view_as(x)
     # ONNX finds one scale for all the tokens, so they are first made equally large.
     sizes = x.abs().amax(dim=-1, keepdim=True) + LEAST_STEP
-    return _IntegerProduct.apply(x / sizes, whole, steps) * sizes + bias
+    y = _IntegerProduct.apply(x / sizes, integers, steps) * sizes
+    return y if bias is None else y + bias
 
 
 class _IntegerProduct(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, whole: Tensor, steps: Tensor) -> Tensor:
-        return x @ (whole * steps)
+    def forward(context: Any, x: Tensor, integers: Tensor, steps: Tensor) -> Tensor:
+        return x @ (integers * steps)
 
     @staticmethod
-    def symbolic(graph: Any, x: Any, whole: Any, steps: Any) -> Any:
+    def symbolic(graph: Any, x: Any, integers: Any, steps: Any) -> Any:
         rounded, step, zero = graph.op("DynamicQuantizeLinear", x, outputs=3)
-        sums = graph.op("Cast", graph.op("MatMulInteger", rounded, whole, zero), to_i=1)
+        sums = graph.op("Cast", graph.op("MatMulInteger", rounded, integers, zero), to_i=1)
         return graph.op("Mul", sums, graph.op("Mul", step, steps))

@@ -21,10 +21,10 @@ from token_adapter.ops.backend import (
     uses_onednn,
 )
 from token_adapter.ops.packing import packed, prefers_mkl
+from token_adapter.ops.quantised import QuantisedWeight
 
 PIECE_ROWS = 2592  # enough to repay oneDNN's repacking of the weights; temporaries stay small
-# At once. int8 passes over them several times, so they should stay in the cache.
-INT8_HIDDEN_VALUES, FEWEST_INT8_ROWS = 2**20, 512
+INT8_VALUES_AT_ONCE, FEWEST_INT8_ROWS = 2**20, 512
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "quick_gelu"]
 
 FUSED = {  # oneDNN's name and variant, for those that it applies within a product
@@ -41,7 +41,7 @@ class Dense(NamedTuple):
 
     weight: Tensor  # (out, in)
     bias: Tensor | None = None
-    parts: tuple[nn.Linear, ...] = ()  # whose rows it holds, if it is to run in int8 as they do
+    parts: tuple[nn.Module, ...] = ()  # whose weights it holds, if it is to run in int8 as they do
 
 
 @dataclass(eq=False)
@@ -68,17 +68,16 @@ def linear(x: Tensor, layer: Layer, activation: Activation = "none") -> Tensor:
     """Map (..., in) to (..., out)."""
     if isinstance(layer, nn.Module) and not isinstance(layer, nn.Linear):
         refuse_wrapper(layer)
-    if is_marked := int8.is_marked(layer):
-        if is_exporting() and (y := int8.exported(x, layer)) is not None:
-            return activate(y, activation)
+    if is_int8 := int8.is_marked(layer):
+        if is_exporting():
+            return activate(int8.exported(x, layer), activation)
         if x.numel() and (quantised := int8.quantised(layer)):
             y = quantised.multiply(_float_rows(x), layer.bias)
             return activate(y, activation, in_place=True).view(*x.shape[:-1], -1)
     if isinstance(layer, Joined):
         return torch.cat([linear(x, part, activation) for part in layer.parts], dim=-1)
-    if is_marked:
-        int8.observe(int8.parts_of(layer)[0], x)
-        layer = Dense(*_widened(layer)) if int8.is_compact(layer) else layer
+    if is_int8 and int8.is_compact(layer):
+        layer = Dense(*_widened(layer))
     weight, bias = layer.weight, layer.bias
     if x.dtype != weight.dtype:
         x = x.to(weight.dtype)
@@ -108,42 +107,51 @@ def refuse_wrapper(layer: nn.Module) -> NoReturn:
 
 def two_layers(x: Tensor, first: Layer, activation: Activation, second: Layer) -> Tensor:
     """Map (..., in) through two linear layers with an activation between them."""
-    if not int8.is_marked(first):
+    expand = int8.quantised(first) if x.numel() else None
+    contract = int8.quantised(second, after_relu=activation == "relu") if expand else None
+    if expand is None or contract is None:
         return linear(linear(x, first, activation), second)
-    fixed = int8.byte_mlp(first, second) if activation == "relu" and x.numel() else None
-    if fixed is None:
-        return _with_own_scales(x, first, activation, second)
-    y, misfits = fixed.multiply(rows := _float_rows(x), first.bias, second.bias)
-    if misfits is not None:
-        y[misfits] = _with_own_scales(rows[misfits], first, activation, second)
-    return y.view(*x.shape[:-1], -1)
-
-
-def _with_own_scales(x: Tensor, first: Layer, activation: Activation, second: Layer) -> Tensor:
-    expand, contract = int8.quantised(first), int8.quantised(second)
-    if expand is None or contract is None or not x.numel():
-        return linear(linear(x, first, activation), second)
-    rows, step = _float_rows(x), max(FEWEST_INT8_ROWS, INT8_HIDDEN_VALUES // len(expand.steps))
-    result, pieces = rows.new_empty(len(rows), len(contract.steps)), max(1, round(len(rows) / step))
-    for piece, into in zip(rows.chunk(pieces), result.chunk(pieces), strict=True):
+    rows = _float_rows(x)
+    result = rows.new_empty(len(rows), contract.out_features)
+    pieces = max(1, round(len(rows) / _int8_rows(expand.out_features)))
+    for piece, out in zip(rows.chunk(pieces), result.chunk(pieces), strict=True):
         hidden = activate(expand.multiply(piece, first.bias), activation, in_place=True)
-        contract.multiply(hidden, second.bias, into)
+        contract.multiply(hidden, second.bias, out)
     return result.view(*x.shape[:-1], -1)
 
 
+def _int8_rows(width: int) -> int:
+    """Return how many tokens to take at once. Several passes go over them, best in the cache."""
+    return max(FEWEST_INT8_ROWS, INT8_VALUES_AT_ONCE // width)
+
+
 def _float_rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1]).float().contiguous()
+    return x.reshape(-1, x.shape[-1]).float()
 
 
 def convolve(grid: Tensor, layer: nn.Conv2d) -> Tensor:
     """Map (B, H, W, in) to (B, H', W', out)."""
     if layer.kernel_size == layer.stride == (1, 1):
         return linear(grid, Dense(layer.weight.flatten(1), layer.bias))
-    # The others feed the whole stream, and take little time.
-    if layer.stride == (1, 1) and (quantised := int8.quantised_convolution(layer)):
-        images = [quantised.multiply(image, layer.bias) for image in grid.float().contiguous()]
-        return images[0][None] if len(images) == 1 else torch.stack(images)
+    # Only these run in int8. The others feed the whole stream, and take little time.
+    if layer.stride == (1, 1) and int8.is_marked(layer):
+        as_linear = Dense(layer.weight.permute(0, 2, 3, 1).flatten(1), layer.bias, (layer,))
+        if quantised := int8.quantised(as_linear):
+            return _convolve_in_int8(grid, layer, quantised)
     return convolve_maps(grid.permute(0, 3, 1, 2), layer).permute(0, 2, 3, 1)
+
+
+def _convolve_in_int8(grid: Tensor, layer: nn.Conv2d, weight: QuantisedWeight) -> Tensor:
+    """Take each pixel's patch as a token: oneDNN's convolution reorders its weight in each call."""
+    (height, width), (above, beside) = layer.kernel_size, map(int, layer.padding)
+    padded = F.pad(grid.float(), (0, 0, beside, beside, above, above))
+    patches = padded.unfold(1, height, 1).unfold(2, width, 1).movedim(3, 5)  # (B, H, W, k, k, in)
+    result = padded.new_empty(*patches.shape[:3], weight.out_features)
+    lines = max(1, _int8_rows(layer.weight[0].numel()) // result.shape[2])
+    for image, image_out in zip(patches, result, strict=True):
+        for band, out in zip(image.split(lines), image_out.split(lines), strict=True):
+            weight.multiply(_float_rows(band.flatten(2)), layer.bias, out.flatten(0, 1))
+    return result
 
 
 def convolve_maps(maps: Tensor, layer: nn.Conv2d) -> Tensor:

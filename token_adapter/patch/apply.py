@@ -18,7 +18,6 @@ from token_adapter.calibration.folding import FoldedEncoder, FoldedSpan
 from token_adapter.errors import InputError, UnsupportedModelError
 from token_adapter.hosts.discovery import Backbone, find_backbone
 from token_adapter.hosts.host import idle_view, require
-from token_adapter.ops import int8
 from token_adapter.ops.precision import PRECISIONS, check_precision, require_whole, set_precision
 from token_adapter.patch.detectors import ClassHeadForward, blank, class_heads
 from token_adapter.patch.forwards import (
@@ -123,8 +122,6 @@ def apply_setting(model: Model, setting: Setting, calibration: Calibration | Non
     check_precision(parts, dtype)
     shadows = _shadows(model, setting, calibration)
     stopping = FoldedEncoder(model, _needed(calibration)) if setting.stops_queries else None
-    has_ranges = calibration is not None and calibration.model == type(model).__name__
-    int8.use_ranges(model, calibration.ranges if calibration and has_ranges else None)
 
     _unpatch(model)  # from here on nothing is refused
     set_precision(model, dtype, parts)

@@ -1,4 +1,4 @@
-"""Running an unreduced model on a few photos, to learn what `focus` and int8 need."""
+"""Running an unreduced model on a few photos, to learn what `focus` needs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from token_adapter.calibration.collecting import BlockCollector, Collector, Enco
 from token_adapter.calibration.file import Calibration, signatures_of
 from token_adapter.errors import InputError, UnsupportedModelError
 from token_adapter.hosts.discovery import Backbone, find_backbone
-from token_adapter.ops import int8
 from token_adapter.patch.apply import applied_to, apply_setting
 from token_adapter.patch.taps import plain
 
@@ -46,7 +45,6 @@ def calibrate(
     with ExitStack() as context:
         backbone = context.enter_context(_unreduced(model))
         stacks = _collectors(model, backbone, [stage] if isinstance(stage, int) else stage, context)
-        ranges = context.enter_context(int8.observing(model))
         for one in inputs:
             maps = plain(importance(one)).float()
             if maps.dim() not in (2, 3) or not (maps.isfinite().all() and maps.min() >= 0):
@@ -64,12 +62,12 @@ def calibrate(
         raise InputError("the model's features are not finite: calibrate in fp32")
     signatures = signatures_of(model)
     staged = backbone is not None and backbone.host.layout.most_stages > 1
-    return Calibration(fitted, dict(ranges), signatures, type(model).__name__, photos, staged)
+    return Calibration(fitted, signatures, photos, staged)
 
 
 @contextmanager
 def _unreduced(model: nn.Module) -> Iterator[Backbone | None]:
-    """Every block runs on our operations, where int8's ranges are seen."""
+    """Take any reduction away for a while, and run every block on our operations."""
     try:
         backbone = find_backbone(model)
     except UnsupportedModelError:
