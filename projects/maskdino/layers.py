@@ -9,10 +9,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from token_adapter.ops.canvas import Canvas
-from token_adapter.ops.deformable import KernelSampler, Sampler, make_sampler, point_weights
-from token_adapter.ops.levels import Levels, point_levels
-from token_adapter.ops.linear import Dense, linear
+from token_adapter.blocks.deformable import BoundAttention
+from token_adapter.ops.levels import Levels
+from token_adapter.ops.linear import linear
 
 POINTS = 4  # per head and level; the official config key for it has no effect either
 
@@ -39,7 +38,7 @@ class Mlp(nn.Module):
 class DeformableAttention(nn.Module):
     def __init__(self, width: int, heads: int, levels: int) -> None:
         super().__init__()
-        self.heads = heads
+        self.n_heads, self.n_points = heads, POINTS
         self.sampling_offsets = nn.Linear(width, heads * levels * POINTS * 2)
         self.attention_weights = nn.Linear(width, heads * levels * POINTS)
         self.value_proj = nn.Linear(width, width)
@@ -55,51 +54,5 @@ class DeformableAttention(nn.Module):
         nn.init.xavier_uniform_(self.value_proj.weight)
         nn.init.xavier_uniform_(self.output_proj.weight)
 
-    def bind(
-        self, tokens: Tensor, levels: Levels, queries: int, canvas: Canvas | None = None
-    ) -> BoundAttention:
-        """Prepare to attend to `tokens` (B, S, C), for `queries` queries in all.
-
-        A `canvas` for these levels is painted over.
-        """
-        if canvas is not None:
-            canvas.paint(tokens, self.value_proj)
-            return BoundAttention(self, canvas.sample, levels)
-        sampler = make_sampler(tokens, self.value_proj, levels, self.heads, POINTS, queries)
-        return BoundAttention(self, sampler, levels)
-
-
-class BoundAttention:
-    """Deformable attention over fixed values, to be called on any share of the queries."""
-
-    def __init__(self, module: DeformableAttention, sampler: Sampler, levels: Levels) -> None:
-        self.sampler, self.heads, self.output = sampler, module.heads, module.output_proj
-        offsets, logits = module.sampling_offsets, module.attention_weights
-        # One product gives all x offsets, all y offsets and all logits, each contiguous.
-        self.points = Dense(
-            torch.cat([offsets.weight[0::2], offsets.weight[1::2], logits.weight]),
-            torch.cat([offsets.bias[0::2], offsets.bias[1::2], logits.bias]),
-            (offsets, logits),
-        )
-        if not isinstance(sampler, KernelSampler):
-            sizes = point_levels(levels, self.heads, POINTS, offsets.weight.device).float()
-            self.heights, self.widths = sizes[0], sizes[1]
-
-    def __call__(self, queries: Tensor, references: Tensor) -> Tensor:
-        """Map queries (B, Q, C) to their update.
-
-        References are relative centres (B, Q, 2), for offsets in pixels of each level, or boxes
-        (B, Q, 4), for offsets in eighths of the box.
-        """
-        offsets = linear(queries, self.points)
-        if isinstance(self.sampler, KernelSampler):
-            return linear(self.sampler.from_offsets(offsets, references), self.output)
-        points = offsets.float().unflatten(2, (3, self.heads, -1))
-        x, y, logits = points.unbind(dim=2)  # (B, Q, H, L P)
-        box = references[..., None, None].unbind(dim=2)
-        if len(box) == 2:
-            x, y = torch.addcmul(x, box[0], self.widths), torch.addcmul(y, box[1], self.heights)
-        else:
-            x = torch.addcmul(box[0], x, box[2] / (2 * POINTS)) * self.widths
-            y = torch.addcmul(box[1], y, box[3] / (2 * POINTS)) * self.heights
-        return linear(self.sampler(x, y, point_weights(logits)), self.output)
+    def bind(self, tokens: Tensor, levels: Levels, queries: int) -> BoundAttention:
+        return BoundAttention(self, tokens, levels, queries)

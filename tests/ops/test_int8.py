@@ -206,7 +206,7 @@ def test_a_backbone_stays_close_and_float32_undoes_it(method):
 @torch.no_grad()
 def test_the_encoder_stays_close(encoder_r):
     model = PixelDecoder({"res2": 8, "res3": 8}, width=32, hidden=64, depth=2).eval()
-    model.transformer.merged_share = encoder_r
+    apply(model, encoder_r=encoder_r)
     features = {"res2": torch.randn(2, 8, 12, 14), "res3": torch.randn(2, 8, 6, 7)}
     expected = model(features).memory
     assert 1e-4 < error(in_int8(model)(features).memory, expected) < 0.03

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import token_adapter
 from tests.support.helpers import close, small_swin
 from token_adapter.ops import backend
 from token_adapter.ops.canvas import Canvas
@@ -97,7 +98,9 @@ def test_every_deformable_sampler_equals_a_loop(sizes):
 
     close(sample_grids(values, levels, x, y, weights), expected.flatten(2))
     close(sample_then_project(tokens, projection, levels, x, y, weights), expected.flatten(2))
-    close(Canvas(tokens, projection, levels, heads).sample(x, y, weights), expected.flatten(2))
+    canvas = Canvas(tokens, levels, heads, torch.float32)
+    canvas.paint(tokens, projection)
+    close(canvas.sample(x, y, weights), expected.flatten(2))
 
 
 @pytest.mark.parametrize("output", [(37, 50), (700, 1500), (1, 3)])
@@ -160,13 +163,17 @@ def test_a_changed_weight_is_not_served_from_its_packed_copy(change, width):
 @pytest.mark.parametrize("share", [0, 0.5, 0.97])
 @pytest.mark.parametrize("sizes", [[(9, 11), (5, 6)], [(2, 3), (9, 11), (1, 2)], [(7, 8)]])
 def test_the_encoder_in_place_equals_the_differentiable_one(sizes, share, monkeypatch):
-    monkeypatch.setattr(encoder, "PIECE_QUERIES", 8)
+    for module in ("encoder", "queries"):
+        monkeypatch.setattr(f"token_adapter.blocks.{module}.PIECE_QUERIES", 8)
     # Any value that the canvas reads without having written it would show.
-    monkeypatch.setattr(torch.Tensor, "new_empty", lambda x, *size: x.new_full(size, torch.nan))
+    monkeypatch.setattr(
+        torch.Tensor, "new_empty", lambda x, *size, **kind: x.new_full(size, torch.nan, **kind)
+    )
     levels, model = stack_levels(sizes), encoder.DeformableEncoder(16, 8, 2, len(sizes), 2, 0.0)
     for parameter in model.parameters():
         nn.init.normal_(parameter, std=0.5)
-    model.merged_share, tokens = share, torch.randn(2, sum(map(math.prod, sizes)), 16)
+    token_adapter.apply(model, encoder_r=share)
+    tokens = torch.randn(2, sum(map(math.prod, sizes)), 16)
     with torch.no_grad():
         tuned = model(tokens.clone(), levels, levels)
     close(tuned, model(tokens, levels, levels))

@@ -15,6 +15,7 @@ import token_adapter
 from tests.support.helpers import calibration_of, close, evaluate, shake, small_network, small_swin
 from tests.support.libraries import VITS
 from token_adapter import InputError, cli
+from token_adapter.blocks.encoder import PassCache
 from token_adapter.calibration.fitting import Regression, expand, fit_scorer, in_8_bits
 from token_adapter.hosts.discovery import find_backbone
 from token_adapter.hosts.host import idle_view
@@ -137,7 +138,7 @@ def test_the_encoder_equals_a_naive_loop():
     stops = F.pad(finest < finest.quantile(0.5, 1, True), (0, x.shape[1] - 28 * 28))[..., None]
     for index, layer in enumerate(encoder.encoder.layers):
         guess = x + affine(f"encoder.{index}.change", calibration, F.layer_norm(x, (32,)))
-        x = torch.where(stops, guess, layer(x.clone(), positions, centres, levels))
+        x = torch.where(stops, guess, layer(x.clone(), positions, centres, levels, PassCache()))
     token_adapter.apply(network, "focus", encoder_r=0.5, calibration=calibration)
     for gradients in (False, True):
         with torch.set_grad_enabled(gradients):

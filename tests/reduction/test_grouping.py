@@ -14,7 +14,9 @@ import token_adapter
 from tests.support import naive
 from tests.support.helpers import close, shake, small_network
 from token_adapter.blocks import vit
+from token_adapter.blocks.encoder import EncoderCall, PassCache
 from token_adapter.blocks.modules import SwinBlock, VitBlock
+from token_adapter.blocks.queries import MergedQueries
 from token_adapter.blocks.span import SpanState
 from token_adapter.ops.levels import stack_levels
 from token_adapter.projects.maskdino import encoder
@@ -189,7 +191,9 @@ def test_a_merged_encoder_layer_equals_its_definition(sizes):
     levels, layer = stack_levels(sizes), shake(encoder.EncoderLayer(8, 16, 2, 2, 0.0))
     tokens, positions = torch.randn(2, 1, 60, 8)
     centres = torch.cat([level.centres("cpu") for level in levels])[None]
-    groups = encoder._group_finest(tokens, levels, 0.5)
+    call = EncoderCall(tokens, positions, centres, levels, PassCache())
+    queries = MergedQueries(call, 0.5)
+    groups = queries.groups
     assert groups.sizes.shape[1] == 24 + 12
     assert (levels[sizes.index((3, 4))].grid(groups.spread(groups.sizes)) == 1).all()
 
@@ -199,10 +203,9 @@ def test_a_merged_encoder_layer_equals_its_definition(sizes):
         attended = layer.self_attn.bind(tokens, levels, 60)(
             means @ (tokens + positions), means @ centres
         )
-        fed = layer.feed_forward(layer.norm1(means @ tokens + attended))
+        fed = layer.linear2(layer.linear1(layer.norm1(means @ tokens + attended)).relu())
     expected = layer.norm2(layer.norm1(tokens + attended) + fed)
-    queries = encoder.MergedQueries(groups, groups.mean(positions), groups.mean(centres))
-    close(layer.forward_merged(tokens.clone(), queries, levels), expected)
+    close(queries.run(layer.view(), call, 0), expected)
 
 
 def test_encoder_reduction_is_switched_by_apply_and_remove():

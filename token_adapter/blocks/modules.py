@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from token_adapter.blocks.hooks import is_hooked, renew_weights
 from token_adapter.blocks.mlp import feed_forward
 from token_adapter.ops.linear import Dense, in_pieces, linear
 from token_adapter.ops.windows import Size, relative_position_index
-from token_adapter.reduction.shrunk import Selection
 
 
 class PatchEmbedding(nn.Module):
@@ -133,19 +131,7 @@ class VitBlock(nn.Module):
 
 
 class MergesQueries(nn.Module):
-    """An encoder that can do without a share of its finest queries. `apply` sets the share."""
-
-    merged_share: float = 0.0
-    # With a calibration it stops them, and merges none.
-    fitted: Callable[[Sequence[nn.Module]], Mapping[int, Selection]] | None = None
-
-    def stack(self) -> list[nn.Module]:
-        """Return the layers, for calibration to watch."""
-        return []
-
-    def finest(self, tokens: Tensor, arguments: Sequence[Any]) -> Tensor:
-        """Pick the finest level (B, h, w, C) from the `tokens` that a layer took or made."""
-        raise NotImplementedError
+    """Our deformable encoder."""
 
 
 class StopsEarly(nn.Module):

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from token_adapter.blocks.modules import MergesQueries
 from token_adapter.calibration.file import ENCODER
 from token_adapter.calibration.fitting import Regression, fit_scorer, in_8_bits
 from token_adapter.errors import InputError, UnsupportedModelError
-from token_adapter.hosts.discovery import Backbone
+from token_adapter.hosts.discovery import Backbone, Encoder
+from token_adapter.ops.levels import finest_level
 from token_adapter.reduction.focus import standardise
 
 TOKENS_PER_PHOTO = 576
@@ -125,10 +125,11 @@ class BlockCollector(Collector):
 class EncoderCollector(Collector):
     selects_again = False
 
-    def __init__(self, encoder: MergesQueries) -> None:
-        super().__init__(ENCODER, encoder.stack())
-        self.encoder = encoder
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__(ENCODER, encoder.layers)
+        self.host = encoder.host
 
     def _read(self, block: nn.Module, tokens: Tensor, args: Any, kwargs: Any) -> _Seen:
-        grid = self.encoder.finest(tokens, args)  # the next layer may overwrite it
+        levels = self.host.unpack(block, *args, **kwargs).levels
+        grid = finest_level(levels).grid(tokens)  # the next layer may overwrite it
         return _Seen(grid.flatten(1, 2).clone(), (int(grid.shape[1]), int(grid.shape[2])))

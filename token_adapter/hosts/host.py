@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +13,12 @@ from token_adapter.blocks.hooks import honour_hooks
 from token_adapter.blocks.mlp import feed_forward, is_class, is_library_class
 from token_adapter.blocks.view import FeedForward, View
 from token_adapter.errors import UnsupportedModelError
-from token_adapter.hosts.unused_parts import leftovers
+from token_adapter.hosts.unused_parts import unused_parts
 from token_adapter.hosts.versions import too_old
 from token_adapter.ops.linear import Joined, refuse_wrapper
 from token_adapter.ops.windows import Size
+
+AnyView = TypeVar("AnyView")
 
 
 class Layout(NamedTuple):
@@ -26,7 +28,7 @@ class Layout(NamedTuple):
     most_stages: int  # with one, a span's stage is ignored
     is_tapped: bool  # whether models usually read features between the blocks of a stage
 
-    def place(self, stage: int) -> int:
+    def stack_index(self, stage: int) -> int:
         """Return the index of the stack that a span of `stage` lies in."""
         return stage - 1 if self.most_stages > 1 else 0
 
@@ -136,18 +138,31 @@ def idle_view(host: Host, block: nn.Module) -> View:
 
     Dropout matters only when it runs, so it is not refused.
     """
-    refusal = f"{type(block).__name__} cannot be reduced"
-    if upgrade := too_old(host.library):
-        raise UnknownBlockError(f"{refusal}: {upgrade}")
     training, block.training = block.training, False
     try:
-        view = host.view(block, Call(torch.empty(0), (1, 1)))
+        return checked_view(
+            block,
+            host.library,
+            lambda: host.view(block, Call(torch.empty(0), (1, 1))),
+            host.ignored,
+        )
+    finally:
+        block.training = training
+
+
+def checked_view(
+    module: nn.Module, library: str, make_view: Callable[[], AnyView], ignored: Sequence[str] = ()
+) -> AnyView:
+    """Refuse a module whose library is too old, or which has other parts than its view names."""
+    refusal = f"{type(module).__name__} cannot be reduced"
+    if upgrade := too_old(library):
+        raise UnknownBlockError(f"{refusal}: {upgrade}")
+    try:
+        view = make_view()
     except AttributeError as error:
         raise UnknownBlockError(
             f"{refusal}: this version of its library is laid out differently ({error})"
         ) from error
-    finally:
-        block.training = training
-    if skipped := leftovers(block, view, host.ignored):
+    if skipped := unused_parts(module, view, ignored):
         raise UnknownBlockError(f"{refusal}: our form of it would skip its {', '.join(skipped)}")
     return view

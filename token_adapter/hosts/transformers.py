@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import torch
@@ -24,9 +25,12 @@ from token_adapter.hosts.host import (
 )
 from token_adapter.ops.backend import is_recording
 
+# True while a module runs that was asked for attention weights, and does not tell its parts.
+attentions_wanted = ContextVar("attentions_wanted", default=False)
+
 
 def refuse_attentions(block: nn.Module, asked: bool = False) -> None:
-    asked = asked or (not is_recording() and wants_attentions())
+    asked = asked or (not is_recording() and (wants_attentions() or attentions_wanted.get()))
     require(not asked, block, "it has no attention weights to return (output_attentions)")
 
 
@@ -57,7 +61,11 @@ class Swin(Host):
         bias = block.attention.relative_position_bias
         assert call.size is not None
         # SwinModel shifts neither axis once one of them fits in a window. SwinBackbone always does.
-        shift = int(block.shift_size) * (call.always_shifts or min(call.size) > bias.window_size[0])
+        shift = (
+            int(block.shift_size)
+            if call.always_shifts or min(call.size) > bias.window_size[0]
+            else 0
+        )
         return SwinView(
             **parts,
             bias_table=bias.relative_position_bias_table,

@@ -18,13 +18,12 @@ class Canvas:
     replace bounds checks, and one pitch for all levels lets the four corners share one index.
     """
 
-    def __init__(
-        self, tokens: Tensor, projection: nn.Linear, levels: Levels, heads: int, blank: bool = False
-    ) -> None:
+    def __init__(self, tokens: Tensor, levels: Levels, heads: int, dtype: torch.dtype) -> None:
+        """Make room for as many values as `tokens` (B, S, C). `paint` fills it."""
         batch, _, channels = tokens.shape
         self.levels, self.heads = levels, heads
         self.pitch, self.height, corners = _pack(levels)
-        canvas = projection.weight.new_empty(batch, self.height, self.pitch, channels)
+        canvas = tokens.new_empty(batch, self.height, self.pitch, channels, dtype=dtype)
         self.table, self.targets = canvas.view(-1, channels // heads), []
         for level, (top, left) in zip(levels, corners, strict=True):
             # No sample reads beyond its level's frame, so the rest of the canvas is never touched.
@@ -32,17 +31,17 @@ class Canvas:
             for border in (framed[:, :1], framed[:, -2:], framed[:, :, :1], framed[:, :, -2:]):
                 border.zero_()
             self.targets.append(framed[:, 1:-2, 1:-2])
-        if not blank:
-            self.paint(tokens, projection)
 
-    def paint(self, tokens: Tensor, projection: nn.Linear) -> None:
-        """Replace the values by `projection(tokens)`: fresh memory would cost a fault per page."""
+    def paint(self, tokens: Tensor, projection: nn.Linear, padding: Tensor | None = None) -> None:
+        """Replace the values by `projection(tokens)`, or by zero where `padding` (B, S) is true."""
         for level, target in zip(self.levels, self.targets, strict=True):
             step = max(1, PIECE_ROWS // (len(tokens) * level.width))
             for rows, into in zip(
                 level.grid(tokens).split(step, dim=1), target.split(step, dim=1), strict=True
             ):
                 into.copy_(linear(rows, projection))
+            if padding is not None:
+                target[level.grid(padding).nonzero(as_tuple=True)] = 0
 
     def sample(self, x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
         batch, queries, heads, points = x.shape

@@ -29,15 +29,30 @@ Sampler = Callable[[Tensor, Tensor, Tensor], Tensor]  # x, y, weights to (B, Q, 
 
 
 def make_sampler(
-    tokens: Tensor, projection: nn.Linear, levels: Levels, heads: int, points: int, queries: int
+    tokens: Tensor,
+    projection: nn.Linear,
+    levels: Levels,
+    heads: int,
+    points: int,
+    queries: int,
+    padding: Tensor | None = None,
 ) -> Sampler:
-    """Prepare to sample `projection(tokens)`, for `queries` queries in any number of calls."""
+    """Prepare to sample `projection(tokens)`, for `queries` queries in any number of calls.
+
+    Values are zero where `padding` (B, S) is true.
+    """
     if is_tuned_cpu(tokens):
         backend.note("deformable attention", "embedding_bag")
         if queries * heads < tokens.shape[1]:
-            return partial(sample_then_project, tokens, projection, levels)
-        return Canvas(tokens, projection, levels, heads).sample
+            return partial(
+                sample_then_project, tokens.contiguous(), projection, levels, padding=padding
+            )
+        canvas = Canvas(tokens, levels, heads, projection.bias.dtype)
+        canvas.paint(tokens, projection, padding)
+        return canvas.sample
     values = linear(tokens, projection).unflatten(2, (heads, -1))
+    if padding is not None:
+        values = values.masked_fill(padding[..., None, None], 0)
     form = heads, int(values.shape[3]), len(levels), points, queries >= MANY_QUERIES
     chosen = backend.wants_triton(values) and _kernel_passes(values.dtype, values.device, *form)
     backend.note("deformable attention", "Triton" if chosen else "PyTorch")
@@ -112,7 +127,13 @@ def sample_grids(values: Tensor, levels: Levels, x: Tensor, y: Tensor, weights: 
 
 
 def sample_then_project(
-    tokens: Tensor, projection: nn.Linear, levels: Levels, x: Tensor, y: Tensor, weights: Tensor
+    tokens: Tensor,
+    projection: nn.Linear,
+    levels: Levels,
+    x: Tensor,
+    y: Tensor,
+    weights: Tensor,
+    padding: Tensor | None = None,
 ) -> Tensor:
     """Sample `tokens` (B, S, C) and project the samples: far less work when queries are few."""
     batch, queries, heads, points = x.shape
@@ -123,6 +144,8 @@ def sample_then_project(
     first = (images + starts)[..., None] + rows * widths[..., None]
     index = (first[..., None] + columns[..., None, :]).view(-1, 4 * points)
     shares = ((weights[..., None] * down)[..., None] * across[..., None, :]).view(-1, 4 * points)
+    if padding is not None:
+        shares.masked_fill_(padding.flatten()[index], 0)
     sampled = F.embedding_bag(
         index, tokens.flatten(0, 1), per_sample_weights=shares.to(tokens.dtype), mode="sum"
     )

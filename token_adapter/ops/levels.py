@@ -19,8 +19,8 @@ class Level(NamedTuple):
 
     def grid(self, tokens: Tensor) -> Tensor:
         """View this level of (B, S, ...) as (B, height, width, ...)."""
-        own = tokens[:, self.start : self.start + self.height * self.width]
-        return own.unflatten(1, (self.height, self.width))
+        level = tokens[:, self.start : self.start + self.height * self.width]
+        return level.unflatten(1, (self.height, self.width))
 
     def centres(self, device: torch.device) -> Tensor:
         """Return the relative x and y of each token, (height * width, 2)."""
@@ -38,6 +38,11 @@ def stack_levels(sizes: Sequence[Sequence[int]]) -> Levels:
         levels.append(Level(length(height), length(width), start))
         start = start + length(height) * length(width)
     return tuple(levels)
+
+
+def finest_level(levels: Levels) -> Level:
+    areas = [level.height * level.width for level in levels]
+    return levels[areas.index(max(areas))]
 
 
 @shape_cache

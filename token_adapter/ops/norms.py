@@ -23,7 +23,13 @@ def layer_norm(
     if _may_fuse(tokens, norm, update):
         assert isinstance(norm, nn.LayerNorm)
         dtype = read_as if read_as in self_check.TOLERANCES else tokens.dtype
-        form = dtype, tokens.device, tokens.shape[-1], None if update is None else update.dtype
+        form = (
+            dtype,
+            tokens.device,
+            tokens.shape[-1],
+            None if update is None else update.dtype,
+            tokens.dtype,
+        )
         chosen = self_check.passes("layer norm", probe_kernel, *form)
         backend.note("layer norm", "Triton" if chosen else "PyTorch")
         if chosen:
@@ -31,7 +37,17 @@ def layer_norm(
 
             launch = kernel.operator if backend.needs_operator() else kernel.launch
             return launch(tokens, update, norm.weight, norm.bias, norm.eps, dtype)
+    if tokens.dtype != torch.float32 and _has_float32_weights(norm):  # CUDA's would refuse them
+        return norm(tokens.float() if update is None else tokens.float() + update).to(tokens.dtype)
     return norm(tokens if update is None else tokens + update)
+
+
+def _has_float32_weights(norm: object) -> bool:
+    return (
+        isinstance(norm, nn.LayerNorm)
+        and norm.weight is not None
+        and norm.weight.dtype == torch.float32
+    )
 
 
 def _may_fuse(tokens: Tensor, norm: object, update: Tensor | None) -> bool:
@@ -43,14 +59,19 @@ def _may_fuse(tokens: Tensor, norm: object, update: Tensor | None) -> bool:
         not is_changed
         and norm.bias is not None
         and norm.normalized_shape == tokens.shape[-1:]
-        and tokens.dtype == torch.float32
+        and tokens.dtype in self_check.TOLERANCES
+        and _has_float32_weights(norm)
         and tokens.shape[-1] <= WIDEST
         and (update is None or (update.shape == tokens.shape and update.dtype != torch.float64))
     )
 
 
 def probe_kernel(
-    dtype: torch.dtype, device: torch.device, width: int, update_dtype: torch.dtype | None
+    dtype: torch.dtype,
+    device: torch.device,
+    width: int,
+    update_dtype: torch.dtype | None,
+    stream_dtype: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Tensor]:
     """Run the kernel and PyTorch on a few tokens whose mean is far from zero."""
     from token_adapter.ops.kernels import layer_norm as kernel
@@ -58,7 +79,8 @@ def probe_kernel(
     random = self_check.random_source(device)
     tokens, weight, bias = 3 + random(2, 5, width), random(width), random(width)
     update = None if update_dtype is None else random(2, 5, width).to(update_dtype)
-    total = tokens if update is None else tokens + update
+    tokens = tokens.to(stream_dtype)
+    total = tokens.float() if update is None else tokens.float() + update
     return (
         kernel.launch(tokens, update, weight, bias, 1e-5, dtype),
         F.layer_norm(total, (width,), weight, bias, 1e-5),

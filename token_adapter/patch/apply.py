@@ -5,20 +5,32 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
-from token_adapter.blocks.modules import MergesQueries, StopsEarly
-from token_adapter.calibration.file import HOW, Calibration, check_weights, load_calibration
-from token_adapter.calibration.folding import FoldedEncoder, FoldedSpan
+from token_adapter.blocks.modules import StopsEarly
+from token_adapter.calibration.file import Calibration, check_weights, load_calibration
+from token_adapter.calibration.folding import FoldedSpan
 from token_adapter.errors import InputError, UnsupportedModelError
-from token_adapter.hosts.discovery import Backbone, find_backbone
+from token_adapter.hosts.discovery import (
+    Backbone,
+    backbone_of,
+    encoder_layers,
+    find_backbone,
+    has_foreign_parts,
+)
 from token_adapter.hosts.host import idle_view, require
 from token_adapter.ops.precision import PRECISIONS, check_precision, require_whole, set_precision
+from token_adapter.patch.deformable import (
+    EncoderLayerForward,
+    encoder_shadows,
+    exact_shadows,
+    required_calibration,
+)
 from token_adapter.patch.detectors import ClassHeadForward, blank, class_heads
 from token_adapter.patch.forwards import (
     BoundSpan,
@@ -38,13 +50,6 @@ Model = TypeVar("Model", bound=nn.Module)
 _APPLIED = "_token_adapter_applied"
 
 
-class _Unsaid(str):
-    """A default that can be told from the same value, given."""
-
-
-_PAPER, _USUAL_R = _Unsaid("paper"), tuple([0.3, 0.3])  # noqa: C409  (a literal may be shared)
-
-
 class Applied(NamedTuple):
     setting: Setting = Setting()
     calibration: Calibration | None = None
@@ -52,11 +57,11 @@ class Applied(NamedTuple):
 
 def apply(
     model: Model,
-    method: str = _PAPER,
+    method: str | None = None,
     stage: int = 3,
     l_b: int = 0,
     l_m: int = 0,
-    r: Any = _USUAL_R,
+    r: Any = None,
     rp: tuple[float, float] = (0.9, 1.0),
     eject_threshold: float = 1.0,
     more_spans: Iterable[Mapping[str, Any]] = (),
@@ -66,22 +71,24 @@ def apply(
     calibration: Calibration | str | Path | None = None,
     precision: str | None = None,
 ) -> Model:
-    """Run `l_m` blocks of `stage` on fewer tokens, after its first `l_b`. Works in place.
+    """Run the model on our exact operations, and `l_m` blocks of `stage` on fewer tokens, in place.
 
-    `r` is the share of rows and of columns to remove. A plain ViT ignores `stage`. Each of
-    `more_spans` is a further span, such as `{"stage": 2, "l_b": 1, "l_m": 1}`, whose other settings
-    come from the arguments. `encoder_r` is the share of the finest queries to merge away in our
-    MaskDINO's encoder. `focus` needs a `calibration`. Applying again replaces the reduction, and
-    the `precision` if one is given. After an error the model is as it was.
+    Those blocks follow the stage's first `l_b`. `method` is `paper` by default, and `r`, the share
+    of rows and of columns to remove, 0.3. A plain ViT ignores `stage`. Each of `more_spans` is a
+    further span, such as `{"stage": 2, "l_b": 1, "l_m": 1}`, whose other settings come from the
+    arguments. `encoder_r` is the share of the finest queries to merge away in a deformable
+    encoder. `focus` needs a `calibration`. Applying again replaces the reduction, and the
+    `precision` if one is given. After an error the model is as it was.
     """
-    first = Span(method, stage, l_b, l_m, r, rp, eject_threshold, restore, selections)
-    keys = asdict(first) | {"more_spans": more_spans, "encoder_r": encoder_r}
+    keys = {"stage": stage, "l_b": l_b, "l_m": l_m, "rp": rp, "eject_threshold": eject_threshold}
+    keys |= {"restore": restore, "selections": selections}
+    named = {key: value for key, value in (("method", method), ("r", r)) if value is not None}
+    keys |= named | {"more_spans": more_spans, "encoder_r": encoder_r}
     earlier = setting_of(model)
     setting = earlier.with_keys(keys | {"precision": precision or earlier.precision})
-    if not setting.reduces:
-        find_backbone(model)  # refuse an unsupported model even when no block is asked for
-        if method is not _PAPER or r is not _USUAL_R:
-            warnings.warn("nothing is reduced, since l_m is 0: say how many blocks", stacklevel=2)
+    setting = replace(setting, every_block=has_foreign_parts(model))
+    if named and not setting.reduces:
+        warnings.warn("nothing is reduced, since l_m is 0: say how many blocks", stacklevel=2)
     if isinstance(calibration, str | Path):
         calibration = load_calibration(calibration)
     if calibration is not None:
@@ -97,12 +104,8 @@ def apply_setting(model: Model, setting: Setting, calibration: Calibration | Non
     `set_input_scale`, scaling its inputs is up to the caller. Only one with `set_zoom` zooms.
     """
     require_whole(model)
-    encoders = [module for module in model.modules() if isinstance(module, MergesQueries)]
-    if setting.encoder_r and not encoders:
-        name = type(model).__name__
-        raise UnsupportedModelError(f"ENCODER_R needs this project's MaskDINO, not {name}")
     decoders = [module for module in model.modules() if isinstance(module, StopsEarly)]
-    if setting.dec_layers > (depth := min((one.depth for one in decoders), default=0)):
+    if setting.dec_layers > (depth := min((decoder.depth for decoder in decoders), default=0)):
         has = f"has {depth} layers" if decoders else "is not this project's MaskDINO's"
         raise InputError(f"TEST.DEC_LAYERS is {setting.dec_layers}, but the decoder {has}")
     set_zoom = getattr(model, "set_zoom", None)
@@ -112,23 +115,25 @@ def apply_setting(model: Model, setting: Setting, calibration: Calibration | Non
             "has none: INPUT.SCALE_TEST alone gives it a smaller input"
         )
     parts, dtype = list[nn.Module](), PRECISIONS[setting.precision]
-    if own_parts := getattr(model, "low_precision_parts", None):
-        parts = own_parts(setting.precision)
+    if low_precision_parts := getattr(model, "low_precision_parts", None):
+        parts = low_precision_parts(setting.precision)
     elif dtype != torch.float32:  # only our operations multiply in it
         setting = replace(setting, every_block=True)
-        backbone = find_backbone(model)
-        stacks = *backbone.stages, backbone.between, *(encoder.stack() for encoder in encoders)
-        parts = [block for stack in stacks for block in stack]
+        parts = encoder_layers(model)
+        if backbone := backbone_of(model) if parts else find_backbone(model):
+            parts += [block for stack in (*backbone.stages, backbone.between) for block in stack]
     check_precision(parts, dtype)
-    shadows = _shadows(model, setting, calibration)
-    stopping = FoldedEncoder(model, _needed(calibration)) if setting.stops_queries else None
+    shadows = _block_shadows(model, setting, calibration)
+    shadows += encoder_shadows(model, setting, calibration)
+    shadows += exact_shadows(model) if setting.every_block or setting.encoder_r else []
+    for shadow in shadows:
+        is_free = isinstance(vars(shadow.module).get("forward"), Shadow | None)
+        require(is_free, shadow.module, "something else has already replaced its forward")
 
     _unpatch(model)  # from here on nothing is refused
     set_precision(model, dtype, parts)
     for shadow in shadows:
         shadow.install()
-    for encoder in encoders:
-        encoder.merged_share, encoder.fitted = setting.encoder_r, stopping
     for decoder in decoders:
         decoder.last_layer = setting.dec_layers
     if set_input_scale := getattr(model, "set_input_scale", None):
@@ -171,17 +176,8 @@ def _fold(model: nn.Module) -> None:
         if span.fitted is not None:
             span.fitted(span.blocks)
     for module in model.modules():
-        if isinstance(module, MergesQueries) and module.fitted is not None:
-            module.fitted(module.stack())
-
-
-def _needed(calibration: Calibration | None) -> Calibration:
-    if calibration is None:
-        raise InputError(
-            f"focus needs a calibration. Run `{HOW}`, and name the file in MODEL.CALIBRATION; "
-            "in Python, pass what `token_adapter.calibrate` returns"
-        )
-    return calibration
+        if isinstance(module.forward, EncoderLayerForward) and module.forward.index == 0:
+            module.forward.selection()
 
 
 def _unpatch(model: nn.Module) -> None:
@@ -189,23 +185,25 @@ def _unpatch(model: nn.Module) -> None:
         vars(module).pop(_APPLIED, None)
         if isinstance(module.forward, Shadow):
             module.forward.uninstall()
-        if isinstance(module, MergesQueries):
-            module.merged_share, module.fitted = 0.0, None
         if isinstance(module, StopsEarly):
             module.last_layer = 0
 
 
-def _shadows(model: nn.Module, setting: Setting, calibration: Calibration | None) -> list[Shadow]:
-    """Return what stands in for the `forward` of each changed module. All is checked here."""
+def _block_shadows(
+    model: nn.Module, setting: Setting, calibration: Calibration | None
+) -> list[Shadow]:
+    """Return what stands in for the `forward` of each changed module of the backbone."""
     if not (setting.spans or setting.every_block):
         return []
-    backbone = find_backbone(model)
+    backbone = find_backbone(model) if setting.spans else backbone_of(model)
+    if backbone is None:
+        return []
     host, plan = backbone.host, dict[nn.Module, Shadow]()
     last_start = max((span.l_b for span in setting.spans), default=0)
     for span in setting.spans:
         bound = BoundSpan(span, _blocks_of(span, backbone), hands_on_grid=span.l_b < last_start)
         if is_calibrated(span.method):
-            bound.fitted = FoldedSpan(model, _needed(calibration), host, span)
+            bound.fitted = FoldedSpan(model, required_calibration(calibration), host, span)
             for head in class_heads(model) if span.end == len(backbone.stages[-1]) else ():
                 bound.blank, plan[head] = blank, ClassHeadForward(head)
         for step, block in enumerate(bound.blocks):
@@ -223,9 +221,6 @@ def _shadows(model: nn.Module, setting: Setting, calibration: Calibration | None
         if backbone.patch_embedding is None:
             raise UnsupportedModelError("pass the whole ViT: its patch embedding gives the grid")
         plan[backbone.patch_embedding] = EmbeddingForward(backbone.patch_embedding)
-    for module in plan:
-        is_free = isinstance(vars(module).get("forward"), Shadow | None)
-        require(is_free, module, "something else has already replaced its forward")
     return list(plan.values())
 
 
@@ -233,7 +228,7 @@ def _blocks_of(span: Span, backbone: Backbone) -> list[nn.Module]:
     blocks = backbone.stack(span.stage)
     if span.end > len(blocks):
         where = backbone.host.layout.describe(span.stage)
-        after = ", after the one that pools" * bool(backbone.between and span.stage > 1)
+        after = ", after the one that pools" if backbone.between and span.stage > 1 else ""
         raise InputError(
             f"L_B + L_M is {span.l_b} + {span.l_m}, but {where} has {len(blocks)} blocks{after}"
         )

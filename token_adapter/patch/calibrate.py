@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from token_adapter.blocks.modules import MergesQueries
 from token_adapter.calibration.collecting import BlockCollector, Collector, EncoderCollector
 from token_adapter.calibration.file import Calibration, signatures_of
-from token_adapter.errors import InputError, UnsupportedModelError
-from token_adapter.hosts.discovery import Backbone, find_backbone
+from token_adapter.errors import InputError
+from token_adapter.hosts.discovery import Backbone, backbone_of, find_encoders
 from token_adapter.patch.apply import applied_to, apply_setting
+from token_adapter.patch.forwards import evaluating
 from token_adapter.patch.taps import plain
 
 logger = logging.getLogger(__name__)
@@ -68,12 +68,7 @@ def calibrate(
 @contextmanager
 def _unreduced(model: nn.Module) -> Iterator[Backbone | None]:
     """Take any reduction away for a while, and run every block on our operations."""
-    try:
-        backbone = find_backbone(model)
-    except UnsupportedModelError:
-        if not any(isinstance(module, MergesQueries) for module in model.modules()):
-            raise
-        backbone = None
+    backbone = backbone_of(model)
     before = applied_to(model)
     unreduced = replace(before.setting.unreduced(), every_block=backbone is not None)
     try:
@@ -83,29 +78,17 @@ def _unreduced(model: nn.Module) -> Iterator[Backbone | None]:
         apply_setting(model, *before)
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Run in eval mode and without gradients, and then give each module its mode back."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-
 def _collectors(
     model: nn.Module, backbone: Backbone | None, stages: Iterable[int], context: ExitStack
 ) -> list[Collector]:
     stacks: list[Collector] = []
     if backbone is not None:
-        places = {backbone.host.layout.place(stage): backbone.stack(stage) for stage in stages}
+        places = {
+            backbone.host.layout.stack_index(stage): backbone.stack(stage) for stage in stages
+        }
         stacks += [BlockCollector(f"stack{at}", blocks, backbone) for at, blocks in places.items()]
-    for module in model.modules():
-        if isinstance(module, MergesQueries) and module.stack():
-            stacks.append(EncoderCollector(module))
+    encoders = find_encoders(model)
+    stacks += [EncoderCollector(encoder) for encoder in encoders if not encoder.host.is_interleaved]
     for stack in stacks:
         stack.watch(context)
     return stacks

@@ -6,7 +6,8 @@ import copy
 import logging
 import threading
 from abc import ABC
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -27,16 +28,16 @@ from token_adapter.reduction.span import Span
 
 MOST_PREFIX_TOKENS = 16
 
-# A graph cannot be captured through carriers. Its sizes are constants, so a note does as well.
+# A graph cannot be captured through tensor subclasses. Its sizes are constants, so this will do.
 _capturing = threading.local()
 
 
-class _Cargo(NamedTuple):
+class _Handover(NamedTuple):
     """What a block of a span hands to the next."""
 
     receiver: nn.Module
     state: SpanState
-    ahead: tuple[SpanState, ...]  # after each later block, if they have run already
+    later_states: tuple[SpanState, ...]  # after each later block, if they have run already
     result: Tensor | None  # and then the span's output
 
 
@@ -61,6 +62,10 @@ class Shadow(ABC):
         shadow = copy.copy(self)
         shadow.module = replica
         return shadow
+
+    def run_library_code(self, reason: Exception, /, *args: Any, **kwargs: Any) -> Any:
+        note(type(self.module).__name__, f"its library's own code ({reason})", logging.WARNING)
+        return type(self.module).forward(self.module, *args, **kwargs)
 
 
 @dataclass(eq=False)
@@ -102,7 +107,7 @@ class SpanForward(Shadow):
     host: Host
     module: nn.Module
     bound: BoundSpan
-    step: int  # its place in the span
+    step: int  # its index in the span
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self.host.unpack(self.module, *args, **kwargs)
@@ -113,7 +118,7 @@ class SpanForward(Shadow):
         waiting = self.bound.replicas
         if not self.step:
             waiting.append(replace(self.bound, blocks=[], replicas=[]))
-        bound = next(one for one in waiting if len(one.blocks) == self.step)
+        bound = next(span for span in waiting if len(span.blocks) == self.step)
         bound.blocks.append(replica)
         if not self.later:
             waiting.remove(bound)
@@ -125,18 +130,22 @@ class SpanForward(Shadow):
 
     def _eager(self, call: Call) -> Tensor:
         tokens, size, shape = call.tokens, self._size(call), call.tokens.shape
-        cargo = tokens.cargo if isinstance(tokens, Tap) and not tokens.is_edited else None
-        if cargo is not None and cargo.receiver is not self.module:
-            cargo = None
-        if cargo is not None and cargo.result is not None:
-            (state, *ahead), result = cargo.ahead, carry_gradient(tokens, cargo.result)
+        handover = tokens.handover if isinstance(tokens, Tap) and not tokens.is_edited else None
+        if handover is not None and handover.receiver is not self.module:
+            handover = None
+        if handover is not None and handover.result is not None:
+            (state, *later_states), result = (
+                handover.later_states,
+                carry_gradient(tokens, handover.result),
+            )
         else:
-            state, ahead, result = self._advance(cargo and cargo.state, call), [], None
+            states, result = [self._advance(handover and handover.state, call)], None
             # A checkpoint replays each block alone. So with gradients the first does all the work.
             if torch.is_grad_enabled() or tokens.requires_grad or not self.later:
                 for block in self.later:
-                    ahead.append([state, *ahead][-1].through(self.host.view(block, call)))
-                result = self.host.unflatten(self.bound.eject([state, *ahead][-1]), shape)
+                    states.append(states[-1].through(self.host.view(block, call)))
+                result = self.host.unflatten(self.bound.eject(states[-1]), shape)
+            state, *later_states = states
         if not self.later:
             assert result is not None
             is_wanted = self.bound.hands_on_grid and not self.host.is_told_grid
@@ -145,8 +154,8 @@ class SpanForward(Shadow):
         def restore() -> Tensor:
             return self.host.unflatten(state.eject(), shape)
 
-        cargo = _Cargo(self.later[0], state, tuple(ahead), result)
-        return Tap.of(tokens, restore, None if self.host.is_told_grid else size, cargo, result)
+        handover = _Handover(self.later[0], state, tuple(later_states), result)
+        return Tap.of(tokens, restore, None if self.host.is_told_grid else size, handover, result)
 
     def _recorded(self, call: Call) -> Tensor:
         """Restore after every block, since a graph drops what nothing reads."""
@@ -212,8 +221,7 @@ class TunedForward(Shadow):
                 return self.host.pack(self.host.between_stages(self.module, call))
             view = self.host.view(self.module, call)
         except UnsupportedModelError as reason:
-            note(type(self.module).__name__, f"its library's own code ({reason})", logging.WARNING)
-            return type(self.module).forward(self.module, *args, **kwargs)
+            return self.run_library_code(reason, *args, **kwargs)
         tokens = self.host.flatten(plain(call.tokens))
         tokens = view.on_grid(tokens, call.size or (1, int(tokens.shape[1])))
         tokens = self.host.unflatten(tokens, call.tokens.shape)
@@ -237,10 +245,27 @@ class EmbeddingForward(Shadow):
         return Embedded.of(grid, size, grid.shape[1])
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Run in eval mode and without gradients, and then give each module its mode back."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
 def spans_in(modules: Iterable[nn.Module]) -> list[BoundSpan]:
     """List the spans that start at any of `modules`, in their order."""
     forwards = [module.forward for module in modules]
-    return [one.bound for one in forwards if isinstance(one, SpanForward) and not one.step]
+    return [
+        forward.bound
+        for forward in forwards
+        if isinstance(forward, SpanForward) and not forward.step
+    ]
 
 
 def token_map(model: nn.Module, run: Callable[[], object]) -> TokenMap:

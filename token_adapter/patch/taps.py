@@ -17,9 +17,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from token_adapter.errors import UnsupportedModelError
 from token_adapter.ops.windows import Size
 
-_FACTS = "shape", "ndim", "dtype", "device", "is_cuda", "requires_grad", "grad", "is_leaf"
-_ASKS_FOR_NO_VALUES = {
-    *(getattr(Tensor, name).__get__ for name in _FACTS),
+_METADATA = "shape", "ndim", "dtype", "device", "is_cuda", "requires_grad", "grad", "is_leaf"
+_METADATA_FUNCTIONS = {
+    *(getattr(Tensor, name).__get__ for name in _METADATA),
     Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.get_device),
 }
@@ -30,7 +30,7 @@ def _underlying(tensor: Tensor) -> Tensor:
         return tensor.as_subclass(Tensor)
 
 
-class _Carrier(Tensor):
+class _TensorWithGrid(Tensor):
     grid: Any  # its size, or None where the blocks are told it
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -40,7 +40,7 @@ class _Carrier(Tensor):
         return plain(self).detach().clone()
 
 
-class Embedded(_Carrier):
+class Embedded(_TensorWithGrid):
     """What a patch embedding made, and whatever else is made of it that could be the tokens."""
 
     width: int
@@ -58,24 +58,24 @@ class Embedded(_Carrier):
         with torch._C.DisableTorchFunctionSubclass():
             result = function(*args, **kwargs)
             grid, width = source.grid, source.width
-            is_like = type(result) is Tensor and width in result.shape[1:]
-            is_like = is_like and function != Tensor._base.__get__  # type: ignore[union-attr]
-            if is_like and result.numel() >= grid[0] * grid[1] * width:
+            may_be_tokens = type(result) is Tensor and width in result.shape[1:]
+            may_be_tokens = may_be_tokens and function != Tensor._base.__get__  # type: ignore[union-attr]
+            if may_be_tokens and result.numel() >= grid[0] * grid[1] * width:
                 return cls.of(result, grid, width)
         return result
 
 
-class Tap(_Carrier):
+class Tap(_TensorWithGrid):
     """A block's output, whose values are worked out when something other than a block reads it.
 
     Python reads through `__torch_function__`, and C++ or TorchScript through `__torch_dispatch__`.
     What takes the memory itself, as DLPack does, has to ask for the strides, and comes there too.
     """
 
-    cargo: Any  # for the next block
+    handover: Any  # for the next block
     _restore: Callable[[], Tensor]
     _memory: Tensor  # the tap's own, untouched until it is read
-    _made: tuple[Tensor, int] | None
+    _restored: tuple[Tensor, int] | None
     _has_graph: bool
 
     @classmethod
@@ -84,22 +84,22 @@ class Tap(_Carrier):
         like: Tensor,
         restore: Callable[[], Tensor],
         grid: Size | None,
-        cargo: Any,
+        handover: Any,
         result: Tensor | None = None,
     ) -> Tap:
         """`result` is the span's output, if that has been computed ahead for its gradient."""
         with torch.inference_mode(False):  # an inference tensor would not count its edits
             memory = torch.empty(like.shape, dtype=like.dtype, device=like.device)
             tap = Tensor._make_subclass(cls, memory, dispatch_sizes_strides_policy="strides")  # type: ignore[call-arg]
-        tap.grid, tap.cargo, tap._restore, tap._memory, tap._made = (
+        tap.grid, tap.handover, tap._restore, tap._memory, tap._restored = (
             grid,
-            cargo,
+            handover,
             restore,
             memory,
             None,
         )
         tap._has_graph = torch.is_grad_enabled() and result is not None and result.requires_grad
-        return _StandsFor.apply(result, lambda: tap) if tap._has_graph else tap
+        return _GradientLink.apply(result, lambda: tap) if tap._has_graph else tap
 
     def read(self) -> Tensor:
         if self.requires_grad and not self._has_graph and torch.is_grad_enabled():
@@ -111,14 +111,14 @@ class Tap(_Carrier):
         return Embedded.of(values, self.grid, values.shape[-1]) if self.grid else values
 
     def _values(self) -> Tensor:
-        if self._made is None:
+        if self._restored is None:
             # Within the dispatcher, autograd's bookkeeping is off.
             counting = torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False)
             with counting, torch.inference_mode(False), torch.set_grad_enabled(self._has_graph):
                 values = self._restore()
                 values = values if self._has_graph else self._memory.copy_(values)
-            self._made = values, values._version
-        return self._made[0]
+            self._restored = values, values._version
+        return self._restored[0]
 
     def _in_memory(self) -> Tensor:
         if (values := self._values()) is not self._memory:
@@ -127,19 +127,19 @@ class Tap(_Carrier):
 
     @property
     def is_edited(self) -> bool:
-        return self._made is not None and self._made[0]._version != self._made[1]
+        return self._restored is not None and self._restored[0]._version != self._restored[1]
 
     @classmethod
     @torch._disable_dynamo
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A tracer, and the backward pass of a checkpoint, have to see the tap itself.
         is_replay = function is torch.autograd.backward and _is_replaying()
-        if function in _ASKS_FOR_NO_VALUES or is_replay or torch.jit.is_tracing():
+        if function in _METADATA_FUNCTIONS or is_replay or torch.jit.is_tracing():
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **(kwargs or {}))
         if function is Tensor.detach and _is_replaying():
             (tap,) = args  # a checkpoint is about to run the next block again
-            return cls.of(tap, tap._restore, tap.grid, tap.cargo)
+            return cls.of(tap, tap._restore, tap.grid, tap.handover)
         args, kwargs = tree_map_only(cls, cls.read, (args, kwargs or {}))
         return function(*args, **kwargs)
 
@@ -149,8 +149,8 @@ class Tap(_Carrier):
         return function(*args, **kwargs)
 
 
-class _StandsFor(torch.autograd.Function):
-    """Puts what `make` returns in the place of `source` in the graph.
+class _GradientLink(torch.autograd.Function):
+    """Puts what `make` returns into the graph where `source` was.
 
     A reentrant checkpoint hands the span's gradient from block to block that way, as it replays
     them. At any other time it would be the gradient of a tap that was read behind Python's back.
@@ -174,7 +174,7 @@ class _StandsFor(torch.autograd.Function):
 def carry_gradient(tap: Tensor, result: Tensor) -> Tensor:
     """Return the span's `result`. If a checkpoint has cut `tap` off, its gradient goes there."""
     is_cut_off = _is_replaying() and tap.requires_grad and tap.is_leaf
-    return _StandsFor.apply(tap, result.detach) if is_cut_off else result
+    return _GradientLink.apply(tap, result.detach) if is_cut_off else result
 
 
 def _is_replaying() -> bool:
@@ -188,4 +188,4 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def grid_of(tensor: Tensor) -> Size | None:
-    return tensor.grid if isinstance(tensor, _Carrier) else None
+    return tensor.grid if isinstance(tensor, _TensorWithGrid) else None

@@ -52,8 +52,8 @@ def deformable_kernel(
             peaks = tl.maximum(peaks, tl.load(weight_row + point).to(tl.float32))
         peak = tl.max(peaks, 1, keep_dims=True)
     else:
-        own = (row * HEADS + head) * POINTS + step
-        x_row, y_row, weight_row = xs + own, ys + own, weights + own
+        first = (row * HEADS + head) * POINTS + step
+        x_row, y_row, weight_row = xs + first, ys + first, weights + first
 
     total = tl.zeros([BLOCK_Q, STEP, BLOCK_D], tl.float32)
     mass = tl.zeros([BLOCK_Q, STEP, 1], tl.float32)
