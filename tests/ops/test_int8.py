@@ -26,7 +26,7 @@ from token_adapter.ops.quantised import rotate
 from token_adapter.patch.copies import twin
 from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 
-pytestmark = pytest.mark.skipif(not backend._x86_support(), reason="int8 needs an x86 processor")
+pytestmark = pytest.mark.skipif(not backend.onednn_types(), reason="int8 needs an x86 processor")
 
 
 def in_int8(module):
@@ -94,9 +94,9 @@ def test_joined_layers_and_pairs_stay_close():
     layers = nn.ModuleList([nn.Linear(8, 4096), nn.Linear(8, 9, False), nn.Linear(4096, 8)])
     first, other, second = in_int8(layers)
     x = torch.randn(2, 521, 8)
-    assert (
-        1e-4 < error(linear(x, Joined((first, other))), torch.cat([first(x), other(x)], 2)) < 0.02
-    )
+    joined = linear(x, Joined((first, other)))
+    close(joined, torch.cat([linear(x, first), linear(x, other)], 2))
+    assert 1e-4 < error(joined, torch.cat([first(x), other(x)], 2)) < 0.02
     fused = two_layers(x, first, "gelu", second)
     close(fused, linear(linear(x, first, "gelu"), second))
     assert 1e-4 < error(fused, second(F.gelu(first(x)))) < 0.03
@@ -151,7 +151,7 @@ def test_bf16_needs_its_instructions_whatever_onednn_would_emulate(has_instructi
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_instructions)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
-    monkeypatch.setattr(backend, "_x86_support", backend._x86_support.__wrapped__)
+    monkeypatch.setattr(backend, "onednn_types", backend.onednn_types.__wrapped__)
     assert ("bf16" in backend.fast_precisions(torch.device("cpu"))) == has_instructions
 
 
@@ -227,7 +227,7 @@ def test_it_is_refused_where_it_cannot_run(monkeypatch):
         int8.require_support("cuda")
     with pytest.raises(InputError, match="needs float32 weights"):
         linear(torch.ones(1, 4), in_int8(nn.Linear(4, 4)).half())
-    monkeypatch.setattr(backend, "_x86_support", dict)
+    monkeypatch.setattr(backend, "onednn_types", dict)
     with pytest.raises(InputError, match="x86"):
         in_int8(nn.Linear(4, 4))
 

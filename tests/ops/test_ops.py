@@ -12,7 +12,7 @@ from token_adapter.ops.canvas import Canvas
 from token_adapter.ops.deformable import point_weights, sample_grids, sample_then_project
 from token_adapter.ops.global_attention import attend, by_head
 from token_adapter.ops.levels import stack_levels
-from token_adapter.ops.linear import convolve_maps, in_pieces, linear
+from token_adapter.ops.linear import activate, convolve_maps, in_pieces, linear
 from token_adapter.ops.precision import set_precision
 from token_adapter.ops.window_attention import WindowAttention
 from token_adapter.ops.windows import Tiling, grid_parts
@@ -36,6 +36,21 @@ def test_linear_equals_torch(name, function, gradients):
     layer, x = nn.Linear(7, 5), 3 * torch.randn(2, 7, 9).transpose(1, 2)
     with torch.set_grad_enabled(gradients):
         close(linear(x, layer, name), function(layer(x)), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh"])
+@torch.no_grad()
+def test_a_gpu_takes_the_tanh_form_only_where_rounding_hides_it(activation, dtype, monkeypatch):
+    monkeypatch.setattr(backend, "TUNED_DEVICE", "none")
+    monkeypatch.setattr(backend, "wants_triton", lambda x: True)
+    layer, x = nn.Linear(7, 5).to(dtype), torch.randn(2, 9, 7).to(dtype)
+    with torch.profiler.profile() as profile:
+        y = linear(x, layer, activation)
+    close(y, activate(layer(x), activation), 1e-6 if dtype == torch.float32 else 1e-2)
+    unfused = {("gelu", torch.float32), ("gelu", torch.float16), ("gelu_tanh", torch.float32)}
+    is_fused = any(event.name == "aten::_addmm_activation" for event in profile.events())
+    assert is_fused == ((activation, dtype) not in unfused)
 
 
 @torch.no_grad()
@@ -67,7 +82,7 @@ def test_half_precision_stays_close_with_float32_outputs(dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @torch.no_grad()
 def test_a_cpu_without_half_precision_warns_and_agrees_with_torch(dtype, monkeypatch, caplog):
-    monkeypatch.setattr(backend, "_x86_support", lambda: {dtype: False})
+    monkeypatch.setattr(backend, "onednn_types", lambda: {dtype: False})
     monkeypatch.setattr(backend, "_ran", set())
     dense, conv = nn.Linear(9, 5).to(dtype), nn.Conv2d(3, 4, 3, 2, 1).to(dtype)
     maps = torch.randn(2, 3, 8, 9)

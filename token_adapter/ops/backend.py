@@ -153,7 +153,7 @@ def uses_onednn(weight: Tensor) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and bool(torch.backends.mkldnn.enabled)
         and weight.dtype != torch.float16
-        and _x86_support().get(weight.dtype, False)
+        and onednn_types().get(weight.dtype, False)
     )
 
 
@@ -167,15 +167,15 @@ def has_avx512() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def fuses_relu(x: Tensor) -> bool:
-    """Whether cuBLAS applies a ReLU as it writes a product, which saves a pass over the result."""
+def fuses_activation(x: Tensor) -> bool:
+    """Whether cuBLAS may apply an activation as it writes a product, which saves a pass."""
     is_special = is_recording() or torch.is_autocast_enabled("cuda")
     return wants_triton(x) and x.dim() > 1 and x.numel() > 0 and not is_special
 
 
 def multiplies_in_float32(weight: Tensor) -> bool:
     """Whether to widen half-precision operands, which this CPU multiplies 6 to 10 times slower."""
-    if not (is_tuned_cpu(weight) and _x86_support().get(weight.dtype) is False):
+    if not (is_tuned_cpu(weight) and onednn_types().get(weight.dtype) is False):
         return False
     name = str(weight.dtype).removeprefix("torch.")
     note(f"{name} products", "float32, since this CPU lacks the instructions", logging.WARNING)
@@ -186,11 +186,13 @@ def fast_precisions(device: torch.device) -> list[str]:
     """Name the precisions below float32 that `device` has instructions for."""
     if device.type != "cpu":
         return ["fp16", "bf16"]
-    return ["bf16"] * _x86_support().get(torch.bfloat16, False) + ["int8"] * bool(_x86_support())
+    if not onednn_types():
+        return []
+    return ["bf16", "int8"] if onednn_types()[torch.bfloat16] else ["int8"]
 
 
 @functools.cache
-def _x86_support() -> dict[torch.dtype, bool]:
+def onednn_types() -> dict[torch.dtype, bool]:
     """Say which types oneDNN multiplies on this processor. Empty if it is not an x86."""
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if not (is_x86 and torch.backends.mkldnn.is_available()):

@@ -35,7 +35,7 @@ def require_support(device: torch.device | str = "cpu") -> None:
     """Raise unless int8 can run on `device`."""
     if torch.device(device).type != "cpu":
         raise InputError(f"int8 runs on a CPU only, not on {device}: use fp16 or bf16 there")
-    if not backend._x86_support():
+    if not backend.onednn_types():
         raise InputError("int8 needs an x86 processor with AVX2, and a PyTorch with oneDNN")
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from token_adapter.errors import UnsupportedModelError
 from token_adapter.ops import int8
 from token_adapter.ops.backend import (
-    fuses_relu,
+    fuses_activation,
     is_exporting,
     is_tuned_cpu,
     multiplies_in_float32,
@@ -24,7 +24,7 @@ from token_adapter.ops.packing import packed, prefers_mkl
 from token_adapter.ops.quantised import QuantisedWeight
 
 PIECE_ROWS = 2592  # enough to repay oneDNN's repacking of the weights; temporaries stay small
-INT8_VALUES_AT_ONCE, FEWEST_INT8_ROWS = 2**20, 512
+INT8_VALUES_AT_ONCE, FEWEST_INT8_ROWS = 2**21, 768
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "quick_gelu"]
 
 FUSED = {  # oneDNN's name and variant, for those that it applies within a product
@@ -90,9 +90,18 @@ def linear(x: Tensor, layer: Layer, activation: Activation = "none") -> Tensor:
         y = torch.ops.mkldnn._linear_pointwise(x, weight, bias, name, [], variant)
         return y if activation in FUSED else activate(y, activation, in_place=True)
     note("linear layers", "PyTorch")
-    if activation == "relu" and bias is not None and fuses_relu(x):
-        return torch._addmm_activation(bias, x.flatten(0, -2), weight.t()).view(*x.shape[:-1], -1)
+    if bias is not None and _suits_cublas(activation, x.dtype) and fuses_activation(x):
+        rows, is_gelu = x.flatten(0, -2), activation != "relu"
+        y = torch._addmm_activation(bias, rows, weight.t(), use_gelu=is_gelu)
+        return y.view(*x.shape[:-1], -1)
     return activate(F.linear(x, weight, bias), activation, activation != "none" and is_tuned_cpu(x))
+
+
+def _suits_cublas(activation: Activation, dtype: torch.dtype) -> bool:
+    """cuBLAS's GELU is the tanh form. On trained weights only bf16's rounding hides that."""
+    if activation == "gelu":
+        return dtype == torch.bfloat16
+    return activation == "relu" or (activation == "gelu_tanh" and dtype.itemsize == 2)
 
 
 def refuse_wrapper(layer: nn.Module) -> NoReturn:

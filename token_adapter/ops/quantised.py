@@ -113,24 +113,25 @@ class QuantisedWeight:
     def __init__(self, weight: Tensor, after_relu: bool = False) -> None:
         self.out_features, self.after_relu = len(weight), after_relu
         integers, steps = round_weight(weight if after_relu else rotate(weight))
+        zero_point, self._levels = (0, 255) if after_relu else (128, 127)
+        steps /= self._levels
         product = _ConvolutionProduct if _is_plain_avx2() else _MatrixProduct
         self._product = product(integers, steps)
-        zero_point = 0 if after_relu else 128
         self._offset = -zero_point * integers.sum(dim=1, dtype=torch.int32) * steps
-        # A whole row, since addcmul is slow when two of its operands are single values.
+        # A whole row, since addcdiv is slow when two of its operands are single values.
         self._rounder = weight.new_full(integers.shape[1:], _ROUNDER + zero_point)
 
     def multiply(self, x: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
         """Map float32 (N, in) to (N, out). Tokens `after_relu` are overwritten."""
         if self.after_relu:
-            step = x.amax(dim=1, keepdim=True).div_(255)
+            peaks = x.amax(dim=1, keepdim=True)
         else:
             x = rotate(x)
-            highest, lowest = x.amax(dim=1, keepdim=True), x.amin(dim=1, keepdim=True)
-            step = torch.maximum(highest, lowest.neg_()).div_(127)
-        torch.addcmul(self._rounder, x, step.clamp_(min=LEAST_STEP).reciprocal(), out=x)
+            peaks = torch.maximum(x.amax(dim=1, keepdim=True), x.amin(dim=1, keepdim=True).neg_())
+        # A token of zeros gets arbitrary bytes, and its peak of 0 then cancels their product.
+        torch.addcdiv(self._rounder, x, peaks, value=self._levels, out=x)
         y = self._product(x.view(torch.int32).to(torch.uint8), self._offset)
         out = y if out is None else out
         if bias is None:
-            return torch.mul(y, step, out=out)
-        return torch.addcmul(bias, y, step, out=out)
+            return torch.mul(y, peaks, out=out)
+        return torch.addcmul(bias, y, peaks, out=out)
