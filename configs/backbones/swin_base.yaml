@@ -3,7 +3,7 @@ _BASE_: ../coco/instance/swin_large.yaml
 MODEL:
   WEIGHTS: ""
   BACKBONE:
-    WEIGHTS: microsoft/swin-base-patch4-window7-224
+    WEIGHTS: microsoft/swin-base-patch4-window7-224@20d6c26ef6455d36c0a78671d787c5da57513d4b
   SWIN:
     EMBED_DIM: 128
     NUM_HEADS: [4, 8, 16, 32]

@@ -7,6 +7,8 @@ MODEL:
   BACKBONE:
     NAME: TokenAdapterSwin
     FREEZE_AT: 0
+  RESNETS:
+    STRIDE_IN_1X1: false
   SWIN:
     EMBED_DIM: 192
     DEPTHS: [2, 2, 18, 2]

@@ -19,7 +19,7 @@ from token_adapter.projects.maskdino.training.criterion import DENOISING_MODES, 
 from token_adapter.projects.maskdino.training.losses import PointSampling, Weights
 
 
-class _Described(Backbone):
+class _ShapedBackbone(Backbone):
     channels: dict[str, int]
     strides: dict[str, int]
 
@@ -31,7 +31,9 @@ class _Described(Backbone):
 
 
 @BACKBONE_REGISTRY.register()
-class TokenAdapterSwin(Swin, _Described):
+class TokenAdapterSwin(Swin, _ShapedBackbone):
+    size_divisibility = 32
+
     def __init__(self, cfg: CfgNode, input_shape: ShapeSpec) -> None:
         swin = cfg.MODEL.SWIN
         super().__init__(
@@ -52,7 +54,7 @@ class TokenAdapterSwin(Swin, _Described):
 
 
 @BACKBONE_REGISTRY.register()
-class TokenAdapterResNet(ResNet, _Described):
+class TokenAdapterResNet(ResNet, _ShapedBackbone):
     def __init__(self, cfg: CfgNode, input_shape: ShapeSpec) -> None:
         resnet = cfg.MODEL.RESNETS
         require_choice(cfg, "MODEL.RESNETS.DEPTH", BLOCKS_PER_STAGE)
@@ -123,6 +125,7 @@ def build_recipe(cfg: CfgNode) -> Recipe:
         points=PointSampling(
             dino.TRAIN_NUM_POINTS, dino.OVERSAMPLE_RATIO, dino.IMPORTANCE_SAMPLE_RATIO
         ),
+        box_loss=dino.BOX_LOSS,
         deep_supervision=dino.DEEP_SUPERVISION,
         supervise_first_queries=dino.INITIAL_PRED,
         denoising=dino.DN,

@@ -82,8 +82,8 @@ def test_miou_equals_a_loop():
     for score, row in zip(ours, counts, strict=True):
         a, b = predicted.repeat_interleave(row, 0), truth.repeat_interleave(row, 0)
         a, b = a[b >= 0], b[b >= 0]
-        ious = [((a == k) & (b == k)).sum() / ((a == k) | (b == k)).sum() for k in range(4)]
-        assert score == pytest.approx(100 * np.mean(ious))
+        ious = [((a == k) & (b == k)).sum() / ((a == k) | (b == k)).sum() for k in range(3)]
+        assert score == pytest.approx(100 * np.mean(ious))  # class 3 is only predicted
 
 
 def test_pq_of_a_case_worked_by_hand():
@@ -127,7 +127,7 @@ def test_intervals_of_ap_cover_the_truth():
 
 def test_too_few_images_give_no_interval():
     change = paired_change(torch.tensor([5.0, 5, 5]), torch.tensor([1.0, 1, 1]), 3)
-    assert (change.change, change.high, change.within_noise) == (4, float("inf"), True)
+    assert (change.change, change.high, change.within_noise) == (4, float("inf"), None)
 
 
 def test_feature_error_equals_its_definition():

@@ -49,4 +49,6 @@ def run(args: argparse.Namespace) -> None:
 def _trained_values(contents: Mapping[str, Any]) -> int:
     """Count the values that the optimiser, if the checkpoint has one, has taken steps on."""
     optimizer = contents.get("trainer", {}).get("_trainer", {}).get("optimizer", {})
-    return sum(state["exp_avg"].numel() for state in optimizer.get("state", {}).values())
+    states = optimizer.get("state", {}).values()
+    moments = (state.get("exp_avg", state.get("momentum_buffer")) for state in states)
+    return sum(moment.numel() for moment in moments if moment is not None)

@@ -15,7 +15,7 @@ IOU_THRESHOLDS = [0.5 + step * ((0.95 - 0.5) / 9) for step in range(10)]  # roun
 SIZES = {"": (0, 1e10), "s": (0, 32**2), "m": (32**2, 96**2), "l": (96**2, 1e10)}  # in pixels
 # A detection's outcome has a bit for each size and IoU threshold.
 _STEPS = len(IOU_THRESHOLDS)
-_EVERY_SIZE = sum(1 << _STEPS * place for place in range(len(SIZES)))
+_EVERY_SIZE = sum(1 << _STEPS * index for index in range(len(SIZES)))
 MOST_PER_CLASS = 100
 MOST_FEDERATED = 300  # in an image, of all classes
 VALUES_AT_ONCE = 2**18  # stays in the cache
@@ -43,17 +43,19 @@ class Objects(NamedTuple):
     def is_crowd(self) -> Tensor:
         return torch.zeros_like(self.classes).bool() if self.crowds is None else self.crowds.bool()
 
+    def pixel_areas(self) -> list[float]:
+        sides = self.boxes[:, 2:].double() - self.boxes[:, :2]
+        return (sides.prod(dim=1) if self.areas is None else self.areas).tolist()
+
     def size_bits(self) -> list[int]:
         """Return, for each object, the bits of all the sizes that it counts as."""
-        sides = self.boxes[:, 2:].double() - self.boxes[:, :2]
-        areas = sides.prod(dim=1) if self.areas is None else self.areas
         return [
             sum(
-                (1 << _STEPS) - 1 << _STEPS * place
-                for place, (least, most) in enumerate(SIZES.values())
+                (1 << _STEPS) - 1 << _STEPS * index
+                for index, (least, most) in enumerate(SIZES.values())
                 if least <= max(area, 0) <= most
             )
-            for area in areas.tolist()
+            for area in self.pixel_areas()
         ]
 
     def above(self, threshold: float) -> Objects:
@@ -64,13 +66,15 @@ class Objects(NamedTuple):
         return Objects(self.classes[kept], self.boxes[kept], self.scores[kept], None, masks, areas)
 
 
-def box_overlaps(found: Objects, truth: Objects) -> Tensor:
-    """Return IoU (found, truth). With a crowd, it is the share of the detection inside it."""
-    first, second = found.boxes.cpu().double()[:, None], truth.boxes.cpu().double()[None]
+def box_overlaps(detected: Objects, truth: Objects) -> Tensor:
+    """Return IoU (detected, truth). With a crowd, it is the share of the detection inside it."""
+    first, second = detected.boxes.cpu().double()[:, None], truth.boxes.cpu().double()[None]
     sides = first[..., 2:].minimum(second[..., 2:]) - first[..., :2].maximum(second[..., :2])
     shared = sides.clamp(min=0).prod(dim=2)
-    own, other = ((boxes[..., 2:] - boxes[..., :2]).prod(dim=2) for boxes in (first, second))
-    return (shared / torch.where(truth.is_crowd.cpu(), own, own + other - shared)).nan_to_num()
+    area, other_area = ((boxes[..., 2:] - boxes[..., :2]).prod(dim=2) for boxes in (first, second))
+    return (
+        shared / torch.where(truth.is_crowd.cpu(), area, area + other_area - shared)
+    ).nan_to_num()
 
 
 def average_precision(
@@ -85,31 +89,31 @@ def average_precision(
     """
 
     def match(output: Any, truth: Objects) -> Tally:
-        found = objects(output)
-        return match_objects(found, truth, overlaps(found, truth))
+        detected = objects(output)
+        return match_objects(detected, truth, overlaps(detected, truth))
 
     return Metric(name, match, resampled_ap, lambda output: objects(output).above(threshold))
 
 
 def match_objects(
-    found: Objects, truth: Objects, overlaps: Tensor, most: int = MOST_PER_CLASS
+    detected: Objects, truth: Objects, overlaps: Tensor, most: int = MOST_PER_CLASS
 ) -> Tally:
     """Match greedily, best score first, at each size and IoU threshold.
 
     Returns the detections' classes and scores, the bits at which each is a hit and at which it is
     ignored, and then the labels' classes and the bits at which each counts.
     """
-    assert found.scores is not None
-    classes, scores, crowds = found.classes.cpu(), found.scores.cpu(), truth.is_crowd.tolist()
+    assert detected.scores is not None
+    classes, scores, crowds = detected.classes.cpu(), detected.scores.cpu(), truth.is_crowd.tolist()
     if not scores.isfinite().all():
         raise FloatingPointError("the model's scores are not finite")
     close = (overlaps >= IOU_THRESHOLDS[0]) & (classes[:, None] == truth.classes.cpu())
     options = defaultdict[int, list[tuple[float, int]]](list)
     for (row, label), iou in zip(close.nonzero().tolist(), overlaps[close].tolist(), strict=True):
         options[row].append((iou, label))
-    counted = [bits * (not crowd) for bits, crowd in zip(truth.size_bits(), crowds, strict=True)]
-    kinds, sizes, taken = classes.tolist(), found.size_bits(), [0] * len(crowds)
-    kept, hits, ignored = _scored_rows(found, truth, most), [], []
+    counted = [0 if crowd else bits for bits, crowd in zip(truth.size_bits(), crowds, strict=True)]
+    categories, sizes, taken = classes.tolist(), detected.size_bits(), [0] * len(crowds)
+    kept, hits, ignored = _scored_rows(detected, truth, most), [], []
     excused = truth.federated.partly_labelled if truth.federated else ()
     for row in kept:
         hit = matched = 0
@@ -118,27 +122,31 @@ def match_objects(
                 reached = ((1 << sum(iou >= least for least in IOU_THRESHOLDS)) - 1) * _EVERY_SIZE
                 won = reached & ~matched & ~taken[label]
                 won &= counted[label] if counts else ~counted[label]
-                taken[label] |= won * (not crowds[label])
+                taken[label] |= 0 if crowds[label] else won
                 matched |= won
-                hit |= won * counts
+                hit |= won if counts else 0
         hits.append(hit)
-        may_be_wrong = sizes[row] * (kinds[row] not in excused)
+        may_be_wrong = 0 if categories[row] in excused else sizes[row]
         ignored.append((matched | ~may_be_wrong) & ~hit & ((1 << _STEPS) - 1) * _EVERY_SIZE)
     hit_bits, ignored_bits, label_bits = map(torch.LongTensor, (hits, ignored, counted))
     return classes[kept], scores[kept], hit_bits, ignored_bits, truth.classes.cpu(), label_bits
 
 
-def _scored_rows(found: Objects, truth: Objects, most: int) -> list[int]:
+def _scored_rows(detected: Objects, truth: Objects, most: int) -> list[int]:
     """Return the detections that count, best first."""
-    assert found.scores is not None
-    ranked, kinds = found.scores.cpu().argsort(descending=True, stable=True), found.classes.tolist()
+    assert detected.scores is not None
+    ranked, categories = (
+        detected.scores.cpu().argsort(descending=True, stable=True),
+        detected.classes.tolist(),
+    )
     if truth.federated:
         known = {*truth.federated.absent, *truth.classes.tolist()}
-        return [row for row in ranked[:MOST_FEDERATED].tolist() if kinds[row] in known]
+        areas, best = detected.pixel_areas(), ranked[:MOST_FEDERATED].tolist()
+        return [row for row in best if categories[row] in known and areas[row] > 0]
     seen, rows = Counter[int](), []
     for row in ranked.tolist():
-        seen[kinds[row]] += 1
-        if seen[kinds[row]] <= most:
+        seen[categories[row]] += 1
+        if seen[categories[row]] <= most:
             rows.append(row)
     return rows
 
@@ -153,7 +161,7 @@ def ap_summary(tallies: Sequence[Tally]) -> tuple[dict[str, float], dict[int, fl
     once = torch.ones(1, len(tallies), dtype=torch.float64)
     (classes, values), *by_size = (_precisions(tallies, once, size) for size in range(len(SIZES)))
     parts = {"AP": values, "AP50": values[..., 0], "AP75": values[..., 5]}
-    parts |= {f"AP{size}": own for size, (_, own) in zip([*SIZES][1:], by_size, strict=True)}
+    parts |= {f"AP{size}": aps for size, (_, aps) in zip([*SIZES][1:], by_size, strict=True)}
     by_class = dict(zip(classes, values.mean(dim=(1, 2)).tolist(), strict=True))
     return {name: float(part.nanmean()) for name, part in parts.items()}, by_class
 
@@ -168,14 +176,14 @@ def _precisions(tallies: Sequence[Tally], counts: Tensor, size: int) -> tuple[li
         for bits in (hits[ranked], ignored[ranked], counted)
     )
     labels, label_images = labels[counted > 0], image_numbers(tallies, part=4)[counted > 0]
-    kinds = labels.long().unique().tolist()
-    values = torch.empty(len(kinds), len(counts), _STEPS, dtype=torch.float64)
-    for place, kind in enumerate(kinds):
-        own = (classes == kind).nonzero()[:, 0]
-        labelled = counts[:, label_images[labels == kind]].sum(dim=1).double()
-        area = _area(counts, images[own], hits[own], ignored[own], labelled.clamp(min=1))
-        values[place] = 100 * area.where(labelled[:, None] > 0, torch.nan)
-    return kinds, values
+    categories = labels.long().unique().tolist()
+    values = torch.empty(len(categories), len(counts), _STEPS, dtype=torch.float64)
+    for index, category in enumerate(categories):
+        rows = (classes == category).nonzero()[:, 0]
+        labelled = counts[:, label_images[labels == category]].sum(dim=1).double()
+        area = _area(counts, images[rows], hits[rows], ignored[rows], labelled.clamp(min=1))
+        values[index] = 100 * area.where(labelled[:, None] > 0, torch.nan)
+    return categories, values
 
 
 def _area(
@@ -194,13 +202,13 @@ def _area(
     for rows, total in zip(counts.split(step), labelled.split(step), strict=True):
         weights = rows.index_select(1, images)
         above, weights = weights.cumsum(dim=1)[:, None, marked], weights[:, None, marked]
-        found = (weights * is_hit).cumsum(dim=2)  # (rows, thresholds, marked)
-        precision = found / (above - (weights * is_ignored).cumsum(dim=2)).clamp_(min=1)
+        true_positives = (weights * is_hit).cumsum(dim=2)  # (rows, thresholds, marked)
+        precision = true_positives / (above - (weights * is_ignored).cumsum(dim=2)).clamp_(min=1)
         best_later = precision.flip(2).cummax(dim=2).values.flip(2)
         # How many of the recalls 0, 0.01, ..., 1 so many hits reach, with COCO's rounding.
-        recalls = torch.arange(int(found.max()) + 1) / total[:, None]
+        recalls = torch.arange(int(true_positives.max()) + 1) / total[:, None]
         levels = torch.bucketize(recalls, torch.arange(101).double() * 0.01, right=True).float()
-        reached = levels.gather(1, found.flatten(1).long()).view_as(found)
+        reached = levels.gather(1, true_positives.flatten(1).long()).view_as(true_positives)
         gained = reached.diff(dim=2, prepend=torch.zeros_like(reached[..., :1]))
         areas.append((best_later * gained).sum(dim=2).double() / 101)
     return torch.cat(areas)

@@ -62,7 +62,12 @@ def object_changes(objects: Callable[[Any], Objects], threshold: float) -> Metri
         )
 
     def score(tallies: Sequence[Tally], counts: Tensor) -> Tensor:
-        return 100 * counts @ torch.tensor([float(is_burst(one)) for one in tallies]) / len(tallies)
+        return (
+            100
+            * counts
+            @ torch.tensor([float(is_burst(tally)) for tally in tallies])
+            / len(tallies)
+        )
 
     return Metric(CHANGES, match, score, confident, higher_is_better=False, ignores_labels=True)
 
@@ -83,14 +88,16 @@ def summarise_changes(tallies: Sequence[Tally]) -> ObjectChanges:
     def counted(chosen: Tensor) -> tuple[int, int]:
         return int((fates[chosen] == LOST).sum()), int((fates[chosen] == GAINED).sum())
 
-    by_class = {kind: counted(classes == kind) for kind in classes[fates != KEPT].long().tolist()}
+    by_class = {
+        index: counted(classes == index) for index in classes[fates != KEPT].long().tolist()
+    }
     return ObjectChanges(
         round(float(thresholds[0]), 6),
         int((fates != GAINED).sum()),
         *counted(fates != KEPT),
         sum(map(is_burst, tallies)),
         dict(sorted(by_class.items(), key=lambda item: -sum(item[1]))),
-        {name: counted(sizes == place) for place, name in enumerate(_SIZE_NAMES)},
+        {name: counted(sizes == index) for index, name in enumerate(_SIZE_NAMES)},
     )
 
 
@@ -105,13 +112,15 @@ def object_agreement(
     `with_scores`, an IoU is lowered by the ratio of the two scores.
     """
     assert first.scores is not None and second.scores is not None
-    own, other = first.scores.cpu(), second.scores.cpu()
-    weights = torch.cat([own, other]).square()
+    scores, others = first.scores.cpu(), second.scores.cpu()
+    weights = torch.cat([scores, others]).square()
     if not weights.any():
         return 1.0
     iou = overlaps(first, second) * (first.classes[:, None] == second.classes).cpu()
     if not iou.numel():
         return 0.0
     if with_scores:
-        iou = iou * own[:, None].minimum(other) / own[:, None].maximum(other).clamp(min=1e-12)
+        iou = (
+            iou * scores[:, None].minimum(others) / scores[:, None].maximum(others).clamp(min=1e-12)
+        )
     return float((torch.cat([iou.amax(dim=1), iou.amax(dim=0)]) * weights).sum() / weights.sum())

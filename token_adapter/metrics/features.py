@@ -25,7 +25,7 @@ class Features(NamedTuple):
         like = like or self
         size = like.maps[0].shape[2:]
         if like.covered == self.covered:
-            maps = [F.interpolate(one.float(), size, mode="bilinear") for one in self.maps]
+            maps = [F.interpolate(level.float(), size, mode="bilinear") for level in self.maps]
         else:  # a smaller input is padded differently
             y, x = (
                 (torch.arange(size[i]) + 0.5) / size[i] * self.covered[i] / like.covered[i]
@@ -33,8 +33,8 @@ class Features(NamedTuple):
             )
             points = 2 * torch.stack(torch.broadcast_tensors(x, y[:, None]), dim=2)[None] - 1
             maps = [
-                F.grid_sample(one.float(), points.to(one.device), "bilinear", "border", False)
-                for one in self.maps
+                F.grid_sample(level.float(), points.to(level.device), "bilinear", "border", False)
+                for level in self.maps
             ]
         return torch.cat(maps, dim=1)[0].flatten(1)
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from token_adapter.metrics.metric import Metric, Tally, class_sums, mean_ratio, same
+from token_adapter.metrics.metric import Metric, Tally, class_sums, same
 from token_adapter.metrics.runs import pair_counts
 
 
 def mean_iou(classes: Callable[[Any], Tensor] = same) -> Metric:
     """mIoU. `classes` turns an output into a map of classes, which is also what a label is."""
     return Metric(
-        "mIoU", lambda output, truth: match_pixels(classes(output), truth), mean_ratio, classes
+        "mIoU", lambda output, truth: match_pixels(classes(output), truth), resampled_miou, classes
     )
 
 
@@ -28,28 +28,38 @@ def match_pixels(predicted: Tensor, truth: Tensor) -> Tally:
     if predicted.shape != truth.shape:
         raise ValueError(f"a map of {tuple(predicted.shape)} has labels of {tuple(truth.shape)}")
     pairs = pair_counts(truth.cpu(), predicted.cpu())
-    labels, chosen, pixels = (part[pairs[0] >= 0] for part in pairs)
-    size = max(labels.max(initial=-1), chosen.max(initial=-1)) + 1
-    both, labelled, found = (
-        torch.from_numpy(np.bincount(kinds, counts, size)).long()
-        for kinds, counts in (
-            (labels, pixels * (labels == chosen)),
+    labels, predictions, pixels = (part[pairs[0] >= 0] for part in pairs)
+    size = max(labels.max(initial=-1), predictions.max(initial=-1)) + 1
+    both, labelled, claimed = (
+        torch.from_numpy(np.bincount(indices, counts, size)).long()
+        for indices, counts in (
+            (labels, pixels * (labels == predictions)),
             (labels, pixels),
-            (chosen, pixels),
+            (predictions, pixels),
         )
     )
-    union = labelled + found - both
+    union = labelled + claimed - both
     classes = union.nonzero()[:, 0]
     return classes, 100 * both[classes], union[classes], labelled[classes]
+
+
+def resampled_miou(tallies: Sequence[Tally], counts: Tensor) -> Tensor:
+    _, both, union, labelled = class_sums(tallies, counts)
+    return _class_ious(both, union, labelled).nanmean(dim=1)
+
+
+def _class_ious(both: Tensor, union: Tensor, labelled: Tensor) -> Tensor:
+    """As in Detectron2's main branch, a class that is only predicted has no IoU."""
+    return (both / union).where(labelled > 0, torch.nan)
 
 
 def iou_summary(tallies: Sequence[Tally]) -> tuple[dict[str, float], dict[str, dict[int, float]]]:
     """Return Detectron2's four figures, and `IoU` and `ACC` by class."""
     classes, (both,), (union,), (labelled,) = class_sums(tallies)
-    iou, accuracy = both / union, both / labelled
+    iou, accuracy = _class_ious(both, union, labelled), both / labelled
     figures = {
         "mIoU": iou.nanmean(),
-        "fwIoU": (iou * labelled).sum() / labelled.sum(),
+        "fwIoU": (iou * labelled).nansum() / labelled.sum(),
         "mACC": accuracy.nanmean(),
         "pACC": both.sum() / labelled.sum(),
     }

@@ -80,7 +80,7 @@ def tallies_from_json(saved: Mapping[str, Sequence[Sequence[float]]]) -> dict[st
 
 
 def joined(tallies: Sequence[Tally]) -> list[Tensor]:
-    return [torch.cat([one.double() for one in part]) for part in zip(*tallies, strict=True)]
+    return [torch.cat([values.double() for values in part]) for part in zip(*tallies, strict=True)]
 
 
 def image_numbers(tallies: Sequence[Tally], part: int = 0) -> Tensor:

@@ -29,25 +29,25 @@ def match_segments(predicted: Segments, truth: Segments) -> Tally:
         v.tolist() for v in pair_counts(truth.ids.cpu(), predicted.ids.cpu())
     )
     shared = dict(zip(zip(labels, segments, strict=True), sizes, strict=True))
-    labelled, found = Counter[int](), Counter[int]()
+    labelled, claimed = Counter[int](), Counter[int]()
     for (label, segment), size in shared.items():
         labelled[label] += size
-        found[segment] += size
-    missed = {i: kind for i, kind in truth.classes.items() if i not in truth.crowds}
-    extra = {i: kind for i, kind in predicted.classes.items() if i in found}
+        claimed[segment] += size
+    missed = {i: category for i, category in truth.classes.items() if i not in truth.crowds}
+    extra = {i: category for i, category in predicted.classes.items() if i in claimed}
     rows = []
     for (label, segment), size in shared.items():
         if label in missed and missed[label] == extra.get(segment):
-            iou = size / (labelled[label] + found[segment] - size - shared.get((0, segment), 0))
+            iou = size / (labelled[label] + claimed[segment] - size - shared.get((0, segment), 0))
             if iou > 0.5:
                 rows.append((missed.pop(label), 100 * iou, 1.0))
                 del extra[segment]
-    rows += [(kind, 0.0, 0.5) for kind in missed.values()]
+    rows += [(category, 0.0, 0.5) for category in missed.values()]
     crowd_of = {truth.classes[label]: label for label in truth.crowds}
-    for segment, kind in extra.items():
-        excused = sum(shared.get((label, segment), 0) for label in {0, crowd_of.get(kind, 0)})
-        if excused <= found[segment] / 2:
-            rows.append((kind, 0.0, 0.5))
+    for segment, category in extra.items():
+        excused = sum(shared.get((label, segment), 0) for label in {0, crowd_of.get(category, 0)})
+        if excused <= claimed[segment] / 2:
+            rows.append((category, 0.0, 0.5))
     return tuple(torch.tensor(rows, dtype=torch.float64).reshape(-1, 3).T)
 
 

@@ -2,7 +2,7 @@
 VERSION: 2
 MODEL:
   META_ARCHITECTURE: TokenAdapterSam
-  WEIGHTS: facebook/sam-vit-base
+  WEIGHTS: facebook/sam-vit-base@70c1a07f894ebb5b307fd9eaaee97b9dfc16068f
   PIXEL_MEAN: [123.675, 116.28, 103.53]
   PIXEL_STD: [58.395, 57.12, 57.375]
 DATASETS:

@@ -2,7 +2,7 @@
 VERSION: 2
 MODEL:
   META_ARCHITECTURE: TokenAdapterSam2
-  WEIGHTS: facebook/sam2.1-hiera-tiny
+  WEIGHTS: facebook/sam2.1-hiera-tiny@de431c4043854a71d8101e17995dfe596bf101a5
   PIXEL_MEAN: [123.675, 116.28, 103.53]
   PIXEL_STD: [58.395, 57.12, 57.375]
   SAM:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.nn import functional as F
 
 from token_adapter.ops.backend import without_autocast
 from token_adapter.projects.maskdino.boxes import generalised_iou
@@ -33,6 +34,7 @@ class Recipe:
     weights: Weights = field(default_factory=Weights)
     costs: Weights = field(default_factory=Weights)
     points: PointSampling = field(default_factory=PointSampling)
+    box_loss: bool = True  # denoising has one regardless
     deep_supervision: bool = True
     supervise_first_queries: bool = True
     denoising: str = "seg"
@@ -41,10 +43,12 @@ class Recipe:
 
 
 class Criterion(nn.Module):
+    empty_weight: Tensor
+
     def __init__(self, classes: int, recipe: Recipe, no_object_weight: float = 0.1) -> None:
         super().__init__()
         self.recipe = recipe
-        # The focal loss never reads it. It keeps the state dict equal to the official one.
+        # Only a model with a class for no object reads it, but official checkpoints all have it.
         self.register_buffer("empty_weight", torch.tensor([1.0] * classes + [no_object_weight]))
 
     def forward(
@@ -62,7 +66,7 @@ class Criterion(nn.Module):
 
         losses = {}
         with without_autocast(encoded.memory):
-            batch = Batch(targets, encoded.mask_features.float(), recipe)
+            batch = Batch(targets, encoded.mask_features.float(), recipe, self.empty_weight)
             for suffix, prediction in layers.items():
                 ordinary = _queries(prediction, slice(first, None))
                 losses[suffix] = batch.losses(ordinary, batch.match(ordinary))
@@ -76,6 +80,7 @@ class Criterion(nn.Module):
             f"loss_{term}{suffix}": getattr(recipe.weights, term) * value
             for suffix, terms in losses.items()
             for term, value in terms.items()
+            if recipe.box_loss or suffix.startswith("_dn") or term not in ("bbox", "giou")
         }
 
     def _denoising_losses(
@@ -85,7 +90,7 @@ class Criterion(nn.Module):
         if noisy is not None:
             return batch.losses(prediction, noisy.pairs, noisy.groups, with_masks)
         # Other processes may denoise in this step, and all must agree on losses and gradients.
-        terms = ["ce", "bbox", "giou"] + ["mask", "dice"] * with_masks
+        terms = ["ce", "bbox", "giou", "mask", "dice"] if with_masks else ["ce", "bbox", "giou"]
         return dict.fromkeys(terms, 0 * decoder.label_enc.weight.sum())
 
     def _predict(
@@ -113,7 +118,14 @@ class Criterion(nn.Module):
 class Batch:
     """The targets and mask features (B, h, w, M) that every layer is scored against."""
 
-    def __init__(self, targets: Sequence[Target], mask_features: Tensor, recipe: Recipe) -> None:
+    def __init__(
+        self,
+        targets: Sequence[Target],
+        mask_features: Tensor,
+        recipe: Recipe,
+        class_weights: Tensor | None = None,
+    ) -> None:
+        self.class_weights = class_weights  # of K classes, and then of no object
         self.targets, self.features, self.recipe = targets, mask_features, recipe
         count = mask_features.new_tensor(sum(len(target.classes) for target in targets))
         if distributed.is_initialized():
@@ -125,8 +137,8 @@ class Batch:
         points = torch.rand(len(targets), recipe.points.count, 2, device=count.device)
         self.point_features = sample_points(mask_features.detach().permute(0, 3, 1, 2), points)
         self.point_labels = [
-            sample_points(labels[None], where[None])[0]
-            for labels, where in zip(self.labels, points, strict=True)
+            sample_points(labels[None], image_points[None])[0]
+            for labels, image_points in zip(self.labels, points, strict=True)
         ]
 
     @torch.no_grad()
@@ -159,7 +171,13 @@ class Batch:
         }
         if with_masks:
             terms["mask"], terms["dice"] = mask_losses(*self._at_points(prediction, pairs))
-        return {name: values.sum() / (self.count * copies) for name, values in terms.items()}
+        losses = {name: values.sum() / (self.count * copies) for name, values in terms.items()}
+        if self.class_weights is not None and len(self.class_weights) == is_positive.shape[2]:
+            # The semantic recipe has a softmax, whose last class is no object.
+            labels = classes.new_full(is_positive.shape[:2], len(self.class_weights) - 1)
+            labels[images, queries] = classes
+            losses["ce"] = F.cross_entropy(prediction.logits.mT, labels, self.class_weights)
+        return losses
 
     def _at_points(self, prediction: Prediction, pairs: list[Pairs]) -> tuple[Tensor, Tensor]:
         """Return the logits and labels of all paired masks at sampled points, each (n, P)."""

@@ -45,9 +45,9 @@ def make_noisy_queries(
         count = len(target.classes)
         classes[image, :, :count], boxes[image, :, :count] = target.classes, target.boxes
         used[image, :, :count] = 1
-        own = torch.arange(count, device=device)
+        indices = torch.arange(count, device=device)
         starts = longest * torch.arange(groups, device=device)
-        pairs.append(Pairs((starts[:, None] + own).flatten(), own.repeat(groups)))
+        pairs.append(Pairs((starts[:, None] + indices).flatten(), indices.repeat(groups)))
 
     swapped = torch.rand(shape, device=device) < noise / 2
     classes = torch.where(swapped, torch.randint_like(classes, embedding.num_embeddings), classes)

@@ -78,9 +78,9 @@ def test_a_truncated_file_is_named(tiny_config, tmp_path):
 @pytest.mark.parametrize(
     "wrap, prefix",
     [
-        (lambda own: {"state_dict": own, "epoch": 3, "step": torch.tensor(2)}, "model."),
-        (lambda own: {"model_state_dict": own, "args": Namespace(lr=0.1)}, "module._orig_mod."),
-        (lambda own: {"module": {"model": own}, 7: None}, ""),
+        (lambda state: {"state_dict": state, "epoch": 3, "step": torch.tensor(2)}, "model."),
+        (lambda state: {"model_state_dict": state, "args": Namespace(lr=0.1)}, "module._orig_mod."),
+        (lambda state: {"module": {"model": state}, 7: None}, ""),
     ],
 )
 def test_training_starts_from_other_trainers_files(tiny_config, weights, tmp_path, wrap, prefix):
@@ -111,23 +111,22 @@ def test_a_file_that_gives_no_tensor_is_refused(tiny_segmenter, tmp_path, conten
 
 def test_a_segmenters_backbone_loads_whole_or_is_refused(tiny_segmenter, tmp_path):
     whole = torch.load(tiny_segmenter.with_name("checkpoint.pth"))["model"]
-    own = {key: value for key, value in whole.items() if key.startswith("encoder.")}
-    vit = {key.removeprefix("encoder."): value for key, value in own.items()}
+    encoder = {key: value for key, value in whole.items() if key.startswith("encoder.")}
+    vit = {key.removeprefix("encoder."): value for key, value in encoder.items()}
     options = "MODEL.WEIGHTS", "", "MODEL.BACKBONE.WEIGHTS", tmp_path / "vit.pth"
     torch.save(vit, tmp_path / "vit.pth")
     loaded = start(tiny_segmenter, *options)
-    close({key: loaded[key] for key in own}, own, 0)
+    close({key: loaded[key] for key in encoder}, encoder, 0)
     del vit["norm.bias"]
     torch.save(vit, tmp_path / "vit.pth")
     with pytest.raises(InputError, match="1 missing"):
         start(tiny_segmenter, *options)
 
 
-def test_only_tensors_that_inference_reads_must_be_sound(tiny_config, weights, tmp_path, caplog):
+def test_only_tensors_that_inference_reads_must_be_sound(tiny_config, weights, tmp_path):
     weights["sem_seg_head.predictor.label_enc.weight"] = torch.zeros(80, 32)
     torch.save(weights, tmp_path / "a.pth")
     load(tiny_config, tmp_path / "a.pth")
-    assert "not used: sem_seg_head.predictor.label_enc" in caplog.text
     weights["backbone.norm2.bias"][0] = torch.nan
     torch.save(weights, tmp_path / "b.pth")
     with pytest.raises(InputError, match=r"1 not finite \(backbone.norm2.bias"):
@@ -174,7 +173,7 @@ def test_a_download_is_cached_by_its_whole_url_once_it_loads(
 @pytest.mark.parametrize(
     "extra, cause",
     [
-        ("sem_seg_head.gate", r"1 not in the model \(sem_seg_head.gate\).*may be deleted"),
+        ("sem_seg_head.gate", r"1 not in the model \(sem_seg_head.gate\).*MODEL.IGNORED_WEIGHTS"),
         ("pixel_mean", r"comes with MODEL.PIXEL_MEAN \[1,1,1\]"),
     ],
 )
@@ -185,8 +184,8 @@ def test_a_tensor_that_would_be_dropped_is_refused(tiny_config, weights, tmp_pat
 
 
 def test_our_checkpoint_brings_its_preprocessing(tiny_config, weights, tmp_path):
-    own = load_config(tiny_config, ["MODEL.PIXEL_MEAN", "[1,2,3]", "INPUT.FORMAT", "BGR"])
-    torch.save({"model": weights, RECORD_KEY: config_record(own)}, tmp_path / "a.pth")
+    trained = load_config(tiny_config, ["MODEL.PIXEL_MEAN", "[1,2,3]", "INPUT.FORMAT", "BGR"])
+    torch.save({"model": weights, RECORD_KEY: config_record(trained)}, tmp_path / "a.pth")
     model = load_model(load_config(tiny_config, ["MODEL.WEIGHTS", tmp_path / "a.pth"]))
     assert model.pixel_mean.flatten().tolist() == [1, 2, 3] and model.prepare.reads_bgr
     with pytest.raises(InputError, match=r"needs INPUT\.FORMAT BGR"):

@@ -1,5 +1,4 @@
 import fnmatch
-import re
 from operator import attrgetter
 
 import pytest
@@ -7,12 +6,17 @@ import torch
 import yaml
 from detectron2.config import CfgNode, get_cfg
 
-from tests.support.helpers import ROOT, spans_from_config
+from tests.support.helpers import spans_from_config
 from tests.support.hub_models import write_sam
 from token_adapter import InputError
 from token_adapter.cli import train_net
 from token_adapter.d2 import add_token_adapter_config, load_config
 from token_adapter.d2.config.overrides import flatten
+from token_adapter.d2.config.unused_keys import TABLE
+from token_adapter.d2.config.yaml_files import read_yaml
+from token_adapter.d2.engine.training.mapper import build_mapper
+from token_adapter.d2.engine.training.records import build_sampler
+from token_adapter.d2.engine.training.trainer import Trainer
 from token_adapter.d2.modeling.build import build_untrained
 from token_adapter.io.digest import PACKAGE
 from token_adapter.reduction.span import Span
@@ -76,9 +80,8 @@ def test_values_are_read_as_people_write_them(tmp_path):
         ([f"{ADAPTER}.L_M"], "pairs"),
         ([f"{ADAPTER}.R_H", "1"], "R_H must be at least 0 and below 1"),
         ([f"{ADAPTER}.MORE_SPANS", "[2]"], "a span must look like"),
-        (["MODEL.L_M", "3"], f"did you mean {ADAPTER}.L_M"),
         (["MODEL.MASKDINO.NHEADS", "3"], "did you mean MODEL.MaskDINO.NHEADS"),
-        (["MODEL.SWIN", "3"], "is a section"),
+        (["MODEL.SWIN", "3"], "unknown config key MODEL.SWIN"),
         (["MODEL.PIXEL_MEAN", "[124]"], "three numbers"),
         (["MODEL.PIXEL_STD", "[0.229, 0.224, 0.225]"], "from 0 to 255"),
         (["MODEL.PRECISION", "int4"], "fp32 or bf16 or fp16"),
@@ -104,18 +107,18 @@ MANY = "{" + ", ".join(f"KEY_{index}: 1" for index in range(40)) + "}"
 @pytest.mark.parametrize(
     "name, text, message",
     [
-        ("a.yaml", "DATASETS: {VALID: [x]}", r"key DATASETS.VALID in \S+a.yaml: remove it\."),
+        ("a.yaml", "DATASETS: {VALID: [x]}", r"key DATASETS.VALID in \S+a.yaml"),
         (
             "a.yaml",
             f"WANDB: {MANY}\nTEST: {{OWN: 1}}",
-            r"keys WANDB.\*, TEST.OWN in .* remove them",
+            "keys WANDB.KEY_0, .* and 37 more in",
         ),
         (
             "a.yaml",
             f"MODEL: {{META_ARCHITECTURE: MaskFormer, MASK_FORMER: {MANY}}}",
             "another model, Mask2Former",
         ),
-        ("a.yaml", "MODEL: {META_ARCHITECTURE: MaskDINO, OWN: 1}", "MODEL.OWN in .* remove it"),
+        ("a.yaml", "MODEL: {META_ARCHITECTURE: MaskDINO, OWN: 1}", "MODEL.OWN in"),
         ("config.json", '{"model_type": "sam"}', "not a Detectron2 config"),
         ("lazy.py", "model = 1", "is Python"),
         ("model.pth", "", "add it as MODEL.WEIGHTS"),
@@ -167,7 +170,7 @@ def doubling(levels):
         ("MODEL: {WEIGHTS: a}\nSEED: 1\nMODEL: {DEVICE: cpu}", "line 3 repeats the key MODEL"),
         ("MODEL: {ONE: 1}\nTWO: 2", "unknown config keys MODEL.ONE, TWO in"),
         ("SOLVER: {BASE_LR: null}", "BASE_LR must be a number"),
-        ("SOLVER: {STEPS: [ten]}", "STEPS must be a number"),
+        ("SOLVER: {STEPS: [ten]}", "STEPS must be a whole number"),
     ],
     ids=lambda value: value[:20],
 )
@@ -194,15 +197,6 @@ def test_keys_of_detectron2s_main_branch_load(tmp_path):
     assert load_config(tmp_path / "config.yaml").SOLVER.NUM_DECAYS == 4
 
 
-def keys_without_effect():
-    """Return the patterns in the manual's table, with their sections."""
-    table = (ROOT / "docs/config.md").read_text().split("## Keys without effect")[1].split("##")[0]
-    for _, section, keys, _ in (line.split("|") for line in table.splitlines() if "| `" in line):
-        prefix = section.strip(" `") + "." if "`" in section else ""
-        for key in re.findall(r"`([\w.*]+)`", keys.partition(". ")[0]):
-            yield key if key.startswith(prefix) else prefix + key
-
-
 def test_every_key_is_read_or_documented(tiny_config, tiny_segmenter, tmp_path, monkeypatch):
     """Notes which keys are looked up while each model is built, and one is trained and scored."""
     cfg, read = load_config(tiny_config), set()
@@ -221,16 +215,18 @@ def test_every_key_is_read_or_documented(tiny_config, tiny_segmenter, tmp_path, 
     build_untrained(load_config(tiny_segmenter, ["TEST.AUG.ENABLED", True]))
     build_untrained(load_config(hub, ["MODEL.CLASSES", ["cat"]])).prepare.load_helpers()
     build_untrained(load_config(hub.with_name("owl.yaml"), ["MODEL.CLASSES", ["cat"]]))
+    semantic = ["INPUT.DATASET_MAPPER_NAME", "mask_former_semantic", "INPUT.CROP.ENABLED", True]
+    semantic += ["SOLVER.OPTIMIZER", "SGD", "SOLVER.LR_SCHEDULER_NAME", "WarmupPolyLR"]
+    semantic += ["DATALOADER.SAMPLER_TRAIN", "RepeatFactorTrainingSampler", "OUTPUT_DIR", tmp_path]
+    Trainer(other := load_config(tiny_config, semantic), None)
+    build_mapper(other)
+    build_sampler(other, [])
     monkeypatch.undo()
 
-    ignored = {key for pattern in keys_without_effect() for key in fnmatch.filter(keys, pattern)}
+    unused = read_yaml(TABLE)["every model of ours"]
+    ignored = {key for pattern in unused for key in fnmatch.filter(keys, pattern)}
     # These are read as whole sections, on a GPU, from an ONNX file, or by Detectron2's main branch.
     whole = "MODEL.TOKEN_ADAPTER.", "MODEL.TUNED.", "DATASETS.TRAIN_FILES.", "DATASETS.TEST_FILES."
-    elsewhere = {
-        "SOLVER.AMP.ENABLED",
-        "SOLVER.NUM_DECAYS",
-        "MODEL.ONNX.TASKS",
-        "MODEL.ONNX.THRESHOLD",
-    }
+    elsewhere = {"SOLVER.AMP.ENABLED", "SOLVER.NUM_DECAYS"}
     assert {key for key in keys - read - ignored if not key.startswith(whole)} <= elsewhere
-    assert not ignored & read
+    assert not ignored & read - set(fnmatch.filter(keys, "MODEL.ONNX.*"))

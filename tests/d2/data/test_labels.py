@@ -118,9 +118,7 @@ def score(cfg, output=None):
 
 def targets(cfg):
     records, classes = training_records(cfg, "")
-    items = [
-        (record["file_name"], TrainingMapper("RGB")(record)["instances"]) for record in records
-    ]
+    items = [(record["file_name"], TrainingMapper(cfg)(record)["instances"]) for record in records]
     return sorted(
         (file, classes[index]["name"].lower().strip(), mask.numpy().tobytes())
         for file, instances in items

@@ -67,7 +67,7 @@ def write_case(folder):
 
 
 @pytest.mark.parametrize("way", ["the folder above", "the photos' folder", "Detectron2"])
-def test_scores_equal_hotcocos(tmp_path, caplog, way):
+def test_scores_equal_hotcocos(tmp_path, way):
     outputs, labels = write_case(tmp_path), tmp_path / "lvis.json"
     images = tmp_path / "val2017" if way == "the photos' folder" else tmp_path
     options = ["DATASETS.TEST_FILES.IMAGES", images, "DATASETS.TEST_FILES.INSTANCES", labels]
@@ -77,7 +77,7 @@ def test_scores_equal_hotcocos(tmp_path, caplog, way):
     options += ["MODEL.SEM_SEG_HEAD.NUM_CLASSES", 9, "MODEL.CLASSES", NAMES[::-1]]
     cfg = load_config("coco/instance/swin_large", options)
     ours = score_outputs(Evaluation(cfg, cfg.DATASETS.TEST[0], Outputs(tmp_path / "out")), outputs)
-    assert "set TEST.DETECTIONS_PER_IMAGE 300" in caplog.text
+    assert cfg.TEST.DETECTIONS_PER_IMAGE == 300
 
     truth, saved = hotcoco.LVIS(str(labels)), next(tmp_path.rglob("coco_instances_results.json"))
     for task in ("bbox", "segm"):

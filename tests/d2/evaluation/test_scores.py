@@ -145,7 +145,7 @@ def test_miou_equals_a_loop(dataset, shift):
     predicted, truth = torch.cat([one.flatten() for one in maps])[truth >= 0], truth[truth >= 0]
     ious = [
         float(((truth == k) & (predicted == k)).sum() / ((truth == k) | (predicted == k)).sum())
-        for k in {*truth.unique().tolist(), *predicted.unique().tolist()}
+        for k in truth.unique().tolist()
     ]
     assert miou == pytest.approx(100 * np.mean(ious))
     kinds, sizes = truth.unique(return_counts=True)

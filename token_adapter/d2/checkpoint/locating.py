@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
+import string
 from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import torch
 from detectron2.utils.file_io import PathHandler, PathManager
@@ -16,6 +16,7 @@ from iopath.common.file_io import get_cache_dir
 from token_adapter.d2.checkpoint.files import CLASSES_KEY, checkpoint_contents, read_record
 from token_adapter.errors import InputError
 from token_adapter.io.digest import PACKAGE
+from token_adapter.io.urls import hide_secrets, hide_url, url_digest, whole_url
 from token_adapter.io.writing import replacing
 
 PACKAGED = "token-adapter://"  # files beside the packaged configs
@@ -52,37 +53,45 @@ def locate(source: str, key: str = "MODEL.WEIGHTS") -> Path:
         if not path.is_file():
             raise InputError(f"{key}: no such file: {source}")
         return path
-    if source.startswith(_MODEL_ZOO[0]):
-        source = source.replace(*_MODEL_ZOO, 1)
+    source = hide_url((whole_url(source) or source).replace(*_MODEL_ZOO, 1))
     if source.lower().startswith(("http://", "https://", "ftp://")):
         return _download(source, key)
     try:  # a scheme that the user has registered with Detectron2
-        path = Path(PathManager.get_local_path(source))
-    except OSError as error:
-        raise InputError(f"{key}: cannot get {source} ({error})") from error
+        path = Path(PathManager.get_local_path(_with_secret(source)))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{key}: cannot get {source} ({hide_secrets(str(error))})") from None
     if not path.is_file():
         raise InputError(f"{key}: no such file: {source}")
     return path
 
 
 def _download(url: str, key: str) -> Path:
-    """It is cached by its whole URL, and only if it can be read."""
-    folder = Path(get_cache_dir(), "token_adapter", hashlib.sha256(url.encode()).hexdigest()[:32])
+    """It is cached by its whole URL, and only if it can be read. `url` has its secret hidden."""
+    folder = Path(get_cache_dir(), "token_adapter", url_digest(url))
     try:
         path = folder / (PurePosixPath(urlsplit(url).path).name[-100:].lstrip(".") or "download")
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):  # the other processes of a run wait
             if not path.exists():
+                # urllib's errors about spaces and passwords would quote the URL.
+                address = quote(_with_secret(url), safe=string.punctuation)
+                if urlsplit(address).username:
+                    raise ValueError("a user name and password cannot be sent")
                 with replacing(path) as scratch:
-                    torch.hub.download_url_to_file(url, str(scratch))
+                    torch.hub.download_url_to_file(address, str(scratch))
                     checkpoint_contents(scratch)
     except (OSError, HTTPException, ValueError) as error:
-        dead = "Segmenter's published links are reported dead (rstrudel/segmenter, issue 74). "
-        raise InputError(
-            f"cannot download {url} ({error}). {dead * (_REPORTED_DEAD in url)}"
-            f"Fetch it another way and set {key} to it"
-        ) from error
+        advice = f"Fetch it another way and set {key} to it"
+        if _REPORTED_DEAD in url:
+            advice += ": Segmenter's links are reported dead (rstrudel/segmenter, issue 74)"
+        raise InputError(f"cannot download {url} ({hide_secrets(str(error))}). {advice}") from None
     return path
+
+
+def _with_secret(url: str) -> str:
+    if (whole := whole_url(url)) is None:
+        raise ValueError("its query was not saved, since it may be secret: give the whole URL")
+    return whole
 
 
 class PackagedFiles(PathHandler):

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from token_adapter.d2.checkpoint.repository import is_unknown, read_settings
+from token_adapter.d2.checkpoint.repository import read_settings, repository_file
 from token_adapter.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_FILE = "preprocessor_config.json"
+_PROCESSOR, _IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
 _MODES = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 
 
@@ -56,15 +56,15 @@ class Preprocessing(NamedTuple):
         return _MODES.get(self.settings.get("resample", -1), usual)
 
     def chosen(self, given: Normalisation) -> Normalisation:
-        """Of the config's values and its own, those count that are not merely the usual."""
-        own = self.normalisation
-        if given.is_close(own) or not self.settings:
+        """Take the config's values or the image processor's: whichever are not the usual ones."""
+        stored = self.normalisation
+        if given.is_close(stored) or not self.settings:
             return given
         if given.is_close(self.usual):
-            return own
-        if not own.is_close(self.usual):
+            return stored
+        if not stored.is_close(self.usual):
             raise self.contradicted(given)
-        logger.warning("the config has %s, though %s comes with %s", given, self.source, own)
+        logger.warning("the config has %s, though %s comes with %s", given, self.source, stored)
         return given
 
     def contradicted(self, given: object) -> InputError:
@@ -76,12 +76,13 @@ class Preprocessing(NamedTuple):
 
 def read_preprocessing(source: str, key: str, usual: Normalisation) -> Preprocessing:
     """Read it where a whole processor, an image processor or timm saves it."""
-    settings = read_settings(source, "processor_config.json", key).get("image_processor")
-    settings = settings or read_settings(source, _FILE, key)
+    settings = None
+    path = repository_file(source, key, _PROCESSOR, _IMAGE_PROCESSOR)
+    if path and path.name == _PROCESSOR:
+        settings = read_settings(source, _PROCESSOR, key).get("image_processor")
+    settings = settings or read_settings(source, _IMAGE_PROCESSOR, key)
     if not settings and (timm := read_settings(source, "config.json", key).get("pretrained_cfg")):
         settings = {"image_mean": timm.get("mean"), "image_std": timm.get("std")}
-    if not settings and is_unknown(source, _FILE):
-        logger.warning("cannot get the %s of %s, so the config's values stand", _FILE, source)
     try:
         return Preprocessing(source, _normalisation(settings, usual), usual, settings)
     except (TypeError, ValueError, ZeroDivisionError) as error:
@@ -99,7 +100,7 @@ def _normalisation(settings: dict[str, Any], usual: Normalisation) -> Normalisat
     steps |= {name: value for name, value in settings.items() if value is not None}
     unit = 1 / steps["rescale_factor"] if steps["do_rescale"] else 1
     values = (steps["image_mean"], steps["image_std"]) if steps["do_normalize"] else (0, 1)
-    mean, std = (np.broadcast_to(np.multiply(one, unit, dtype=float), 3) for one in values)
+    mean, std = (np.broadcast_to(np.multiply(value, unit, dtype=float), 3) for value in values)
     if not (np.isfinite([mean, std]).all() and std.all()):
         raise ValueError("it needs finite means, and deviations other than 0")
     return Normalisation(mean.tolist(), std.tolist())

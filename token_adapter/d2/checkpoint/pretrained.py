@@ -29,6 +29,13 @@ _RENAMES = {
     r"intermediate\.dense": "mlp.fc1",
     r"output\.dense": "mlp.fc2",
 }
+_TORCHVISION_RESNET = {
+    r"^(conv1|bn1)\.": r"stem.\1.",
+    **{rf"^layer{stage}\.": f"res{stage + 1}." for stage in range(1, 5)},
+    r"\.bn(\d)\.": r".conv\1.norm.",
+    r"downsample\.0": "shortcut",
+    r"downsample\.1": "shortcut.norm",
+}
 # The heads of classifying and of masked pre-training, which a backbone is rightly without.
 _HEADS = re.compile(
     r"^(head|head_dist|classifier|fc|stem\.fc|pre_logits|pooler|decoder)\.|(attn_mask|mask_token)$"
@@ -36,19 +43,22 @@ _HEADS = re.compile(
 
 
 def read_backbone_weights(source: str) -> dict[str, Tensor]:
-    files = (
-        weight_files(source, BACKBONE_KEY)
-        if is_repository(source)
-        else [locate(source, BACKBONE_KEY)]
-    )
-    weights = {key: one for file in files for key, one in read_checkpoint(file)["model"].items()}
-    return official_backbone_names(weights)
+    """Return the tensors under the names that their files give them."""
+    is_folder = is_repository(source)
+    files = weight_files(source, BACKBONE_KEY) if is_folder else [locate(source, BACKBONE_KEY)]
+    return {key: tensor for file in files for key, tensor in read_checkpoint(file)["model"].items()}
+
+
+def is_torchvision_resnet(weights: Mapping[str, Tensor]) -> bool:
+    return "layer1.0.bn1.weight" in weights
 
 
 def official_backbone_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Rename an ImageNet classifier's tensors as our backbones name them."""
     renamed, is_swin = {}, any(re.search(r"layers\.\d+\.blocks", key) for key in weights)
     renames = _RENAMES | {r"^(layernorm|norm)\.": "norm3." if is_swin else "norm."}
+    if is_torchvision_resnet(weights):
+        renames = _TORCHVISION_RESNET
     for key, tensor in weights.items():
         for pattern, replacement in renames.items():
             key = re.sub(pattern, replacement, key)
@@ -69,12 +79,11 @@ def official_backbone_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def check_backbone_preprocessing(cfg: CfgNode) -> None:
     """Refuse a config that would feed a backbone, with no trained head yet, in another way."""
-    source, given = (
-        cfg.MODEL.BACKBONE.WEIGHTS,
-        Normalisation(cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD),
-    )
+    source = cfg.MODEL.BACKBONE.WEIGHTS
     if cfg.MODEL.WEIGHTS or not is_repository(source):
         return
-    found = read_preprocessing(source, BACKBONE_KEY, IMAGENET)
-    if found.chosen(given) != given or (found.settings and cfg.INPUT.FORMAT != "RGB"):
-        raise found.contradicted(f"INPUT.FORMAT {cfg.INPUT.FORMAT} {given}")
+    given = Normalisation(cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD)
+    preprocessing = read_preprocessing(source, BACKBONE_KEY, IMAGENET)
+    is_bgr = preprocessing.settings and cfg.INPUT.FORMAT != "RGB"
+    if preprocessing.chosen(given) != given or is_bgr:
+        raise preprocessing.contradicted(f"INPUT.FORMAT {cfg.INPUT.FORMAT} {given}")

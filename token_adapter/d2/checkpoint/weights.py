@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import logging
+import json
+import math
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from token_adapter.errors import InputError
 from token_adapter.ops.precision import unrounded
-
-logger = logging.getLogger(__name__)
 
 # Derived from the config, or read only in training.
 _OPTIONAL = (
@@ -23,89 +22,87 @@ _OPTIONAL = (
     "criterion.empty_weight",
     "label_enc.weight",
 )
-
-
 _UNREAD = re.compile(r"^criterion\.|^pixel_(mean|std)$|\.attn_mask$")
 
 
-class Fit(NamedTuple):
-    """How a checkpoint compares with a model."""
-
-    usable: dict[str, Tensor]
-    missing: list[str]
-    misshapen: list[str]
-    unused: list[str]
-
-
-def compare_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Fit:
-    """A tensor that the model has under several names needs only one of them."""
-    own = model.state_dict(keep_vars=True)
-    aliases = defaultdict(list)
-    for name, tensor in own.items():
-        aliases[id(tensor)].append(name)
-    needless = getattr(model, "unused_weights", ())
-    unused = [
+def load_weights(
+    model: nn.Module, weights: Mapping[str, Tensor], source: str, ignored: Sequence[str] = ()
+) -> None:
+    """A tensor that the model lacks means another model, unless it has an `ignored` prefix."""
+    state = model.state_dict(keep_vars=True)
+    aliases = defaultdict(list)  # a tensor that has several names needs only one of them
+    for key, tensor in state.items():
+        aliases[id(tensor)].append(key)
+    usable, missing, misshapen = {}, [], []
+    for keys in aliases.values():
+        key = next((key for key in keys if key in weights), keys[0])
+        if key in weights and weights[key].shape == state[key].shape:
+            usable[key] = weights[key]
+        elif key in weights and not key.endswith(_OPTIONAL):
+            shapes = list(weights[key].shape), list(state[key].shape)
+            misshapen.append("{} is {} where the config needs {}".format(key, *shapes))
+        elif not key.endswith(_OPTIONAL):
+            missing.append(key)
+    prefixes = (*getattr(model, "unused_weights", ()), *map(str, ignored))
+    extra = [
         key
         for key in weights
-        if not (
-            key in own or key.endswith(_OPTIONAL) or key.startswith(needless) or _UNREAD.search(key)
-        )
+        if not (key in state or key.endswith(_OPTIONAL) or key.startswith(prefixes))
+        and not _UNREAD.search(key)
     ]
-    fit = Fit({}, [], [], unused)
-    for keys in aliases.values():
-        key = next((key for key in keys if key in weights), None)
-        if key is None:
-            if not keys[0].endswith(_OPTIONAL):
-                fit.missing.append(keys[0])
-        elif weights[key].shape == own[key].shape:
-            fit.usable[key] = weights[key]
-        elif key.endswith(_OPTIONAL):
-            fit.unused.append(key)
-        else:
-            found, needed = list(weights[key].shape), list(own[key].shape)
-            fit.misshapen.append(f"{key} is {found} where the config needs {needed}")
-    return fit
-
-
-def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
-    """A tensor that the model has no place for means another model, not a harmless extra."""
-    fit = compare_weights(model, weights)
-    dropped = [key for key in fit.unused if not key.endswith(_OPTIONAL)]
-    damaged = [
-        key for key, value in fit.usable.items() if not value.sum(dtype=torch.float32).isfinite()
-    ]
-    faults = [
-        f"{len(keys)} {fault} ({first_few(keys)})"
-        for fault, keys in (
-            ("missing", fit.missing),
-            ("mis-shaped", fit.misshapen),
-            ("not in the model", dropped),
-            ("not finite", damaged),
-        )
-        if keys
-    ]
-    if faults:
+    damaged = [key for key in usable if not usable[key].sum(dtype=torch.float32).isfinite()]
+    faults = {
+        "missing": missing,
+        "mis-shaped": misshapen,
+        "not in the model": extra,
+        "not finite": damaged,
+    }
+    if listed := [
+        f"{len(keys)} {name} ({first_few(keys)})" for name, keys in faults.items() if keys
+    ]:
         advice = "Use the config that it was trained with"
-        if len(faults) == 1 and damaged:
+        if not any(key in state for key in weights):
+            advice = "If it is a backbone alone, name it as MODEL.BACKBONE.WEIGHTS"
+        elif len(listed) == 1 and damaged:
             advice = "Its training diverged, or it is damaged: take an earlier one"
-        elif len(faults) == 1 and dropped:
-            advice += ". Tensors that only training uses may be deleted from it"
+        elif len(listed) == 1 and extra:
+            offer = shlex.quote(json.dumps([*ignored, *_unknown_prefixes(extra, state)]))
+            advice += f". If it predicts the same without them, add: MODEL.IGNORED_WEIGHTS {offer}"
         raise InputError(
-            f"the checkpoint {source} does not fit the config: {'; '.join(faults)}. {advice}"
+            f"the checkpoint {source} does not fit the config: {'; '.join(listed)}. "
+            f"{_window_advice(weights, state)}{advice}"
         )
     _check_normalisation(model, weights, source)
-    if fit.unused:
-        logger.warning(
-            "%d tensors of %s are not used: %s", len(fit.unused), source, first_few(fit.unused)
-        )
-    copy_weights(model, fit.usable)
+    copy_weights(model, usable)
+
+
+def _unknown_prefixes(extra: Sequence[str], state: Mapping[str, Tensor]) -> list[str]:
+    """Shorten each key to the outermost module that the model lacks."""
+
+    def prefixes(key: str) -> list[str]:
+        return [key[: dot.end()] for dot in re.finditer(r"\.|$", key)]
+
+    known = {prefix for key in state for prefix in prefixes(key)}
+    return sorted(
+        {next(prefix for prefix in prefixes(key) if prefix not in known) for key in extra}
+    )
+
+
+def _window_advice(weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> str:
+    def window(tensors: Mapping[str, Tensor]) -> int | None:
+        tables = (tensors[key] for key in tensors if key.endswith("relative_position_bias_table"))
+        return next(((math.isqrt(len(table)) + 1) // 2 for table in tables), None)
+
+    if window(weights) and window(state) not in (None, window(weights)):
+        return f"Its Swin has MODEL.SWIN.WINDOW_SIZE {window(weights)}, not {window(state)}. "
+    return ""
 
 
 def _check_normalisation(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
     """Some trainers save these two buffers, which ours take from the config."""
-    for name, own in model.named_buffers(recurse=False):
+    for name, buffer in model.named_buffers(recurse=False):
         if name in ("pixel_mean", "pixel_std") and name in weights:
-            stored, given = weights[name].flatten().float(), own.flatten().cpu()
+            stored, given = weights[name].flatten().float(), buffer.flatten().cpu()
             if stored.shape != given.shape or not torch.allclose(stored, given, rtol=1e-3):
                 values = ",".join(f"{value:g}" for value in stored.tolist())
                 raise InputError(f"{source} comes with MODEL.{name.upper()} [{values}]: set that")
@@ -113,9 +110,9 @@ def _check_normalisation(model: nn.Module, weights: Mapping[str, Tensor], source
 
 def copy_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     with torch.no_grad(), unrounded(model):
-        own = model.state_dict()
-        for key, value in weights.items():
-            own[key].copy_(value)
+        state = model.state_dict()
+        for key, tensor in weights.items():
+            state[key].copy_(tensor)
 
 
 def first_few(names: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 # The keys that Token Adapter adds. docs/config.md describes them.
 MODEL:
   CLASSES: []
+  IGNORED_WEIGHTS: []
   PRECISION: fp32
   CALIBRATION: ""
   OPS: auto

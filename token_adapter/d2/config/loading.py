@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from token_adapter.d2.config.stored import CONFIG, MANIFEST, folder_settings, on
 from token_adapter.d2.config.yaml_files import read_with_bases, read_yaml
 from token_adapter.errors import InputError
 from token_adapter.io.digest import PACKAGE
+from token_adapter.io.urls import hide_url
 
 CHECKPOINT_SUFFIXES = ".pth", ".pt", ".pkl", ".ckpt", ".bin", ".safetensors"
 
@@ -50,7 +52,9 @@ def find_config(name: str | Path) -> Path:
     if packaged.is_file() and not (path.is_file() or (path / MANIFEST).exists()):
         return packaged
     if not path.exists():
-        raise InputError(f"no config file {name}, and no packaged config of that name")
+        raise InputError(
+            f"no config file {hide_url(str(name))}, and no packaged config of that name"
+        )
     return path
 
 
@@ -89,9 +93,10 @@ def input_files(name: str | Path, cfg: CfgNode) -> list[Path]:
     configs = [file for file, _ in read_with_bases(path)] if is_yaml else [path]
     models, datasets = (
         [Path(text).expanduser() for _, text in flatten(node) if text and isinstance(text, str)]
-        for node in (cfg.MODEL, cfg.DATASETS)
+        for node in ({**cfg.MODEL, "TUNED": None}, cfg.DATASETS)
     )
-    folders = [folder for folder in configs + models if folder.is_dir()]
+    # Unlike Path.is_dir, this takes text that is too long for a path, such as a prompt.
+    folders = list(filter(os.path.isdir, configs + models))
     return configs + models + datasets + [file for folder in folders for file in folder.rglob("*")]
 
 

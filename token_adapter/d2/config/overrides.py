@@ -1,110 +1,168 @@
-"""Merging values into a config, as people really write them, and checking them."""
+"""Merging values into a config, each read as its key's type, and checking them."""
 
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import reduce
+from contextlib import suppress
+from difflib import get_close_matches
+from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import yaml
 from detectron2.config import CfgNode
 
-from token_adapter.d2.config.unknown import describe_unknown, sections_of
-from token_adapter.d2.config.yaml_files import check_limits
+from token_adapter.d2.config.yaml_files import parse_config_text
 from token_adapter.errors import InputError
+from token_adapter.io.urls import hide_secrets, hide_url
+from token_adapter.setting import SECTION
 
-_MAY_BE_NULL = ("MODEL.SWIN.QK_SCALE", "SOLVER.WEIGHT_DECAY_BIAS", "SOLVER.BIAS_LR_FACTOR")
-_CLASS_MAP = "DATASETS.CLASS_MAP"  # written as a mapping, and kept as pairs
-_KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
+MAX_NAMED = 4  # unknown keys in a message
+_NULLABLE = "MODEL.SWIN.QK_SCALE", "SOLVER.WEIGHT_DECAY_BIAS", "SOLVER.BIAS_LR_FACTOR"
+_CLASSES, _CLASS_MAP = "MODEL.CLASSES", "DATASETS.CLASS_MAP"  # may be written as mappings
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
+_BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
+_TYPE_NAMES = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield the leaves of nested mappings under dotted keys."""
-    for key, value in values.items():
-        if isinstance(value, Mapping) and f"{prefix}{key}" != _CLASS_MAP:
-            yield from flatten(value, f"{prefix}{key}.")
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if value and isinstance(value, Mapping) and key not in (_CLASSES, _CLASS_MAP):
+            yield from flatten(value, f"{key}.")
         else:
-            yield f"{prefix}{key}", value
+            yield key, value
 
 
 def pair_up(options: Sequence[Any]) -> list[tuple[str, Any]]:
     """Turn a command line's `KEY value KEY value` into pairs."""
     if len(options) % 2:
-        raise InputError(f"overrides come as `KEY value` pairs, got {' '.join(map(str, options))}")
+        words = " ".join(hide_url(str(option)) for option in options)
+        raise InputError(f"overrides come as `KEY value` pairs, got {hide_secrets(words)}")
     return list(zip(options[::2], options[1::2], strict=True))
 
 
 def merge(cfg: CfgNode, pairs: Sequence[tuple[str, Any]], file: object = None) -> None:
     """Set dotted keys, converting each value to the type that its key already has."""
-    known = dict(flatten(cfg))
+    current = dict(flatten(cfg))
+    sections = {key[:end] for key in current for end, letter in enumerate(key) if letter == "."}
     # A section whose lines were all commented out reads as null.
-    sections = sections_of(known)
-    pairs = [(key, value) for key, value in pairs if value is not None or key not in sections]
-    if unknown := [key for key, _ in pairs if key not in known]:
-        raise InputError(describe_unknown(unknown, known, file))
+    pairs = [(key, value) for key, value in pairs if key not in sections or value not in (None, {})]
+    if unknown := [str(key) for key, _ in pairs if key not in current]:
+        raise _unknown_keys_error(unknown, current, file)
     for key, value in pairs:
-        *parents, leaf = key.split(".")
-        reduce(getattr, parents, cfg)[leaf] = _convert(key, value, known[key])
-
-
-def _convert(key: str, given: Any, default: Any) -> Any:
-    kind = type(default)
-    if kind is str and not isinstance(given, list | tuple):
-        # YAML reads a bare `no` as false, and an empty value as null.
-        return "no" if given is False else "" if given is None else str(given)
-    value = _parse(given) if isinstance(given, str) else given
-    if key == _CLASS_MAP:
-        return _name_pairs(value)
-    if value != value:
-        raise InputError(f"{key} is not a number")
-    if kind in (list, tuple) and isinstance(value, list | tuple):
-        if default and all(type(item) in (int, float) for item in default):
-            value = [item if type(item) is int else _convert(key, item, 0.0) for item in value]
-            value = [int(x) if type(default[0]) is int and x % 1 == 0 else x for x in value]
-        return kind(value)
-    if default is None or type(value) is kind or (value is None and key in _MAY_BE_NULL):
-        return value
-    if kind is float and type(value) is int:
-        return float(value)
-    if kind is int and type(value) is float and value.is_integer():
-        return int(value)
-    raise InputError(f"{key} must be {_KINDS.get(kind, 'a list')}, got {given!r:.100}")
-
-
-def _name_pairs(value: Any) -> list[list[str]]:
-    pairs = list(value.items()) if isinstance(value, Mapping) else value or []
-    if not isinstance(pairs, list | tuple) or not all(map(_is_name_pair, pairs)):
-        raise InputError(
-            f"{_CLASS_MAP} needs names, as in '{{cats: cat, dogs: dog}}', with any such as `no` "
-            f"in quotes: got {value!r:.100}"
-        )
-    return [[str(old), str(new)] for old, new in pairs]
-
-
-def _is_name_pair(pair: Any) -> bool:
-    return isinstance(pair, list | tuple) and [type(n) in (str, int) for n in pair] == [True, True]
-
-
-def _parse(text: str) -> Any:
-    """Read a Python literal, as Detectron2 does, or else YAML."""
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        try:
-            check_limits(text)
-            return yaml.safe_load(text)
-        except (yaml.YAMLError, ValueError):
-            return text
-
-
-def require_choice(cfg: CfgNode, key: str, choices: Collection[Any]) -> None:
-    value = reduce(getattr, key.split("."), cfg)
-    if value not in choices:
-        raise InputError(f"{key} must be {' or '.join(map(str, choices))}, got {value!r}")
+        section, _, name = key.rpartition(".")
+        node = attrgetter(section)(cfg) if section else cfg
+        node[name] = _read_value(key, value, current)
 
 
 def with_overrides(cfg: CfgNode, overrides: Mapping[str, Any]) -> CfgNode:
     changed = cfg.clone()
     merge(changed, list(overrides.items()))
     return changed
+
+
+def require_choice(cfg: CfgNode, key: str, choices: Collection[Any]) -> None:
+    if (value := attrgetter(key)(cfg)) not in choices:
+        raise InputError(f"{key} must be {' or '.join(map(str, choices))}, got {value!r}")
+
+
+def _unknown_keys_error(unknown: list[str], known: Collection[str], file: object) -> InputError:
+    names = ", ".join(unknown[:MAX_NAMED])
+    if len(unknown) > MAX_NAMED:
+        names += f" and {len(unknown) - MAX_NAMED} more"
+    message = f"unknown config {'keys' if unknown[1:] else 'key'} {hide_secrets(names)}"
+    if file:
+        message += f" in {file}"
+    if close := get_close_matches(unknown[0].upper(), map(str.upper, known), n=1, cutoff=0.85):
+        message += f"; did you mean {next(key for key in known if key.upper() == close[0])}?"
+    return InputError(message)
+
+
+def _read_value(key: str, value: Any, current: Mapping[str, Any]) -> Any:
+    example = current[key]
+    if key in _NULLABLE:
+        return None if value in (None, "None", "null") else _scalar(key, value, float)
+    if not isinstance(example, list | tuple):
+        return _scalar(key, value, type(example))
+    if isinstance(value, str):
+        value = _parse_collection(value)
+    if key == _CLASS_MAP:
+        return _name_pairs(value or [])
+    if key == _CLASSES and isinstance(value, Mapping):
+        ids = {_scalar(f"an id in {key}", number, int): name for number, name in value.items()}
+        value = [{"id": number, "name": ids[number]} for number in sorted(ids)]
+    if not isinstance(value, list | tuple):
+        raise InputError(f"{key} must be a list, got {hide_secrets(repr(value)):.100}")
+    if key == _CLASSES:
+        return [_class_entry(entry) for entry in value]
+    if key == f"{SECTION}.MORE_SPANS":
+        return [_span_entry(entry, current) for entry in value]
+    if example and type(example[0]) in _TYPE_NAMES:
+        value = [_scalar(key, item, type(example[0])) for item in value]
+    return type(example)(value)
+
+
+def _scalar(key: str, value: Any, wanted: type) -> Any:
+    if wanted is str and not isinstance(value, list | tuple | Mapping):
+        text = "" if value is None else hide_url(str(value))
+        return str(Path(text).expanduser()) if text.startswith("~/") else text
+    if wanted is bool and str(value).lower() in _BOOLEANS:
+        return _BOOLEANS[str(value).lower()]
+    if wanted in (int, float) and not isinstance(value, bool):
+        with suppress(ValueError, TypeError, OverflowError):
+            number = float(str(value).replace(".inf", "inf"))  # as YAML spells it
+            if wanted is float and not math.isnan(number):
+                return number
+            if number.is_integer():
+                return int(value) if str(value).isdigit() else int(number)
+    if wanted not in _TYPE_NAMES:  # a key that the user's own code added
+        return value
+    raise InputError(f"{key} must be {_TYPE_NAMES[wanted]}, got {hide_secrets(repr(value)):.100}")
+
+
+def _parse_collection(text: str) -> Any:
+    """Read YAML, or else Python, as which Detectron2's configs write their tuples."""
+    if "(" in text:
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return ast.literal_eval(text)
+    with suppress(yaml.YAMLError, ValueError):
+        return parse_config_text(text)
+    return text
+
+
+def _class_name(value: Any) -> Any:
+    """Undo YAML's reading of a name that looks like a number, a boolean or null."""
+    if value is None:
+        return "null"
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _class_entry(entry: Any) -> Any:
+    if not isinstance(entry, Mapping):
+        return _class_name(entry)
+    entry = dict(entry)
+    if entry.get("name") is not None:
+        entry["name"] = _class_name(entry["name"])
+    if "isthing" in entry:
+        entry["isthing"] = int(_scalar(f"isthing in {_CLASSES}", entry["isthing"], bool))
+    return entry
+
+
+def _span_entry(entry: Any, current: Mapping[str, Any]) -> Any:
+    """A span's keys have the types that they have in the section. `Span` refuses any others."""
+    if not isinstance(entry, Mapping):
+        return entry
+    types = {name: type(current.get(f"{SECTION}.{name}".upper())) for name in entry}
+    return {name: _scalar(f"{name} in MORE_SPANS", entry[name], types[name]) for name in entry}
+
+
+def _name_pairs(value: Any) -> list[list[str]]:
+    with suppress(ValueError, TypeError):
+        pairs = [[str(old), _class_name(new)] for old, new in dict(value).items()]
+        if all(isinstance(new, str) for _, new in pairs):
+            return pairs
+    raise InputError(f"{_CLASS_MAP} needs names, as in '{{cats: cat}}': got {value!r:.100}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from token_adapter.d2.config.overrides import flatten
-from token_adapter.d2.config.yaml_files import read_yaml
+from token_adapter.d2.config.yaml_files import read_config_file
 from token_adapter.errors import InputError
 from token_adapter.io.digest import file_digest
 
@@ -16,7 +16,7 @@ MANIFEST, CONFIG = "model.json", "config.yaml"
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """`parts` maps config keys to places in the folder, and `files` each file to its hash."""
+    """`parts` maps config keys to paths in the folder, and `files` each file to its hash."""
     path = folder / MANIFEST
     if not path.is_file() and (folder / "config.json").is_file():
         raise InputError(
@@ -45,8 +45,8 @@ def folder_settings(folder: Path) -> list[tuple[str, Any]]:
             raise InputError(f"the model folder {folder} lacks its {name}")
         if name != CONFIG and file_digest(folder / name) != recorded:  # which may be edited
             raise InputError(f"{folder / name} is damaged, or not the file that was saved there")
-    places = [(key, str(folder.resolve() / name)) for key, name in manifest["parts"].items()]
-    return [*flatten(read_yaml(folder / CONFIG)), *places]
+    paths = [(key, str(folder.resolve() / name)) for key, name in manifest["parts"].items()]
+    return [*flatten(read_config_file(folder / CONFIG)), *paths]
 
 
 def onnx_settings(path: Path) -> list[tuple[str, Any]]:
@@ -55,30 +55,31 @@ def onnx_settings(path: Path) -> list[tuple[str, Any]]:
     from google.protobuf.message import DecodeError
 
     try:
-        about = {one.key: json.loads(one.value) for one in onnx.load(path).metadata_props}
-        if about["format"] > ONNX_FORMAT:
-            raise InputError(f"{path} has format {about['format']}: update Token Adapter")
-        columns = about["class_names"], about["class_ids"], about["class_is_thing"]
-        own = {
-            "TASKS": about["tasks"],
-            "THRESHOLD": about["threshold"],
-            "SETTING": about["setting"],
+        metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(path).metadata_props}
+        if metadata["format"] > ONNX_FORMAT:
+            raise InputError(f"{path} has format {metadata['format']}: update Token Adapter")
+        columns = metadata["class_names"], metadata["class_ids"], metadata["class_is_thing"]
+        section = {
+            "TASKS": metadata["tasks"],
+            "THRESHOLD": metadata["threshold"],
+            "SETTING": metadata["setting"],
         }
     except (DecodeError, json.JSONDecodeError, KeyError) as error:
         raise InputError(
             f"{path} is damaged, or not from this version's `export --scope ready`"
         ) from error
     classes = [
-        {"name": n, "id": key, "isthing": kind} for n, key, kind in zip(*columns, strict=True)
+        {"name": name, "id": key, "isthing": is_thing}
+        for name, key, is_thing in zip(*columns, strict=True)
     ]
     model: dict[str, Any] = {
         "META_ARCHITECTURE": "TokenAdapterOnnx",
         "WEIGHTS": str(path.resolve()),
-        "ONNX": own,
+        "ONNX": section,
     }
     model |= {"DEVICE": "cpu", "CLASSES": classes, "SEM_SEG_HEAD.NUM_CLASSES": len(classes)}
     others = {
         "INPUT": {"FORMAT": "RGB", "MIN_SIZE_TEST": 0},
-        "TEST.DETECTIONS_PER_IMAGE": about["detections"],
+        "TEST.DETECTIONS_PER_IMAGE": metadata["detections"],
     }
     return list(flatten({"MODEL": model, **others}))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,23 @@ VARIABLE = "TOKEN_ADAPTER_TRUST_FILES"
 HINT = f"if you trust the file, set {VARIABLE}=1"
 
 
-class _Loader(yaml.SafeLoader):
+class _SafeLoader(yaml.SafeLoader):
     """The safe loader, with the two Python tags that official files use."""
 
 
-def _size_list(loader: _Loader, node: yaml.SequenceNode) -> list[int]:
+def _lossless_scalar(loader: Any, node: yaml.ScalarNode) -> Any:
+    """Read a number or a boolean only where `str` gives its text back.
+
+    The rest stays text, for its key to decide: YAML would make 8 of `010` and 969 of `16:9`.
+    """
+    values: list[Any] = [True, False]
+    for number in (int, float):
+        with suppress(ValueError):
+            values.append(number(node.value))
+    return next((value for value in values if str(value) == node.value), node.value)
+
+
+def _size_list(loader: _SafeLoader, node: yaml.SequenceNode) -> list[int]:
     expression = " ".join(map(str, loader.construct_sequence(node)))
     match = _SIZE_LIST.fullmatch(expression)
     if match is None:
@@ -36,27 +49,41 @@ def _size_list(loader: _Loader, node: yaml.SequenceNode) -> list[int]:
     return [int(x * float(match[1]) * int(match[2])) for x in range(int(match[3]), int(match[4]))]
 
 
-def _tuple(loader: _Loader, node: yaml.SequenceNode) -> tuple[Any, ...]:
+def _tuple(loader: _SafeLoader, node: yaml.SequenceNode) -> tuple[Any, ...]:
     return tuple(loader.construct_sequence(node))
 
 
-_Loader.add_constructor("tag:yaml.org,2002:python/object/apply:eval", _size_list)
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _tuple)
+_SafeLoader.add_constructor("tag:yaml.org,2002:python/object/apply:eval", _size_list)
+_SafeLoader.add_constructor("tag:yaml.org,2002:python/tuple", _tuple)
+
+
+def parse_config_text(text: bytes | str) -> Any:
+    check_limits(text)
+    loader = type("Loader", (yaml.UnsafeLoader if files_are_trusted() else _SafeLoader,), {})
+    for tag in ("int", "float", "bool", "timestamp", "value"):
+        yaml.add_constructor(f"tag:yaml.org,2002:{tag}", _lossless_scalar, loader)
+    return yaml.load(text, loader)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Read one of the package's own files, whose values have YAML's types."""
+    return yaml.safe_load(path.read_bytes())
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            check_limits(text := file.read(MAX_BYTES + 1))
-        values = yaml.load(text, yaml.UnsafeLoader if files_are_trusted() else _Loader)
+            values = parse_config_text(file.read(MAX_BYTES + 1))
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}") from error
     except yaml.constructor.ConstructorError as error:
         raise InputError(f"cannot read the config {path}: {error.problem}; {HINT}") from error
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise InputError(f"cannot read the config {path}: line {line}: {error.problem}") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise InputError(
-            f"cannot read the config {path}: {' '.join(str(error).split())}"
-        ) from error
+        cause = " ".join(str(error).split())
+        raise InputError(f"cannot read the config {path}: {cause}") from error
     if not isinstance(values, dict):
         raise InputError(f"the config {path} holds no `KEY: value` lines")
     return values
@@ -71,7 +98,7 @@ def read_with_bases(path: Path) -> list[tuple[Path, dict[str, Any]]]:
             raise InputError(f"the config {file} is its own _BASE_")
         if len(layers) + len(children) >= MAX_FILES:
             raise InputError(f"the config {path} has over {MAX_FILES} files with its _BASE_ files")
-        values = read_yaml(file)
+        values = read_config_file(file)
         bases = values.pop("_BASE_", None) or []
         for base in bases if isinstance(bases, list) else [bases]:
             add(file.parent / Path(str(base)).expanduser(), (*children, file.resolve()))
@@ -83,11 +110,13 @@ def read_with_bases(path: Path) -> list[tuple[Path, dict[str, Any]]]:
 
 @dataclass
 class _Node:
+    """The size of a value in a YAML document, with its aliases written out."""
+
     anchor: str | None = None
     keys: set[str] | None = None  # of a mapping
     values: int = 1
     depth: int = 0
-    children: int = field(default=0, init=False)
+    children: int = 0
 
 
 def check_limits(text: bytes | str) -> None:
@@ -104,9 +133,9 @@ def check_limits(text: bytes | str) -> None:
             _check_depth(len(stack) - 1, line)
             continue
         if isinstance(event, yaml.CollectionEndEvent):
-            done, parent = stack.pop(), stack[-1]
+            node, parent = stack.pop(), stack[-1]
         elif isinstance(event, yaml.ScalarEvent):
-            done = _Node(event.anchor, depth=-1)
+            node = _Node(event.anchor, depth=-1)
             if parent.keys is not None and parent.children % 2 == 0 and event.value != "<<":
                 if event.value in parent.keys:
                     raise yaml.YAMLError(f"line {line} repeats the key {event.value}")
@@ -114,14 +143,14 @@ def check_limits(text: bytes | str) -> None:
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
                 raise yaml.YAMLError(f"the alias in line {line} names no finished value")
-            done = anchors[event.anchor]
+            node = anchors[event.anchor]
         else:
             continue
-        anchors[done.anchor] = done
+        anchors[node.anchor] = node
         parent.children += 1
-        parent.values += done.values
-        parent.depth = max(parent.depth, done.depth + 1)
-        _check_depth(len(stack) + done.depth, line)
+        parent.values += node.values
+        parent.depth = max(parent.depth, node.depth + 1)
+        _check_depth(len(stack) + node.depth, line)
         if parent.values > MAX_VALUES:
             raise yaml.YAMLError(f"it has over {MAX_VALUES:,} values by line {line}")
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from token_adapter.d2.data.coco_json import id_order
+from token_adapter.d2.data.coco_json import id_order, plain_id
 
 Category = dict[str, Any]  # `id`, `name` and `isthing`
 Classes = list[Category]
@@ -26,7 +26,7 @@ def sorted_classes(categories: Iterable[Mapping[str, Any]], order: str) -> Class
         {"id": category["id"], "name": category["name"], "isthing": category.get("isthing", 1)}
         for category in categories
     ]
-    classes.sort(key=lambda category: id_order(category["id"]))
+    classes.sort(key=lambda category: id_order(plain_id(category["id"])))
     if order != "id":
         classes.sort(key=lambda category: not category["isthing"])
     return classes

@@ -11,7 +11,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
 from token_adapter.d2.data.classes import Classes, match_classes, sorted_classes
-from token_adapter.d2.data.coco_json import Record
+from token_adapter.d2.data.coco_json import Record, by_plain_id, plain_id
 from token_adapter.d2.data.coco_labels import read_instance_labels, read_panoptic_labels
 from token_adapter.d2.data.lvis import class_lists
 from token_adapter.errors import InputError
@@ -42,7 +42,7 @@ class CocoDataset:
             )
         contents = read_panoptic_labels(self.files.panoptic, self.files.panoptic_masks)
         records = _image_records(contents, self.files.images)
-        labels = [x for entry in contents["annotations"] for x in entry["segments_info"]]
+        labels = [s for entry in contents["annotations"] for s in entry["segments_info"]]
         _renumber(labels, contents, self.classes, self.files.panoptic, self.is_foreign)
         for label in labels:
             label["isthing"] = bool(self.classes[label["category_id"]]["isthing"])
@@ -127,9 +127,10 @@ def _renumber(
     """Replace the file's category ids by indices into `classes`, and return that mapping."""
     in_file = sorted_classes(contents["categories"], "things_first")
     indices = {in_file[i]["id"]: index for i, index in match_classes(in_file, classes).items()}
-    has_same_ids = {c["id"] for c in in_file} == {c["id"] for c in classes}
+    has_same_ids = by_plain_id(in_file).keys() == by_plain_id(classes).keys()
     if by_id and has_same_ids and len(indices) < len(in_file):
-        indices = {category["id"]: index for index, category in enumerate(classes)}
+        order = [plain_id(category["id"]) for category in classes]
+        indices = {category["id"]: order.index(plain_id(category["id"])) for category in in_file}
     for label in labels:
         if label["category_id"] not in indices:
             name = next(c["name"] for c in in_file if c["id"] == label["category_id"])

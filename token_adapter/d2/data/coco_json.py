@@ -59,14 +59,24 @@ def needed(entry: Record, key: str) -> Any:
 
 
 def read_id(entry: Record, key: str) -> int | str:
-    """`1`, `1.0` and `"1"` are one id. Other text stays text."""
+    """Text stays as it is spelt, since other tools compare results with the file."""
     value = needed(entry, key)
     if isinstance(value, str):
-        whole = _WHOLE.fullmatch(value := value.strip())
-        return int(value.partition(".")[0]) if whole else value
+        return value
     if isinstance(value, bool | list | dict) or value % 1:
         raise ValueError(f"needs a whole number or text as {key!r}: got {value!r:.40}")
     return int(value)
+
+
+def plain_id(value: int | str) -> int | str:
+    """Return what links entries: `1`, `1.0` and `"1"` are one id."""
+    if not isinstance(value, str):
+        return value
+    return int(value.partition(".")[0]) if _WHOLE.fullmatch(value.strip()) else value.strip()
+
+
+def by_plain_id(entries: list[Record]) -> dict[int | str, Record]:
+    return {plain_id(entry["id"]): entry for entry in entries}
 
 
 def id_order(value: int | str) -> tuple[bool, Any]:
@@ -78,16 +88,17 @@ def read_coco_json(path: str | Path) -> Record:
     contents = _parse(path)
     contents["categories"] = _categories(contents, path)
     images = _entries(contents, "images", path)
-    is_lvis, categories = is_federated(images), {c["id"] for c in contents["categories"]}
+    is_lvis, categories = is_federated(images), by_plain_id(contents["categories"])
     for index, image in enumerate(images, start=1):
         with naming(path, f"entry {index} of its images"):
             image["id"] = read_id(image, "id")
             _name_photo(image, is_lvis)
             refuse_flags(image)
             for key in CLASS_LISTS if is_lvis else ():
-                image[key] = [read_id({key: value}, key) for value in image.get(key) or []]
-                if unlisted := {*image[key]} - categories:
+                ids = [plain_id(read_id({key: value}, key)) for value in image.get(key) or []]
+                if unlisted := {*ids} - categories.keys():
                     raise ValueError(f"has {unlisted.pop()!r} in {key!r}, which is no category")
+                image[key] = [categories[category_id]["id"] for category_id in ids]
             for key in ("height", "width"):
                 if (value := image.pop(key, None)) not in (None, ""):
                     image[key] = number(value, key)
@@ -127,12 +138,19 @@ def _read_categories(path: Path, version: object) -> list[Record]:
 
 
 def _parse(path: str | Path, object_hook: Callable[[Record], Any] | None = None) -> Record:
+    if Path(path).is_dir():
+        raise InputError(
+            f"{path} is a folder, and labels are one JSON file in COCO's format: convert YOLO or "
+            "VOC files to that"
+        )
     try:
         contents = json.loads(Path(path).read_bytes(), object_hook=object_hook)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error
+        raise InputError(
+            f"{path} is not valid JSON, which labels in COCO's format are: {error}"
+        ) from error
     return contents if isinstance(contents, dict) else {}
 
 
@@ -161,7 +179,7 @@ def _categories(contents: Record, path: str | Path) -> list[Record]:
 
 def _refuse_repeats(ids: list[Any], message: str) -> None:
     seen = set()
-    for value in ids:
+    for value in map(plain_id, ids):
         if value in seen:
             raise InputError(f"{message}: {value!r}")
         seen.add(value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,11 @@ from token_adapter.d2.data.annotation_flags import flagged_box, flags_of, is_uns
 from token_adapter.d2.data.coco_json import (
     Notes,
     Record,
+    by_plain_id,
     file_name,
     naming,
     needed,
+    plain_id,
     read_coco_json,
     read_id,
 )
@@ -45,13 +47,12 @@ def checked_instances(
     """Give each annotation a `bbox`, an `area`, an `iscrowd`, its `index` in the file, and any
     mask in one of two forms. With `skip`, a faulty annotation is reported to it and left out.
     """
-    images = {image["id"]: image for image in contents["images"]}
-    categories = {category["id"] for category in contents["categories"]}
+    images, categories = by_plain_id(contents["images"]), by_plain_id(contents["categories"])
     notes, kept, bare, is_lvis = Notes(source), [], [], is_federated(contents["images"])
 
     def add(index: int, entry: Record) -> None:
         with naming(source, f"entry {index + 1} of its annotations"):
-            image = images.get(image_id := read_id(entry, "image_id"))
+            image = images.get(image_id := plain_id(read_id(entry, "image_id")))
         label = f"number {index + 1}" if entry.get("id") is None else entry["id"]
         if image is None:
             subject = f"annotation {label!r:.40} of image {image_id!r}"
@@ -67,7 +68,7 @@ def checked_instances(
             annotation = shape | _class(entry, flags, categories)
             if annotation["iscrowd"] and not shapes.flag(entry.get("iscrowd"), "iscrowd", 0):
                 notes.add("annotations marked to be passed over, taken as crowds", subject)
-        kept.append({"id": label, "index": index, "image_id": image_id, **annotation})
+        kept.append({"id": label, "index": index, "image_id": image["id"], **annotation})
         if "segmentation" not in shape and not states_form(flags):
             bare.append(kept[-1])
 
@@ -85,11 +86,11 @@ def checked_instances(
     return {**contents, "annotations": kept}
 
 
-def _class(entry: Record, flags: Record, categories: Collection[Any]) -> Record:
-    category = read_id(entry, "category_id")
+def _class(entry: Record, flags: Record, categories: dict[Any, Record]) -> Record:
+    category = plain_id(read_id(entry, "category_id"))
     if category not in categories:
         raise ValueError(f"uses the category {category!r}, which the file does not list")
-    return {"category_id": category, "iscrowd": is_unscored(flags)}
+    return {"category_id": categories[category]["id"], "iscrowd": is_unscored(flags)}
 
 
 def _shape(
@@ -148,7 +149,7 @@ def _check_bare_boxes(objects: list[Record], images: dict[Any, Record], source: 
         return
     boxes = np.array([label["bbox"] for label in objects], float)
     sizes = np.array(
-        [itemgetter("width", "height")(images[label["image_id"]]) for label in objects]
+        [itemgetter("width", "height")(images[plain_id(label["image_id"])]) for label in objects]
     )
     starts, lengths = boxes[:, :2], boxes[:, 2:]
     if boxes.max() <= 1:
@@ -164,25 +165,28 @@ def _check_bare_boxes(objects: list[Record], images: dict[Any, Record], source: 
 def read_panoptic_labels(path: str | Path, masks: str | Path) -> Record:
     """Return the labels. `masks` is their PNG files' folder."""
     contents = read_coco_json(path)
-    listed = {image["id"] for image in contents["images"]}
-    categories = {category["id"] for category in contents["categories"]}
+    images, categories = by_plain_id(contents["images"]), by_plain_id(contents["categories"])
     notes, kept = Notes(path), dict[Any, Record]()
     for index, entry in enumerate(contents["annotations"], start=1):
         with naming(path, f"entry {index} of its annotations"):
-            image_id, name = read_id(entry, "image_id"), file_name(entry)
+            image_id, name = plain_id(read_id(entry, "image_id")), file_name(entry)
             segments = needed(entry, "segments_info")
             if image_id in kept:
                 raise ValueError(f"is the second for the image {image_id!r}")
-        if image_id not in listed:
+        if image_id not in images:
             notes.add("annotations of images that it does not list, left out", name)
             continue
         with naming(path, f"a segment of {name}"):
             segments = [_segment(segment, categories) for segment in segments]
             if len({segment["id"] for segment in segments}) < len(segments):
                 raise ValueError("has the id of another")
-        kept[image_id] = {"image_id": image_id, "file_name": name, "segments_info": segments}
+        kept[image_id] = {
+            "image_id": images[image_id]["id"],
+            "file_name": name,
+            "segments_info": segments,
+        }
     for image in contents["images"] if kept else ():
-        if image["id"] not in kept:
+        if plain_id(image["id"]) not in kept:
             notes.add("images without a label image, left out", image["file_name"])
     segments = [segment for entry in kept.values() for segment in entry["segments_info"]]
     _check_whole(segments, 0 if kept else len(contents["annotations"]), notes)
@@ -196,8 +200,8 @@ def read_panoptic_labels(path: str | Path, masks: str | Path) -> Record:
     return contents
 
 
-def _segment(entry: Record, categories: Collection[Any]) -> Record:
-    colour = read_id(entry, "id")
+def _segment(entry: Record, categories: dict[Any, Record]) -> Record:
+    colour = plain_id(read_id(entry, "id"))
     if not (isinstance(colour, int) and 0 < colour < 2**24):
         raise ValueError(f"has the id {colour!r}, which no colour spells: 0 is void")
     area = shapes.number(entry.get("area") or 0, "area")

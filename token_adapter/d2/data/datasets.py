@@ -17,7 +17,7 @@ from detectron2.data.build import build_detection_test_loader
 from numpy.typing import NDArray
 
 from token_adapter.d2.data.coco_format import instance_records
-from token_adapter.d2.data.coco_json import Notes, Record
+from token_adapter.d2.data.coco_json import Notes, Record, plain_id
 from token_adapter.d2.data.coco_labels import require_mask
 from token_adapter.d2.data.foreign import read_registered
 from token_adapter.d2.data.lvis import CLASS_LISTS
@@ -88,24 +88,25 @@ def _check_locations(name: str, keys: list[str]) -> None:
 def _add_instances(records: list[Record], name: str) -> None:
     """The two files may number the images differently, so a photo's name decides."""
     path = Path(MetadataCatalog.get(name).json_file)
-    others = instance_records(path, Path(), dataset_classes(name))
-    stems = [Path(other["file_name"]).stem for other in others]
-    repeats = Counter(stems)
-    found = {
-        (stem, other["image_id"] if repeats[stem] > 1 else None): other
-        for stem, other in zip(stems, others, strict=True)
-    }
-    for record in records:
+    instances = instance_records(path, Path(), dataset_classes(name))
+    repeats = Counter(Path(record["file_name"]).stem for record in instances)
+
+    def key_of(record: Record) -> tuple[str, Any]:
         stem = Path(record["file_name"]).stem
-        other = found.get((stem, record["image_id"] if repeats[stem] > 1 else None))
-        if other is None:
+        return stem, plain_id(record["image_id"]) if repeats[stem] > 1 else None
+
+    by_key = {key_of(record): record for record in instances}
+    for record in records:
+        if (labels := by_key.get(key_of(record))) is None:
             raise InputError(f"{path} does not list {record['file_name']}")
-        size = {side: other[side] for side in ("height", "width") if side in other}
+        size = {side: labels[side] for side in ("height", "width") if side in labels}
         if any(record.get(side, value) != value for side, value in size.items()):
-            raise InputError(f"{path} and the panoptic file differ on the size of {stem}")
-        record.update(
-            size, **{key: other[key] for key in ("annotations", *CLASS_LISTS) if key in other}
-        )
+            raise InputError(
+                f"{path} and the panoptic file differ on the size of {record['file_name']}"
+            )
+        record |= size | {
+            key: labels[key] for key in ("annotations", *CLASS_LISTS) if key in labels
+        }
 
 
 def require_masks(records: list[Record], name: str) -> None:
@@ -120,7 +121,7 @@ def check_files(records: list[Record], name: str, ignore: int, decoded: int | No
 
     Segments get the areas that they have in their label image.
     """
-    notes, seen = Notes(f"the dataset {name}"), set()
+    notes, seen, pixel_labels = Notes(f"the dataset {name}"), set(), set()
 
     def check(job: tuple[int, Record]) -> bool:
         """Return whether the label image has ids that no segment has."""
@@ -133,6 +134,7 @@ def check_files(records: list[Record], name: str, ignore: int, decoded: int | No
         if "sem_seg_file_name" in record:
             labels = read_semantic_labels(record, 0, ignore)
             _require_size(labels, record["sem_seg_file_name"], size)
+            pixel_labels.update(value_counts(labels)[0].tolist())
         return "pan_seg_file_name" in record and _measure_segments(record, size)
 
     checked = ahead(check, enumerate(records), min(torch.get_num_threads(), MOST_THREADS))
@@ -142,17 +144,26 @@ def check_files(records: list[Record], name: str, ignore: int, decoded: int | No
         seen.add(record["file_name"])
         if has_strays:
             notes.add("label images with ids that no segment has", record["pan_seg_file_name"])
+    if len(dataset_classes(name)) == len(pixel_labels) == 2 and ignore in pixel_labels:
+        raise InputError(
+            f"the label images of {name} hold only one of its two classes, beside the value of "
+            "ignored pixels, so giving that class to every pixel would score 100. Store the "
+            "classes as 0 and 1, not as 0 and 255"
+        )
     notes.warn()
 
 
 def _measure_segments(record: Record, size: tuple[int, ...]) -> bool:
     """Return whether any other ids are left."""
     ids, areas = value_counts(read_record_segments(record, size))
-    found, segments = dict(zip(ids.tolist(), areas.tolist(), strict=True)), record["segments_info"]
-    if lost := [segment["id"] for segment in segments if segment["id"] not in found]:
-        raise InputError(f"{record['pan_seg_file_name']} lacks its segment {lost[0]}")
-    record["segments_info"] = [{**one, "area": found.pop(one["id"])} for one in segments]
-    return bool(found.keys() - {0})
+    area_by_id, segments = (
+        dict(zip(ids.tolist(), areas.tolist(), strict=True)),
+        record["segments_info"],
+    )
+    if absent := [segment["id"] for segment in segments if segment["id"] not in area_by_id]:
+        raise InputError(f"{record['pan_seg_file_name']} lacks its segment {absent[0]}")
+    record["segments_info"] = [{**s, "area": area_by_id.pop(s["id"])} for s in segments]
+    return bool(area_by_id.keys() - {0})
 
 
 def read_record_segments(record: Record, size: tuple[int, ...]) -> NDArray[np.int32]:
@@ -211,6 +222,11 @@ def read_record_photo(record: Record) -> NDArray[np.uint8]:
             f"{record['width']} x {record['height']}"
         )
     return photo
+
+
+def ignored_label(classes: int) -> int:
+    """Return the value of unlabelled pixels, once labels are in a model's numbering."""
+    return max(255, classes)
 
 
 def read_semantic_labels(record: Record, classes: int, ignore: int) -> NDArray[np.int64]:

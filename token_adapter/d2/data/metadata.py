@@ -19,6 +19,7 @@ from token_adapter.d2.data.classes import (
     sorted_classes,
 )
 from token_adapter.d2.data.coco_json import read_categories
+from token_adapter.d2.data.lvis import frequencies
 from token_adapter.errors import InputError
 
 _INSTANCE_TYPES = "coco", "lvis", "cityscapes_instance"
@@ -34,6 +35,13 @@ class Numbering(NamedTuple):
 
 def dataset_classes(name: str) -> Classes:
     return read_numbering(name).classes
+
+
+def is_lvis(name: str) -> bool:
+    metadata = MetadataCatalog.get(name)
+    if metadata.get("origin") and metadata.get("json_file"):  # DATASETS.TEST_FILES
+        return bool(frequencies(read_categories(metadata.json_file)))
+    return metadata.get("evaluator_type") == "lvis"
 
 
 def read_numbering(name: str) -> Numbering:

@@ -26,7 +26,7 @@ from token_adapter.metrics.ap import (
     resampled_ap,
 )
 from token_adapter.metrics.changes import object_agreement, object_changes
-from token_adapter.metrics.iou import iou_summary, match_pixels
+from token_adapter.metrics.iou import iou_summary, match_pixels, resampled_miou
 from token_adapter.metrics.metric import Metric, Tally, class_sums, mean_of, mean_ratio
 from token_adapter.metrics.pq import match_segments, pq_summary
 
@@ -41,7 +41,7 @@ SCORES = {
 
 
 class _Temporary(dict):  # TEMPORARY, until callers use score_of
-    def __missing__(self, name):
+    def __missing__(self, name: str) -> Any:
         return self[score_of(name)] if "@" in name else {}[name]
 
 
@@ -94,7 +94,7 @@ def task_metrics(
         Metric(f"box AP{cap}", match_boxes, resampled_ap, confident),
         Metric(f"mask AP{cap}", match_masks, resampled_ap, confident),
         Metric("PQ", lambda a, b: listed(match_segments(a.segments, b.segments)), mean_ratio),
-        Metric("mIoU", lambda a, b: listed(match_pixels(a.classes, b.classes)), mean_ratio),
+        Metric("mIoU", lambda a, b: listed(match_pixels(a.classes, b.classes)), resampled_miou),
         mean_of("prompted mIoU", lambda a, b: 100 * _prompted_overlaps(a.objects, b.objects)),
     ]
     scores = {score for task in tasks for score in _OF_TASK[task]}

@@ -17,6 +17,7 @@ from token_adapter.d2.checkpoint.files import RECORD_KEY, read_checkpoint
 from token_adapter.d2.checkpoint.locating import locate
 from token_adapter.d2.checkpoint.pretrained import (
     check_backbone_preprocessing,
+    is_torchvision_resnet,
     official_backbone_names,
     read_backbone_weights,
 )
@@ -30,6 +31,7 @@ from token_adapter.d2.modeling.record import check_record
 from token_adapter.errors import InputError
 from token_adapter.hosts.versions import COMPILING_TORCH
 from token_adapter.io.digest import digest, model_digest
+from token_adapter.io.urls import hide_url
 from token_adapter.ops.backend import configure_ops
 from token_adapter.ops.graphs import use_graphs
 from token_adapter.ops.int8 import require_support
@@ -37,6 +39,8 @@ from token_adapter.ops.precision import compact
 from token_adapter.patch.apply import check_calibration
 
 logger = logging.getLogger(__name__)
+
+_CLASS_LAYERS = re.compile("class_embed|label_enc|empty_weight")
 
 
 def load_model(cfg: CfgNode | str | Path) -> MetaArch:
@@ -52,12 +56,9 @@ def load_model(cfg: CfgNode | str | Path) -> MetaArch:
     if not architecture(cfg).loads_own_weights:
         path = locate(cfg.MODEL.WEIGHTS)
         contents = read_checkpoint(path)
-        weights, record = (
-            _pretrained_backbone(model, cfg) | contents["model"],
-            contents.get(RECORD_KEY),
-        )
-        check_record(record or {}, cfg, weights, path)
-        load_weights(model, weights, str(path))
+        weights = _pretrained_backbone(model, cfg) | contents["model"]
+        check_record(contents.get(RECORD_KEY, {}), cfg, weights, path)
+        load_weights(model, weights, str(path), cfg.MODEL.IGNORED_WEIGHTS)
         del weights, contents  # folding a calibration needs memory of its own
     check_calibration(model)
     return model
@@ -77,46 +78,56 @@ def load_starting_weights(model: nn.Module, cfg: CfgNode) -> None:
 
     A checkpoint for other classes is accepted, and its class layers stay as initialised.
     """
-    source = cfg.MODEL.WEIGHTS or cfg.MODEL.BACKBONE.WEIGHTS
+    source = hide_url(cfg.MODEL.WEIGHTS or cfg.MODEL.BACKBONE.WEIGHTS)
     if not source:
         logger.warning("no weights are named, so training starts from random ones")
         return
     check_backbone_preprocessing(cfg)
-    own, weights = model.state_dict(), _pretrained_backbone(model, cfg)
-    head = [key for key in own if not key.startswith(_backbone_prefix(model))]
+    initial, weights = model.state_dict(), _pretrained_backbone(model, cfg)
+    head = [key for key in initial if not key.startswith(_backbone_prefix(model))]
     stored = read_checkpoint(locate(source))["model"] if cfg.MODEL.WEIGHTS else {}
     if stored.keys() & head:
         weights |= stored
-        classes = [key for key in head if re.search("class_embed|label_enc|empty_weight", key)]
-        fresh = [key for key in classes if key in stored and stored[key].shape != own[key].shape]
+        fresh = [
+            key
+            for key in filter(_CLASS_LAYERS.search, head)
+            if key in stored and stored[key].shape != initial[key].shape
+        ]
         if fresh:
             logger.warning("%s has other classes; re-initialised %s", source, ", ".join(fresh))
-        if absent := [key for key in classes if "label_enc" in key and key not in stored]:
+        if absent := [key for key in head if "label_enc" in key and key not in stored]:
             logger.warning("%s lacks %s, which starts from random values", source, absent[0])
     else:
-        weights |= _in_backbone(model, official_backbone_names(stored), source) if stored else {}
+        weights |= _in_backbone(model, cfg, stored, source) if stored else {}
         fresh = head
-    load_weights(model, weights | {key: own[key] for key in fresh}, source)
+    weights |= {key: initial[key] for key in fresh}
+    load_weights(model, weights, source, cfg.MODEL.IGNORED_WEIGHTS)
     check_calibration(model)
 
 
 def _pretrained_backbone(model: nn.Module, cfg: CfgNode) -> dict[str, Tensor]:
-    source = cfg.MODEL.BACKBONE.WEIGHTS
-    return _in_backbone(model, read_backbone_weights(source), source) if source else {}
+    source = hide_url(cfg.MODEL.BACKBONE.WEIGHTS)
+    return _in_backbone(model, cfg, read_backbone_weights(source), source) if source else {}
 
 
 def _backbone_prefix(model: nn.Module) -> str:
     return next(f"{name}." for name, part in model.named_modules() if part is model.backbone)
 
 
-def _in_backbone(model: nn.Module, weights: dict[str, Tensor], source: str) -> dict[str, Tensor]:
+def _in_backbone(
+    model: nn.Module, cfg: CfgNode, weights: dict[str, Tensor], source: str
+) -> dict[str, Tensor]:
+    """Name a classifier's tensors as the model names its backbone's."""
     prefix = _backbone_prefix(model)
-    named = {prefix + key: tensor for key, tensor in weights.items()}
+    named = {prefix + key: tensor for key, tensor in official_backbone_names(weights).items()}
     if not named.keys() & model.state_dict().keys():
         raise InputError(
             f"no tensor of {source} is one of this model's ({first_few([*weights])}). "
-            "Name weights of the backbone in the config"
+            f"MODEL.BACKBONE.WEIGHTS takes those of a {type(model.backbone).__name__} here"
         )
+    if is_torchvision_resnet(weights):  # no shape shows these
+        require_choice(cfg, "MODEL.RESNETS.STRIDE_IN_1X1", [False])
+        require_choice(cfg, "INPUT.FORMAT", ["RGB"])
     return named
 
 
@@ -164,7 +175,10 @@ def configure_torch(cfg: CfgNode) -> ExitStack:
 def config_digest(cfg: CfgNode, model: nn.Module) -> str:
     """Hash all that a model's outputs depend on but its input: settings, weights and code."""
     test = {k: v for k, v in cfg.TEST.items() if k not in ("EXPECTED_RESULTS", "EVAL_PERIOD")}
-    return digest(cfg.MODEL, cfg.INPUT, test, cfg.FLOAT32_PRECISION, model_digest(model))
+    # `digest` would read the checkpoint once more, whose weights are in the model by now.
+    left_out = ("TUNED",) if architecture(cfg).loads_own_weights else ("TUNED", "WEIGHTS")
+    keys = {key: value for key, value in cfg.MODEL.items() if key not in left_out}
+    return digest(keys, cfg.INPUT, test, cfg.FLOAT32_PRECISION, model_digest(model))
 
 
 def free_memory(model: MetaArch) -> MetaArch:

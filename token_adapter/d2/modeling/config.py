@@ -16,15 +16,17 @@ from token_adapter.d2.checkpoint.files import RECORD_KEY, read_record
 from token_adapter.d2.checkpoint.preprocessing import IMAGENET, read_preprocessing
 from token_adapter.d2.checkpoint.pretrained import BACKBONE_KEY
 from token_adapter.d2.checkpoint.repository import is_repository
-from token_adapter.d2.config.loading import Layer, add_default_keys, read_layers
-from token_adapter.d2.config.overrides import merge, pair_up, require_choice
+from token_adapter.d2.config.loading import Layer, add_default_keys, find_config, read_layers
+from token_adapter.d2.config.overrides import flatten, merge, pair_up, require_choice
+from token_adapter.d2.config.unused_keys import refuse_span_without_blocks, refuse_unused_keys
+from token_adapter.d2.data.metadata import is_lvis
 from token_adapter.d2.data.own_data import register_config_datasets
 from token_adapter.d2.modeling.meta_arch import architecture, own_architectures
+from token_adapter.d2.modeling.record import BOX_TYPE, official_box_types
 from token_adapter.errors import InputError
+from token_adapter.metrics.ap import MOST_FEDERATED
 from token_adapter.ops.backend import OPS
 from token_adapter.setting import Setting
-
-_PREPROCESSING_KEYS = "MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "INPUT.FORMAT"
 
 
 def add_token_adapter_config(cfg: CfgNode) -> None:
@@ -33,10 +35,13 @@ def add_token_adapter_config(cfg: CfgNode) -> None:
     add_default_keys(cfg)
 
 
-def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
+def load_config(
+    path: str | Path, overrides: Sequence[Any] = (), *, is_final: bool = False
+) -> CfgNode:
     """Read a config of this project or an official one, then `KEY, value, ...` overrides.
 
-    `path` is a YAML or ONNX file, a model folder, or a packaged config's name.
+    `path` is a YAML or ONNX file, a model folder, or a packaged config's name. `is_final` says
+    that the caller will add no span, so that a span's keys without its L_M are refused.
     """
     cfg = get_cfg()
     add_token_adapter_config(cfg)
@@ -44,11 +49,17 @@ def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
     layers = [*read_layers(path, _translate), Layer(None, pair_up(overrides))]
     try:
         for file, pairs in layers:
+            before = dict(flatten(cfg))
             merge(cfg, pairs, file)
     except InputError:
         _refuse_another_model(cfg, layers, path)
         raise
+    overridden = [key for key, value in flatten(cfg) if value != before[key]]
     _adopt(cfg)
+    refuse_unused_keys(cfg, overridden)
+    if is_final:
+        written = layers[1:] if find_config(path).is_dir() else layers  # a folder omits L_M 0
+        refuse_span_without_blocks(cfg, {key for layer in written for key, _ in layer.pairs})
     # A checkpoint's values replace those of packaged configs, but not the user's.
     user_keys = {key for layer in layers if not layer.is_packaged for key, _ in layer.pairs}
     with suppress(InputError):  # not every command needs the weights; loading them says it again
@@ -56,6 +67,8 @@ def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
         merge(cfg, [(key, value) for key, value in defaults.items() if key not in user_keys])
     _check_normalisation(cfg)
     register_config_datasets(cfg)
+    if "TEST.DETECTIONS_PER_IMAGE" not in user_keys and any(map(is_lvis, cfg.DATASETS.TEST[:1])):
+        cfg.TEST.DETECTIONS_PER_IMAGE = MOST_FEDERATED
     require_choice(cfg, "INPUT.FORMAT", ["RGB", "BGR"])
     cfg.MODEL.PRECISION = Setting.from_config(cfg).precision
     require_choice(cfg, "MODEL.OPS", OPS)
@@ -96,13 +109,16 @@ def _checkpoint_defaults(cfg: CfgNode, user_keys: Collection[str]) -> dict[str, 
         if is_repository(weights):
             return getattr(architecture(cfg), "checkpoint_keys", lambda _: {})(cfg)
         record = read_record(Path(weights).expanduser()).get(RECORD_KEY, {})
-        return {key: value for key, value in record.items() if key in _PREPROCESSING_KEYS}
+        if (box_types := official_box_types(weights)) and not record:
+            return {BOX_TYPE: box_types[0]}
+        is_this_model = record.get("MODEL.META_ARCHITECTURE") == cfg.MODEL.META_ARCHITECTURE
+        return {key: record[key] for key, _ in flatten(cfg) if is_this_model and key in record}
     if not weights and BACKBONE_KEY in user_keys and is_repository(backbone):
         preprocessing = read_preprocessing(backbone, BACKBONE_KEY, IMAGENET)
         if preprocessing.settings:
             normalisation = preprocessing.normalisation
             mean, std = IMAGENET if normalisation.is_close(IMAGENET) else normalisation
-            return dict(zip(_PREPROCESSING_KEYS, (mean, std, "RGB"), strict=True))
+            return {"MODEL.PIXEL_MEAN": mean, "MODEL.PIXEL_STD": std, "INPUT.FORMAT": "RGB"}
     return {}
 
 

@@ -14,6 +14,7 @@ from detectron2.data import MetadataCatalog
 
 from token_adapter.d2.data.classes import Classes, match_classes, plain_name
 from token_adapter.d2.data.coco_json import Record, read_categories
+from token_adapter.d2.data.datasets import ignored_label
 from token_adapter.d2.data.lvis import class_lists, frequencies, is_federated
 from token_adapter.d2.data.metadata import dataset_classes
 from token_adapter.d2.modeling.classes import (
@@ -81,7 +82,7 @@ def in_model_order(cfg: CfgNode, model: ModelClasses, name: str, records: list[R
         for category in classes:
             if category["id"] in frequency_by_id:
                 category["frequency"] = frequency_by_id[category["id"]]
-    ignore = max(255, len(target))
+    ignore = ignored_label(len(target))
     pixel_indices = indices | {metadata.get("ignore_label", 255): ignore}
     return Labelled([_renumbered(r, indices, pixel_indices) for r in records], classes, ignore)
 

@@ -6,6 +6,7 @@ These are the keys that change what the weights compute, but not their shapes.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
@@ -18,6 +19,14 @@ from token_adapter.errors import InputError
 from token_adapter.io.digest import tensors_digest
 
 BACKBONE = "digest of the backbone"  # in a head that was saved without it
+BOX_TYPE = "MODEL.MaskDINO.INITIALIZE_BOX_TYPE"
+
+
+def official_box_types(source: str) -> tuple[str, ...]:
+    """Return the values of `BOX_TYPE` that suit an official checkpoint, by its file's name."""
+    if not (name := re.search(r"maskdino_(r50|swinl)_50ep_\d00q_[^/]*\.pth(\?|$)", source)):
+        return ()
+    return ("bitmask", "mask2box") if "maskenhanced" in name[0] else ("no",)
 
 
 def config_record(cfg: CfgNode) -> dict[str, Any]:
@@ -27,19 +36,27 @@ def config_record(cfg: CfgNode) -> dict[str, Any]:
 
 
 def backbone_digest(weights: Mapping[str, Tensor]) -> str:
-    own = {key: one for key, one in weights.items() if key.startswith("backbone.")}
-    return tensors_digest({key: one.float() for key, one in own.items() if one.is_floating_point()})
+    return tensors_digest(
+        {
+            key: tensor.float()
+            for key, tensor in weights.items()
+            if key.startswith("backbone.") and tensor.is_floating_point()
+        }
+    )
 
 
 def check_record(
     record: Mapping[str, Any], cfg: CfgNode, weights: Mapping[str, Tensor], source: object
 ) -> None:
     """`weights` are all that the model is about to get."""
-    given = config_record(cfg)
-    for key in [key for key in record if key in given and record[key] != given[key]]:
-        raise InputError(
-            f"{source} needs {key} {record[key]}, but the config has {given[key]}: "
-            "set that, or remove yours"
-        )
+    configured, box_types = config_record(cfg), official_box_types(str(source))
+    if box_types and not record and configured.get(BOX_TYPE) not in box_types:
+        record = {BOX_TYPE: box_types[0]}
+    for key, value in configured.items():
+        if record.get(key, value) != value:
+            raise InputError(
+                f"{source} needs {key} {record[key]}, but the config has {value}: "
+                "set that, or remove yours"
+            )
     if BACKBONE in record and record[BACKBONE] != backbone_digest(weights):
         raise InputError(f"{source} was trained on another backbone than MODEL.BACKBONE.WEIGHTS")

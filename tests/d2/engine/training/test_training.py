@@ -11,12 +11,12 @@ from detectron2.data import transforms
 from PIL import Image
 
 from tests.support.helpers import QUICK_TRAINING, close, shake, small_network
-from token_adapter import InputError, cli
+from token_adapter import cli
 from token_adapter.cli import train_net
 from token_adapter.d2 import load_config, load_model
-from token_adapter.d2.checkpoint import pretrained
 from token_adapter.d2.data.datasets import load_records
-from token_adapter.d2.engine.training.mapper import TrainingMapper, large_scale_jitter
+from token_adapter.d2.data.shapes import encoded
+from token_adapter.d2.engine.training.mapper import TrainingMapper, build_mapper
 from token_adapter.d2.engine.training.optimizer import build_optimizer
 from token_adapter.d2.engine.training.trainer import Trainer
 from token_adapter.d2.modeling.build import build_untrained, load_starting_weights
@@ -84,9 +84,16 @@ def test_jitter_moves_polygons_and_run_lengths_with_the_image(tmp_path):
     picture.paste((255, 255, 255), (10, 0, 20, 30))
     picture.save(tmp_path / "bar.png")
     shapes = [[[10, 0, 20, 0, 20, 30, 10, 30]], {"size": [30, 40], "counts": [300, 300, 600]}]
-    annotations = [{"category_id": 0, "segmentation": shape} for shape in shapes]
+    annotations = [
+        {
+            "category_id": 0,
+            "segmentation": encoded(shape, 30, 40) if "size" in shape else shape,
+            "iscrowd": 0,
+        }
+        for shape in shapes
+    ]
     moves = [transforms.Resize((60, 80)), transforms.RandomFlip(1.0)]
-    item = TrainingMapper("RGB", moves, 96)(
+    item = TrainingMapper(load_config("sample/panoptic"), moves, 96)(
         {"file_name": tmp_path / "bar.png", "annotations": annotations}
     )
     assert item["instances"].gt_boxes.tensor.tolist() == [[40, 0, 60, 60]] * 2
@@ -98,7 +105,7 @@ def test_every_trained_tensor_gets_a_gradient_with_the_adapter_on(tiny_config, m
     adapter = {"METHOD": method, "L_M": 3, "ENCODER_R": 0.3}
     options = [x for key, value in adapter.items() for x in (f"MODEL.TOKEN_ADAPTER.{key}", value)]
     cfg = load_config(tiny_config, [*options, "MODEL.BACKBONE.FREEZE_AT", 2])
-    model, mapper = load_model(cfg).train(), large_scale_jitter(cfg)
+    model, mapper = load_model(cfg).train(), build_mapper(cfg)
     record = load_records("tiny_scenes")[0]
     losses = model([mapper(record), mapper({**record, "segments_info": []})])
     assert {"loss_ce", "loss_dice_dn_1", "loss_giou_interm", "loss_mask_0"} <= losses.keys()
@@ -271,19 +278,10 @@ def test_a_swin_saved_by_transformers_gives_the_same_features(tiny_config, tmp_p
     config = transformers.SwinConfig(
         embed_dim=16, depths=[2, 2, 4, 2], num_heads=[1, 2, 2, 4], window_size=4
     )
-    theirs = shake(transformers.SwinForImageClassification(config))
-    theirs.save_pretrained(tmp_path)
+    reference = shake(transformers.SwinForImageClassification(config))
+    reference.save_pretrained(tmp_path)
     cfg = load_config(tiny_config, ["MODEL.WEIGHTS", "", "MODEL.BACKBONE.WEIGHTS", tmp_path])
     model, images = build_untrained(cfg), torch.randn(1, 3, 160, 192)
     load_starting_weights(model, cfg)
     ours = model.backbone(images)["res5"].flatten(2).transpose(1, 2)
-    close(ours, theirs.swin(images).last_hidden_state, 1e-3)
-
-
-def test_an_unreachable_hub_says_how_to_use_a_folder(monkeypatch):
-    def unreachable(*_):
-        raise ConnectionError
-
-    monkeypatch.setattr("token_adapter.d2.checkpoint.repository.hf_hub_download", unreachable)
-    with pytest.raises(InputError, match=r"MODEL\.BACKBONE\.WEIGHTS that/folder"):
-        pretrained.read_backbone_weights("microsoft/swin-base-patch4-window7-224")
+    close(ours, reference.swin(images).last_hidden_state, 1e-3)

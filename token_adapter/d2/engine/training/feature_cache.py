@@ -12,11 +12,11 @@ import safetensors.torch
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import detection_utils
-from detectron2.data.samplers import TrainingSampler
 from detectron2.utils import comm
 
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.engine.training.mapper import TrainingMapper
+from token_adapter.d2.engine.training.records import build_sampler
 from token_adapter.io.digest import digest, file_digest, model_digest
 from token_adapter.io.progress import progress
 from token_adapter.io.writing import replacing
@@ -32,26 +32,26 @@ class CachedFeatures:
     def __init__(self, cfg: CfgNode, records: list[Record], model: Any) -> None:
         self.cfg, self.records, self.model = cfg, records, model
         resize = detection_utils.build_augmentation(cfg, is_train=False)
-        self.mapper = TrainingMapper(cfg.INPUT.FORMAT, resize)
+        self.mapper = TrainingMapper(cfg, resize)
 
     def __iter__(self) -> Iterator[list[Record]]:
         # This runs at the first step, when the backbone has its weights.
         folder = Path(self.cfg.OUTPUT_DIR, "features", self._digest())
         self._fill(folder)
         batch_size = self.cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size()
-        for batch in self._batches(TrainingSampler(len(self.records)), batch_size):
+        for batch in self._batches(build_sampler(self.cfg, self.records), batch_size):
             for index, item in batch:
                 item["features"] = safetensors.torch.load_file(folder / f"{index}.safetensors")
             yield [item for _, item in batch]
 
     def _fill(self, folder: Path) -> None:
-        own = range(comm.get_rank(), len(self.records), comm.get_world_size())
-        wanted = [index for index in own if not (folder / f"{index}.safetensors").exists()]
+        shard = range(comm.get_rank(), len(self.records), comm.get_world_size())
+        wanted = [index for index in shard if not (folder / f"{index}.safetensors").exists()]
         setting, calibration = applied_to(self.model)  # which trains in float32
         setting = replace(setting, precision=self.cfg.MODEL.PRECISION)
         backbone: Any = apply_setting(twin(self.model, True), setting, calibration).backbone
-        shown = progress(wanted, "caching features", unit="image", leave=False)
-        for batch in self._batches(shown, BACKBONE_BATCH):
+        indices = progress(wanted, "caching features", unit="image", leave=False)
+        for batch in self._batches(indices, BACKBONE_BATCH):
             with torch.no_grad():
                 features = backbone(self.model.preprocess([item for _, item in batch]).tensor)
             for row, (index, _) in enumerate(batch):
@@ -68,7 +68,7 @@ class CachedFeatures:
         waiting: dict[tuple[int, ...], list[tuple[int, Record]]] = defaultdict(list)
         for index in indices:
             item = self.mapper(self.records[index])
-            shape = tuple(-(-side // self.model.size_divisibility) for side in item["image"].shape)
+            shape = tuple(-(-side // self.model.padded_multiple) for side in item["image"].shape)
             waiting[shape].append((int(index), item))
             if len(waiting[shape]) == size:
                 yield waiting.pop(shape)

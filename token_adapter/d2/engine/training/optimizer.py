@@ -15,8 +15,8 @@ _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.BatchNorm2d, nn.SyncBatchNorm)
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
-    """AdamW, with a smaller step for the backbone and little or no decay on norms and tables."""
-    require_choice(cfg, "SOLVER.OPTIMIZER", ["ADAMW"])
+    """The backbone takes smaller steps, and norms and tables have little or no decay."""
+    require_choice(cfg, "SOLVER.OPTIMIZER", ["ADAMW", "SGD"])
     solver = cfg.SOLVER
     groups: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in model.named_parameters():
@@ -32,23 +32,25 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
             decay = 0.0
         multiplier = solver.BACKBONE_MULTIPLIER if name.startswith("backbone.") else 1.0
         groups[multiplier, decay].append(parameter)
-    # On a GPU the fused form would unscale AMP's gradients only after they were clipped.
-    optimizer = torch.optim.AdamW(
-        [
-            {"params": own, "lr": solver.BASE_LR * multiplier, "weight_decay": decay}
-            for (multiplier, decay), own in groups.items()
-        ],
-        fused=cfg.MODEL.DEVICE == "cpu" or None,
-    )
+    options = [
+        {"params": parameters, "lr": solver.BASE_LR * multiplier, "weight_decay": decay}
+        for (multiplier, decay), parameters in groups.items()
+    ]
+    optimizer: torch.optim.Optimizer
+    if solver.OPTIMIZER == "SGD":
+        optimizer = torch.optim.SGD(options, solver.BASE_LR, solver.MOMENTUM)
+    else:  # on a GPU the fused form would unscale AMP's gradients only after they were clipped
+        optimizer = torch.optim.AdamW(options, fused=cfg.MODEL.DEVICE == "cpu" or None)
 
     clip = solver.CLIP_GRADIENTS
+    if not clip.ENABLED or clip.CLIP_VALUE <= 0:
+        return optimizer
     if clip.CLIP_TYPE != "full_model":
         return maybe_add_gradient_clipping(cfg, optimizer)
-    parameters = [parameter for own in groups.values() for parameter in own]
+    trained = [parameter for parameters in groups.values() for parameter in parameters]
 
     def clip_together(*_: object) -> None:
-        nn.utils.clip_grad_norm_(parameters, clip.CLIP_VALUE, clip.NORM_TYPE)
+        nn.utils.clip_grad_norm_(trained, clip.CLIP_VALUE, clip.NORM_TYPE)
 
-    if clip.ENABLED:
-        optimizer.register_step_pre_hook(clip_together)
+    optimizer.register_step_pre_hook(clip_together)
     return optimizer

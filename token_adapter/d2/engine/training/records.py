@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 
 from detectron2.config import CfgNode
+from detectron2.data.samplers import RepeatFactorTrainingSampler, TrainingSampler
+from torch.utils.data import Sampler
 
 from token_adapter.d2.checkpoint.files import read_checkpoint
 from token_adapter.d2.checkpoint.locating import locate, recorded_classes
@@ -21,6 +23,7 @@ from token_adapter.d2.modeling.classes import (
     with_unnamed,
 )
 from token_adapter.d2.modeling.labels import in_model_order
+from token_adapter.d2.modeling.meta_arch import predicted_tasks
 from token_adapter.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -32,7 +35,8 @@ def training_records(cfg: CfgNode, checkpoint: str) -> tuple[list[Record], Class
     """Return the records and their classes, for a run that starts from `checkpoint`."""
     if not cfg.DATASETS.TRAIN:
         raise InputError("DATASETS.TRAIN is empty: name a dataset, or set DATASETS.TRAIN_FILES")
-    datasets = [(name, load_records(name)) for name in cfg.DATASETS.TRAIN]
+    instances = predicted_tasks(cfg) == ["instance"]  # then a panoptic set gives its instance file
+    datasets = [(name, load_records(name, instances=instances)) for name in cfg.DATASETS.TRAIN]
     model = _training_classes(cfg, checkpoint)
     classes, records = model.categories, []
     for name, dataset in datasets:
@@ -51,6 +55,14 @@ def training_records(cfg: CfgNode, checkpoint: str) -> tuple[list[Record], Class
         logger.warning("%d images without objects are left out: FILTER_EMPTY_ANNOTATIONS", empty)
         return nonempty, classes
     return records, classes
+
+
+def build_sampler(cfg: CfgNode, records: list[Record]) -> Sampler[int]:
+    if cfg.DATALOADER.SAMPLER_TRAIN == "TrainingSampler":
+        return TrainingSampler(len(records))
+    labels = [{"annotations": r.get("annotations", r.get("segments_info", []))} for r in records]
+    sampler, threshold = RepeatFactorTrainingSampler, cfg.DATALOADER.REPEAT_THRESHOLD
+    return sampler(sampler.repeat_factors_from_category_frequency(labels, threshold))
 
 
 def _training_classes(cfg: CfgNode, checkpoint: str) -> ModelClasses:

@@ -10,7 +10,6 @@ from typing import Any
 
 from detectron2.config import CfgNode, get_cfg
 from detectron2.data import build_detection_train_loader
-from detectron2.data.samplers import TrainingSampler
 from detectron2.engine import (
     AMPTrainer,
     DefaultTrainer,
@@ -32,9 +31,9 @@ from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.datasets import batches_of, or_its_error
 from token_adapter.d2.engine.training.checkpointer import Checkpointer, last_checkpoint
 from token_adapter.d2.engine.training.feature_cache import CachedFeatures
-from token_adapter.d2.engine.training.mapper import large_scale_jitter
+from token_adapter.d2.engine.training.mapper import MAPPERS, build_mapper
 from token_adapter.d2.engine.training.optimizer import build_optimizer
-from token_adapter.d2.engine.training.records import training_records
+from token_adapter.d2.engine.training.records import build_sampler, training_records
 from token_adapter.d2.modeling.build import build_untrained, load_starting_weights
 from token_adapter.d2.modeling.meta_arch import architecture
 from token_adapter.errors import InputError
@@ -104,6 +103,14 @@ class Trainer(DefaultTrainer):
             apply_setting(self.network, setting, calibration)
         return calibration
 
+    @classmethod
+    def build_lr_scheduler(cls, cfg: CfgNode, optimizer: Any) -> Any:
+        if cfg.SOLVER.LR_SCHEDULER_NAME != "WarmupPolyLR":
+            return super().build_lr_scheduler(cfg, optimizer)
+        from detectron2.projects.deeplab import build_lr_scheduler  # it registers heads
+
+        return build_lr_scheduler(cfg, optimizer)
+
     # Detectron2 0.6 leaves the optimiser out of its checkpoints.
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "_trainer": self._trainer.state_dict()}
@@ -111,15 +118,14 @@ class Trainer(DefaultTrainer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Rates and decays stay those of the config, which may have changed since."""
         optimizer, scheduler = self._trainer.optimizer, self.scheduler
-        wanted = list(map(dict, optimizer.param_groups))
+        groups, schedule = list(map(dict, optimizer.param_groups)), dict(vars(scheduler))
         super().load_state_dict(state_dict)
         self._trainer.load_state_dict(state_dict["_trainer"])
-        scheduler.base_lrs = [group["initial_lr"] for group in wanted]
-        scheduler.last_epoch = min(scheduler.last_epoch, self.max_iter - 1)
-        for group, own, rate in zip(
-            optimizer.param_groups, wanted, scheduler.get_lr(), strict=True
+        vars(scheduler).update(schedule, last_epoch=min(scheduler.last_epoch, self.max_iter - 1))
+        for group, configured, rate in zip(
+            optimizer.param_groups, groups, scheduler.get_lr(), strict=True
         ):
-            group.update(lr=rate, initial_lr=own["initial_lr"], weight_decay=own["weight_decay"])
+            group.update(configured, lr=rate)
 
     def build_hooks(self) -> list[HookBase | None]:
         cfg, is_main = self.cfg, comm.is_main_process()
@@ -147,8 +153,8 @@ class Trainer(DefaultTrainer):
             return
         loader = build_detection_train_loader(
             self._records,
-            mapper=partial(or_its_error, large_scale_jitter(cfg)),
-            sampler=TrainingSampler(len(self._records)),
+            mapper=partial(or_its_error, build_mapper(cfg)),
+            sampler=build_sampler(cfg, self._records),
             total_batch_size=cfg.SOLVER.IMS_PER_BATCH,
             aspect_ratio_grouping=False,
             num_workers=cfg.DATALOADER.NUM_WORKERS,
@@ -185,14 +191,16 @@ class _ProgressBar(HookBase):
 
 def _check(cfg: CfgNode) -> None:
     architecture(cfg).check_training(cfg)
-    require_choice(cfg, "INPUT.DATASET_MAPPER_NAME", ["coco_instance_lsj", "coco_panoptic_lsj"])
-    require_choice(cfg, "DATALOADER.SAMPLER_TRAIN", ["TrainingSampler"])
-    require_choice(cfg, "MODEL.BACKBONE.FREEZE_AT", range(6))
+    require_choice(cfg, "INPUT.DATASET_MAPPER_NAME", MAPPERS)
+    require_choice(
+        cfg, "DATALOADER.SAMPLER_TRAIN", ["TrainingSampler", "RepeatFactorTrainingSampler"]
+    )
+    require_choice(cfg, "DATALOADER.REPEAT_SQRT", [True])
     require_choice(cfg, "INPUT.RANDOM_FLIP", ["horizontal", "vertical", "none"])
     require_choice(cfg, "TEST.PRECISE_BN.ENABLED", [False])
     require_choice(cfg, "SOLVER.WARMUP_METHOD", ["linear", "constant"])
     require_choice(cfg, "SOLVER.CLIP_GRADIENTS.CLIP_TYPE", ["full_model", "value", "norm"])
-    schedules = ["WarmupMultiStepLR", "WarmupCosineLR"]
+    schedules = ["WarmupMultiStepLR", "WarmupCosineLR", "WarmupPolyLR"]
     if "RESCALE_INTERVAL" in get_cfg().SOLVER:  # Detectron2's main branch
         schedules.append("WarmupStepWithFixedGammaLR")
     else:
