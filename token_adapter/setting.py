@@ -26,11 +26,11 @@ CONFIG_KEYS = {
 @dataclass(frozen=True)
 class Setting:
     spans: tuple[Span, ...] = ()
-    encoder_r: float = 0.0  # share of the finest queries that MaskDINO's encoder does without
+    encoder_r: float = 0.0  # share of the finest queries that a deformable encoder does without
     precision: str = "fp32"  # which leaves the weights as they are
     scale: float = 1.0  # of the input's sides
     encoder_method: str = ""  # only where the encoder does not follow the first span
-    every_block: bool = False  # another library's unreduced blocks run on our operations too
+    every_block: bool = False  # another library's unreduced parts run on our operations too
     dec_layers: int = 0  # MaskDINO's prediction is read after so many decoder layers; 0 is all
     zoom: bool = False  # the input keeps the rows and columns that its prompts need
 
@@ -83,24 +83,34 @@ class Setting:
 
     def name_beside(self, base: Setting) -> str:
         """Name the reduction, and what else differs from `base`."""
-        encoder = f"encoder r {self.encoder_r:g}" + " by focus" * self.stops_queries
-        parts = [*map(str, self.spans), encoder * bool(self.encoder_r)]
-        parts.append(f"decoder layer {self.dec_layers}" * bool(self.dec_layers))
-        parts.append(f"input x {self.scale:g}" * (self.scale != base.scale))
-        parts.append(("zoomed" if self.zoom else "not zoomed") * (self.zoom != base.zoom))
-        parts.append(self.precision * (self.precision != base.precision))
-        parts.append("our operations" * (not any(parts) and self.every_block > base.every_block))
-        return "; ".join(filter(None, parts)) or UNREDUCED
+        parts = [str(span) for span in self.spans]
+        if self.encoder_r:
+            parts.append(f"encoder r {self.encoder_r:g}{' by focus' if self.stops_queries else ''}")
+        if self.dec_layers:
+            parts.append(f"decoder layer {self.dec_layers}")
+        if self.scale != base.scale:
+            parts.append(f"input x {self.scale:g}")
+        if self.zoom != base.zoom:
+            parts.append("zoomed" if self.zoom else "not zoomed")
+        if self.precision != base.precision:
+            parts.append(self.precision)
+        if not parts and self.every_block and not base.every_block:
+            return "our operations"
+        return "; ".join(parts) or UNREDUCED
 
     def family_beside(self, base: Setting) -> str:
         """Like `name_beside`, without the numbers: a series of a plot."""
-        parts = [span.method for span in self.spans[:1]] + ["encoder"] * bool(self.encoder_r)
-        parts += ["decoder"] * bool(self.dec_layers)
+        parts = [span.method for span in self.spans[:1]]
+        if self.encoder_r:
+            parts.append("encoder")
+        if self.dec_layers:
+            parts.append("decoder")
         if self.zoom != base.zoom:
             parts.append("zoom" if self.zoom else "no zoom")
         elif self.scale != base.scale:
             parts.append(SMALLER_INPUT)
-        parts += [self.precision] * (self.precision != base.precision)
+        if self.precision != base.precision:
+            parts.append(self.precision)
         return " + ".join(parts) or UNREDUCED
 
     def with_keys(self, keys: Mapping[str, Any]) -> Setting:

@@ -26,11 +26,11 @@ def too_old(library: str) -> str | None:
     """Say what is needed, if the imported `library` is below its floor."""
     if library not in FLOORS:
         return None
-    found = sys.modules[library].__version__
-    if Version(found).release >= Version(FLOORS[library]).release:
+    installed = sys.modules[library].__version__
+    if Version(installed).release >= Version(FLOORS[library]).release:
         return None
     name = _NAMES.get(library, library)
-    return f"this needs {name} {FLOORS[library]} or later, but {found} is installed"
+    return f"this needs {name} {FLOORS[library]} or later, but {installed} is installed"
 
 
 def require_library(library: str, advice: str, *parts: str) -> ModuleType:

@@ -48,10 +48,14 @@ class Sam(Host):
         return super().unpack(block, *args)
 
     def view(self, block: Any, call: Call) -> MixedView:
-        own = usual(block.attn, self.library, "SamVisionAttention", "SamVisionSdpaAttention")
+        attention = usual(block.attn, self.library, "SamVisionAttention", "SamVisionSdpaAttention")
         norms = block.layer_norm1, block.layer_norm2
         return _view(
-            block, own, own.num_attention_heads, norms, drop_rate(block, block, own.dropout)
+            block,
+            attention,
+            attention.num_attention_heads,
+            norms,
+            drop_rate(block, block, attention.dropout),
         )
 
 
@@ -65,11 +69,11 @@ class VitDet(Host):
         return Call(args[0], (int(args[0].shape[2]), int(args[0].shape[3])))
 
     def view(self, block: Any, call: Call) -> MixedView:
-        own, norms = (
-            usual(block.attention, self.library, "VitDetAttention"),
-            (block.norm1, block.norm2),
+        attention = usual(block.attention, self.library, "VitDetAttention")
+        norms = block.norm1, block.norm2
+        return _view(
+            block, attention, attention.num_heads, norms, drop_rate(block, block.drop_path)
         )
-        return _view(block, own, own.num_heads, norms, drop_rate(block, block.drop_path))
 
     def flatten(self, tokens: Tensor) -> Tensor:
         return tokens.flatten(2).transpose(1, 2)
@@ -88,5 +92,7 @@ class Detectron2VitDet(Host):
         return super().recognises(module) and type(module).__module__.endswith(".vit")
 
     def view(self, block: Any, call: Call) -> MixedView:
-        own, norms = usual(block.attn, self.library, "Attention"), (block.norm1, block.norm2)
-        return _view(block, own, own.num_heads, norms, drop_rate(block, block.drop_path))
+        attention, norms = usual(block.attn, self.library, "Attention"), (block.norm1, block.norm2)
+        return _view(
+            block, attention, attention.num_heads, norms, drop_rate(block, block.drop_path)
+        )

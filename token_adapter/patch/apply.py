@@ -245,4 +245,5 @@ def load_setting(model: Model, folder: str | Path) -> Model:
     setting, calibration = read_setting(Path(folder))
     if calibration is not None:
         check_weights(model, calibration)
-    return apply_setting(model, setting, calibration)
+    keep_on_save(apply_setting(model, setting, calibration), setting, calibration, always=True)
+    return model

@@ -39,6 +39,6 @@ class ClassHeadForward(Shadow):
 
     def __call__(self, image_embeds: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         logits, embeddings = type(self.module).forward(self.module, image_embeds, *args, **kwargs)
-        some = image_embeds[..., :COMPARED_CHANNELS]
-        copies = (some[:, :, None] == some[:, None]).all(dim=3).sum(dim=2, keepdim=True)
+        channels = image_embeds[..., :COMPARED_CHANNELS]
+        copies = (channels[:, :, None] == channels[:, None]).all(dim=3).sum(dim=2, keepdim=True)
         return logits.masked_fill(copies > 1, NO_OBJECT), embeddings

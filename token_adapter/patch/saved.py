@@ -64,10 +64,12 @@ class _SavePretrained:
     model: nn.Module
     setting: Setting
     calibration: Calibration | None
+    is_chosen: bool  # so it is written even if it changes nothing
 
     def __call__(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> Any:
         folder, is_changed = Path(save_directory), self.setting != Setting()
-        if kwargs.get("is_main_process", True) and (is_changed or (folder / SETTING).exists()):
+        is_wanted = self.is_chosen or (folder / SETTING).exists()
+        if kwargs.get("is_main_process", True) and is_wanted:
             write_setting(folder, self.setting, self.calibration)
         if is_changed:
             warnings.warn(
@@ -75,14 +77,19 @@ class _SavePretrained:
                 "after it, call token_adapter.load_setting(model, folder)",
                 stacklevel=2,
             )
-        own: Any = type(self.model)
+        model_class: Any = type(self.model)
         with unrounded(self.model):
-            return own.save_pretrained(self.model, save_directory, *args, **kwargs)
+            return model_class.save_pretrained(self.model, save_directory, *args, **kwargs)
 
 
-def keep_on_save(model: nn.Module, setting: Setting, calibration: Calibration | None) -> None:
-    """Make any `save_pretrained` of `model` write the setting too, or overwrite an outdated one."""
-    shadow = vars(model).get("save_pretrained")
-    is_wanted = hasattr(type(model), "save_pretrained") and setting != Setting()
+def keep_on_save(
+    model: nn.Module, setting: Setting, calibration: Calibration | None, always: bool = False
+) -> None:
+    """Make any `save_pretrained` of `model` write the setting too, or overwrite an outdated one.
+
+    A setting that changes nothing is written only if `always`.
+    """
+    shadow, is_chosen = vars(model).get("save_pretrained"), always or setting != Setting()
+    is_wanted = hasattr(type(model), "save_pretrained") and is_chosen
     if isinstance(shadow, _SavePretrained) or (shadow is None and is_wanted):
-        vars(model)["save_pretrained"] = _SavePretrained(model, setting, calibration)
+        vars(model)["save_pretrained"] = _SavePretrained(model, setting, calibration, is_chosen)

@@ -39,8 +39,11 @@ def packaged_photos() -> list[NDArray[np.uint8]]:
 class Feeder:
     """Turns photos into inputs of `model`, and calls it on those or on the user's own inputs."""
 
-    def __init__(self, model: Any, pipeline: Any = None) -> None:
-        self.model, self.pipeline = model, pipeline
+    def __init__(self, model: Any, pipeline: Any = None, processor: Any = None) -> None:
+        """`processor` is one of transformers, or any function from a PIL image to an input."""
+        if processor is not None and not callable(processor):
+            raise InputError(f"processor must be a processor or a function, got {processor!r}")
+        self.model, self.pipeline, self.processor = model, pipeline, processor
         self.library = type(model).__module__.partition(".")[0]
         self._queries: Tensor | None = None  # of `EVERYDAY_THINGS`
 
@@ -52,7 +55,10 @@ class Feeder:
         if hasattr(model, "prepare"):
             return model.prepare(pixels)
         weight, picture = next(model.parameters()), Image.fromarray(pixels)
-        if self.library == "transformers":
+        if self.processor is not None and not hasattr(self.processor, "from_pretrained"):
+            made = self.processor(picture)
+            return made[None].to(weight) if isinstance(made, Tensor) and made.dim() == 3 else made
+        if self.library == "transformers" or self.processor is not None:
             return dict(self._for_transformers(picture).to(weight.device, weight.dtype))
         if self.library == "timm":
             data = import_module("timm.data")
@@ -64,8 +70,8 @@ class Feeder:
             presets = import_module("torchvision.models").Swin_T_Weights.DEFAULT.transforms()
             return presets(picture)[None].to(weight)
         raise InputError(
-            f"{type(model).__name__} does not say how it takes a photo: pass some of its inputs "
-            "as photos, each a tensor, or a tuple or dict of arguments"
+            f"{type(model).__name__} does not say how it takes a photo: pass processor=, or "
+            "some of its inputs as photos, each a tensor, or a tuple or dict of arguments"
         )
 
     def call(self, model: Any, given: Any) -> Any:
@@ -87,7 +93,22 @@ class Feeder:
         return output
 
     def _for_transformers(self, picture: Any) -> Any:
-        inputs = self._processor(images=picture, return_tensors="pt")
+        config: Any = getattr(self.model, "config", None)
+        family = getattr(config, "model_type", "")
+        if family == "oneformer":
+            inputs = self._image_processor([picture], ["panoptic"], return_tensors="pt")
+            task = self._tokens("the task is panoptic", config.task_seq_len, padding="max_length")
+            return type(inputs)(
+                {
+                    "pixel_values": inputs["pixel_values"],
+                    "task_inputs": task["input_ids"] * task["attention_mask"],
+                }
+            )
+        inputs = self._image_processor(images=picture, return_tensors="pt")
+        if family.endswith("grounding-dino"):
+            inputs.update(
+                self._tokens(EVERYDAY_THINGS.replace(",", ".") + ".", config.max_text_len)
+            )
         if hasattr(self.model, "prompt_encoder"):  # SAM
             stretched = inputs["pixel_values"].shape[2:]  # SAM 2 does not pad
             height, width = inputs.get("reshaped_input_sizes", [stretched])[0]
@@ -98,17 +119,25 @@ class Feeder:
             inputs["input_ids"] = self._prompt
         return inputs
 
+    def _tokens(self, text: str, most: int, **options: Any) -> Any:
+        return self._tokenizer(
+            text, max_length=most, truncation=True, return_tensors="pt", **options
+        )
+
     @cached_property
-    def _processor(self) -> Any:
+    def _image_processor(self) -> Any:
+        if hasattr(self.processor, "preprocess"):
+            return self.processor
         return self._loaded("image_processor", "AutoImageProcessor")
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return self._loaded("tokenizer", "AutoTokenizer")
 
     @cached_property
     def _prompt(self) -> Tensor:
         texts = [f"a photo of a {name}" for name in EVERYDAY_THINGS.split(", ")]
-        tokens = self._loaded("tokenizer", "AutoTokenizer")(
-            texts, padding=True, return_tensors="pt"
-        )
-        tokens = tokens.to(self.model.device)
+        tokens = self._tokenizer(texts, padding=True, return_tensors="pt").to(self.model.device)
         with torch.no_grad():
             self._queries = (
                 next(self.model.children()).get_text_features(**tokens).pooler_output[None]
@@ -116,14 +145,14 @@ class Feeder:
         return tokens["input_ids"][:1]
 
     def _loaded(self, part: str, loader: str) -> Any:
-        if (own := getattr(self.pipeline, part, None)) is not None:
-            return own
+        for holder in (self.processor, self.pipeline):
+            if getattr(holder, part, None) is not None:
+                return getattr(holder, part)
+        source = self.model.name_or_path
+        advice = "pass its processor as processor=, or some of its inputs as photos"
+        if not source:
+            raise InputError(f"the model was built from a config, and names no {part}: {advice}")
         try:
-            return getattr(import_module("transformers"), loader).from_pretrained(
-                self.model.name_or_path
-            )
+            return getattr(import_module("transformers"), loader).from_pretrained(source)
         except (OSError, ValueError) as error:
-            raise InputError(
-                f"there is no {part} at {self.model.name_or_path!r}: pass a pipeline that has "
-                "one, or some of the model's inputs as photos"
-            ) from error
+            raise InputError(f"there is no {part} at {source!r}: {advice}") from error
