@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from token_adapter.blocks.deformable import BoundAttention
 from token_adapter.blocks.encoder import EncoderCall, EncoderView, PassCache
+from token_adapter.blocks.hooks import has_hooks, honour_hooks
 from token_adapter.blocks.mlp import is_class
 from token_adapter.blocks.view import FeedForward
 from token_adapter.hosts.host import plain_linear, require, usual
@@ -123,8 +124,9 @@ class Mask2Former(EncoderHost):
         return (tokens,)
 
     def attend(self, attention: Any, *args: Any, **kwargs: Any) -> Any:
-        arguments = named_arguments(self.check_attention(attention), args, kwargs)
-        refuse_attentions(attention, bool(arguments.get("output_attentions")))
+        honour_hooks(self.check_attention(attention))
+        arguments = named_arguments(attention, args, kwargs)
+        refuse_attentions(attention, arguments.get("output_attentions") or has_hooks(attention))
         queries, tokens = arguments["hidden_states"], arguments["encoder_hidden_states"]
         if (positions := arguments.get("position_embeddings")) is not None:
             queries = queries + positions
@@ -220,7 +222,8 @@ class Checkout(EncoderHost):
         return _call(layer, tokens, positions, references, levels, arguments.get("padding_mask"))
 
     def attend(self, attention: Any, *args: Any, **kwargs: Any) -> Any:
-        arguments = named_arguments(self.check_attention(attention), args, kwargs)
+        honour_hooks(self.check_attention(attention))
+        arguments = named_arguments(attention, args, kwargs)
         queries, tokens = arguments["query"], arguments["input_flatten"]
         levels = stack_levels(arguments["input_spatial_shapes"].tolist())
         padding = arguments.get("input_padding_mask")

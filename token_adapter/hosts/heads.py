@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from token_adapter.blocks.hooks import has_hooks, honour_hooks
 from token_adapter.blocks.mlp import is_class
+from token_adapter.hosts.deformable import named_arguments
 from token_adapter.hosts.host import plain_linear, require
-from token_adapter.hosts.transformers import refuse_attentions
+from token_adapter.hosts.transformers import are_attentions_wanted, attentions_wanted
 from token_adapter.hosts.unused_parts import unused_parts
 
 FUSIONS = "GroundingDinoBiMultiHeadAttention", "MMGroundingDinoBiMultiHeadAttention"
@@ -34,22 +36,51 @@ LOWEST_FUSION_LOGIT = -50000  # below the highest, as the library clamps them
 def faster_forms(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
     """Yield modules, each with a function of it and its arguments that gives its output."""
     for module in model.modules():
+        if is_class(module, "transformers", *ATTENTION_COLLECTORS):
+            yield module, announce_attentions
         if is_class(module, "transformers", *FUSIONS):
             yield module, fuse_image_and_text
-        elif is_class(module, "transformers", "Mask2FormerMaskPredictor"):
-            yield module, predict_masks
-        elif is_class(module, "transformers", *MASK_DECODER_LAYERS):
-            attentions = (part for part in module.children() if type(part) is nn.MultiheadAttention)
-            yield from ((attention, attend_without_weights) for attention in attentions)
-        elif is_class(module, "transformers", *PIXEL_DECODERS):
+        if is_class(module, "transformers", *MASK_DECODER_LAYERS):
+            yield from ((attention, attend_to_pixels) for attention in _attentions(module))
+        if is_class(module, "transformers", "Mask2FormerMaskedAttentionDecoder"):
+            decoder: Any = module
+            is_usual = is_class(decoder.mask_predictor, "transformers", "Mask2FormerMaskPredictor")
+            if is_usual and all(map(_takes_shared_masks, decoder.layers)):
+                yield decoder.mask_predictor, predict_masks
+        if is_class(module, "transformers", *PIXEL_DECODERS):
             laterals = (part for name, part in module.named_children() if "adapter_" in name)
             yield from ((lateral, convolve_channels_last) for lateral in laterals)
 
 
-def attend_without_weights(attention: nn.MultiheadAttention, *args: Any, **kwargs: Any) -> Any:
-    """With `need_weights`, every query's weights over all pixels are written to memory."""
-    refuse_attentions(attention)
-    return nn.MultiheadAttention.forward(attention, *args, **kwargs | {"need_weights": False})
+def _attentions(layer: nn.Module) -> list[nn.Module]:
+    return [part for part in layer.children() if type(part) is nn.MultiheadAttention]
+
+
+def _takes_shared_masks(layer: nn.Module) -> bool:
+    return is_class(layer, "transformers", *MASK_DECODER_LAYERS) and bool(_attentions(layer))
+
+
+def announce_attentions(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Run the module's own code, and tell the parts inside it if it returns their weights."""
+    if not named_arguments(module, args, kwargs).get("output_attentions"):
+        return type(module).forward(module, *args, **kwargs)
+    token = attentions_wanted.set(True)
+    try:
+        return type(module).forward(module, *args, **kwargs)
+    finally:
+        attentions_wanted.reset(token)
+
+
+def attend_to_pixels(attention: nn.MultiheadAttention, *args: Any, **kwargs: Any) -> Any:
+    """Leave out the weights, which nothing reads, and take one mask (B, Q, S) for all heads."""
+    arguments = dict(named_arguments(attention, args, kwargs))
+    queries, mask = arguments["query"], arguments.get("attn_mask")  # (Q, B, C)
+    if mask is not None and mask.dim() == 3 and len(mask) == queries.shape[1]:
+        bias = torch.zeros_like(mask, dtype=queries.dtype).masked_fill_(mask, -torch.inf)
+        arguments["attn_mask"] = bias[:, None].expand(-1, attention.num_heads, -1, -1).flatten(0, 1)
+    if not (has_hooks(attention) or are_attentions_wanted()):
+        arguments["need_weights"] = False
+    return nn.MultiheadAttention.forward(attention, **arguments)
 
 
 def convolve_channels_last(layers: nn.Module, maps: Tensor) -> Tensor:
@@ -60,17 +91,17 @@ def convolve_channels_last(layers: nn.Module, maps: Tensor) -> Tensor:
 def predict_masks(
     predictor: Any, outputs: Tensor, pixel_embeddings: Tensor, attention_mask_target_size: Any
 ) -> tuple[Tensor, Tensor]:
-    """Return mask logits (B, Q, H, W), and the next layer's attention mask (B heads, Q, h w).
+    """Return mask logits (B, Q, H, W), and the next layer's attention mask (B, Q, h w).
 
-    The library repeats the floats for each head, and then compares them.
+    The library repeats that mask for each head, and makes several copies of it in floats and ints.
     """
+    require(not has_hooks(predictor), predictor, "a hook may read its attention mask")
     embeddings = predictor.mask_embedder(outputs.transpose(0, 1))
     masks = (embeddings @ pixel_embeddings.flatten(2)).unflatten(2, pixel_embeddings.shape[2:])
     # With one channel, a CPU does not copy the maps to another layout first.
     planes = masks.detach().flatten(0, 1)[:, None]
     resized = F.interpolate(planes, attention_mask_target_size, mode="bilinear")
-    is_outside = resized.view(*masks.shape[:2], -1).sigmoid() < 0.5
-    return masks, is_outside.repeat_interleave(predictor.num_heads, dim=0)
+    return masks, resized.view(*masks.shape[:2], -1).sigmoid() < 0.5
 
 
 def fuse_image_and_text(
@@ -85,6 +116,7 @@ def fuse_image_and_text(
     The library projects every image token to H D = 4 C channels twice, and back once. Those three
     products are linear, so they are applied to the text's side, where tokens are few.
     """
+    honour_hooks(fusion)
     names = "vision", "text", "values_vision", "values_text", "out_vision", "out_text"
     layers = [plain_linear(getattr(fusion, f"{name}_proj")) for name in names]
     require(not unused_parts(fusion, layers), fusion, "it has parts that we would skip")

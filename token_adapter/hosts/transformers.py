@@ -29,8 +29,12 @@ from token_adapter.ops.backend import is_recording
 attentions_wanted = ContextVar("attentions_wanted", default=False)
 
 
+def are_attentions_wanted() -> bool:
+    return not is_recording() and (wants_attentions() or attentions_wanted.get())
+
+
 def refuse_attentions(block: nn.Module, asked: bool = False) -> None:
-    asked = asked or (not is_recording() and (wants_attentions() or attentions_wanted.get()))
+    asked = asked or are_attentions_wanted()
     require(not asked, block, "it has no attention weights to return (output_attentions)")
 
 

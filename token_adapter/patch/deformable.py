@@ -12,22 +12,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from token_adapter.blocks.hooks import has_hooks, honour_hooks
-from token_adapter.blocks.mlp import is_class
+from token_adapter.blocks.hooks import honour_hooks
 from token_adapter.blocks.queries import FocusedQueries, MergedQueries
 from token_adapter.calibration.file import HOW, Calibration
 from token_adapter.calibration.folding import Folded, FoldedEncoder
 from token_adapter.errors import InputError, UnsupportedModelError
-from token_adapter.hosts.deformable import EncoderHost, named_arguments
+from token_adapter.hosts.deformable import EncoderHost
 from token_adapter.hosts.discovery import (
     encoder_layers,
     find_encoders,
     foreign_attentions,
     unknown_attention,
 )
-from token_adapter.hosts.heads import ATTENTION_COLLECTORS, faster_forms
+from token_adapter.hosts.heads import faster_forms
 from token_adapter.hosts.host import checked_view, require
-from token_adapter.hosts.transformers import attentions_wanted
 from token_adapter.ops.backend import note, plain_ops
 from token_adapter.patch.forwards import Shadow, evaluating
 from token_adapter.reduction.shrunk import Selection
@@ -82,31 +80,9 @@ class ExactForward(Shadow):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            honour_hooks(self.module)
-            require(
-                not has_hooks(self.module), self.module, "a hook may read its attention weights"
-            )
             return self.function(self.module, *args, **kwargs)
         except UnsupportedModelError as reason:
             return self.run_library_code(reason, *args, **kwargs)
-
-
-@dataclass(eq=False)
-class CollectorForward(Shadow):
-    """A module's own code, which tells the shadows inside it when it returns attention weights."""
-
-    module: Any
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward = partial(type(self.module).forward, self.module, *args, **kwargs)
-        asked = named_arguments(self.module, args, kwargs).get("output_attentions")
-        if not asked:
-            return forward()
-        token = attentions_wanted.set(True)
-        try:
-            return forward()
-        finally:
-            attentions_wanted.reset(token)
 
 
 def encoder_shadows(
@@ -142,9 +118,6 @@ def exact_shadows(model: nn.Module) -> list[Shadow]:
         note(name, "its library's own code (we cannot run this variant)", logging.WARNING)
     in_encoder = {part for layer in encoder_layers(model) for part in layer.modules()}
     shadows: list[Shadow] = [ExactForward(*form) for form in faster_forms(model)]
-    for module in model.modules():
-        if is_class(module, "transformers", *ATTENTION_COLLECTORS):
-            shadows.append(CollectorForward(module))
     for attention, host in foreign_attentions(model).items():
         if attention not in in_encoder:
             host.check_attention(attention)

@@ -10,6 +10,7 @@ from detectron2.config import CfgNode
 
 from token_adapter.calibration.file import Calibration, load_calibration, locate_calibration
 from token_adapter.d2.config.overrides import with_overrides
+from token_adapter.hosts.discovery import foreign_attentions
 from token_adapter.io.digest import file_digest
 from token_adapter.patch.apply import Model, apply_setting
 from token_adapter.setting import Setting
@@ -18,7 +19,8 @@ from token_adapter.setting import Setting
 def attach(model: Model, cfg: CfgNode) -> Model:
     """Give `model` the config's reduction, precision and input scale, in place of any earlier."""
     setting = Setting.from_config(cfg)
-    setting = replace(setting, every_block=getattr(model, "borrows_blocks", False))
+    is_foreign = getattr(model, "borrows_blocks", False) or bool(foreign_attentions(model))
+    setting = replace(setting, every_block=is_foreign)
     return apply_setting(model, setting, config_calibration(cfg))
 
 
