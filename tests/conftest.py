@@ -44,8 +44,9 @@ def scenes(tmp_path_factory):
 def tiny_config(scenes, tmp_path_factory):
     """The YAML file of a tiny panoptic MaskDINO, with random weights beside it."""
     from tests.support.helpers import TINY_YAML, shake
-    from token_adapter.d2.config.loading import find_config, load_config
+    from token_adapter.d2.config.loading import find_config
     from token_adapter.d2.modeling.build import build_untrained
+    from token_adapter.d2.modeling.config import load_config
 
     path = tmp_path_factory.mktemp("tiny") / "tiny.yaml"
     weights = path.with_suffix(".pth")
@@ -61,8 +62,8 @@ def tiny_config(scenes, tmp_path_factory):
 def tiny_segmenter(tmp_path_factory):
     """The `variant.yml` of a tiny Segmenter, with random weights beside it."""
     from tests.support.helpers import TINY_VARIANT, shake
-    from token_adapter.d2.config.loading import load_config
     from token_adapter.d2.modeling.build import build_untrained
+    from token_adapter.d2.modeling.config import load_config
 
     path = tmp_path_factory.mktemp("segmenter") / "variant.yml"
     path.write_text(TINY_VARIANT)
@@ -91,3 +92,15 @@ def trained_config(tiny_config, tmp_path_factory):
     path = tmp_path_factory.mktemp("trained") / "trained.yaml"
     path.write_text(f"_BASE_: {tiny_config}\nMODEL: {{WEIGHTS: {weights}}}")
     return path
+
+
+@pytest.fixture
+def overflowing(trained_config, tmp_path):
+    """The same model: a norm undoes this factor, but only after fp16 has overflowed."""
+    from token_adapter.d2 import load_model
+
+    weights = load_model(trained_config).state_dict()
+    for name in ("weight", "bias"):
+        weights[f"sem_seg_head.pixel_decoder.input_proj.0.0.{name}"] *= 2.0**16
+    torch.save({"model": weights}, tmp_path / "large.pth")
+    return ["MODEL.WEIGHTS", tmp_path / "large.pth"]

@@ -9,14 +9,16 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
-from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
 from token_adapter.d2.config.overrides import require_choice
 from token_adapter.d2.export.tracing import open_session
-from token_adapter.d2.modeling.classes import configured_classes
-from token_adapter.d2.modeling.meta_arch import Found, MetaArch
+from token_adapter.d2.modeling.classes import model_classes
+from token_adapter.d2.modeling.meta_arch import MetaArch
+from token_adapter.d2.modeling.result import Pending, Result, instances_of, segments_info
 from token_adapter.errors import InputError
+from token_adapter.metrics.pq import Segments
+from token_adapter.ops.transfer import pack_bits
 from token_adapter.setting import Setting
 
 
@@ -50,7 +52,7 @@ class TokenAdapterOnnx(MetaArch):
             raise InputError("an ONNX file's setting and input size are fixed: export it again")
         self.backbone, self.sem_seg_head = _Session(cfg.MODEL.WEIGHTS), nn.Identity()
         self.usual_threshold = cfg.MODEL.ONNX.THRESHOLD
-        self.is_thing = [bool(category["isthing"]) for category in configured_classes(cfg)]
+        self.things = model_classes(cfg).things
 
     @classmethod
     def tasks(cls, cfg: CfgNode) -> list[str]:
@@ -66,27 +68,37 @@ class TokenAdapterOnnx(MetaArch):
         self.network()
 
     def forward(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        results = []
+        outputs = []
         for item in batched_inputs:
-            instances, panoptic, labels = self.find(item, 0.0)
-            parts = {"instances": next(iter(instances or ()), None), "panoptic_seg": panoptic}
-            results.append({k: v for k, v in (parts | {"labels": labels}).items() if v is not None})
-        return results
+            tensors, output = self._predict(item, 0.0), dict[str, Any]()
+            if "scores" in tensors:
+                output["instances"] = instances_of(tensors, self.output_size(item))
+            if segments := _segments(tensors):
+                output["panoptic_seg"] = segments.ids, segments_info(segments, self.things)
+            if "labels" in tensors:
+                output["labels"] = tensors["labels"]
+            outputs.append(output)
+        return outputs
 
-    def find(self, item: dict[str, Any], threshold: float) -> Found:
-        size = self.output_size(item)
-        if size != item["image"].shape[1:]:
+    def launch(self, batch: list[dict[str, Any]], threshold: float | None) -> list[Pending]:
+        (item,) = batch
+
+        def finish(tensors: dict[str, Tensor]) -> Result:
+            result = Result.from_tensors(tensors, self.output_size(item)[1])
+            return result._replace(segments=_segments(tensors))
+
+        return [Pending(self._predict(item, threshold or 0.0), finish)]
+
+    def _predict(self, item: dict[str, Any], threshold: float) -> dict[str, Tensor]:
+        if self.output_size(item) != item["image"].shape[1:]:
             raise InputError("an ONNX file gives its results at the photo's own size")
-        raw = self.backbone(item["image"].permute(1, 2, 0).contiguous(), threshold)
-        instances = panoptic = None
-        if "scores" in raw:
-            fields = {"scores": raw["scores"], "pred_classes": raw["classes"]}
-            fields |= {"pred_masks": raw["masks"]} if "masks" in raw else {}
-            instances = [Instances(size, pred_boxes=Boxes(raw["boxes"]), **fields)]
-        if "segment_ids" in raw:
-            classes = enumerate(raw["segment_classes"].tolist(), start=1)
-            segments = [
-                {"id": n, "isthing": self.is_thing[c], "category_id": c} for n, c in classes
-            ]
-            panoptic = raw["segment_ids"], segments
-        return Found(instances, panoptic, raw.get("labels"))
+        tensors = self.backbone(item["image"].permute(1, 2, 0).contiguous(), threshold)
+        if "masks" in tensors:
+            tensors["masks"] = pack_bits(tensors["masks"])
+        return tensors
+
+
+def _segments(tensors: dict[str, Tensor]) -> Segments | None:
+    if "segment_ids" not in tensors:
+        return None
+    return Segments(tensors["segment_ids"], dict(enumerate(tensors["segment_classes"].tolist(), 1)))

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from token_adapter.blocks.modules import StopsEarly
+from token_adapter.errors import InputError
 from token_adapter.ops.backend import large_shape_cache, without_autocast
 from token_adapter.ops.levels import Levels
 from token_adapter.ops.linear import Dense, in_pieces, linear
@@ -23,12 +24,21 @@ from token_adapter.projects.maskdino.pixel_decoder import Encoded
 
 HEADS = 8  # the official NHEADS reaches only the encoder
 BOX_STYLES = ("no", "bitmask", "mask2box")
+NOT_THE_ORIGINALS_HEAD = (
+    "sem_seg_head takes features alone, and returns mask embeddings, not the original's dict: "
+    "model.network()(images) maps normalised images to pred_logits, pred_boxes and pred_masks"
+)
 
 
 class Prediction(NamedTuple):
     logits: Tensor  # (B, Q, K)
     boxes: Tensor  # (B, Q, 4), relative to the padded image
     mask_embeddings: Tensor  # (B, Q, M); mask logits are their products with the mask features
+
+    def __getitem__(self, index: Any) -> Any:  # type: ignore[override]
+        if isinstance(index, str):
+            raise InputError(NOT_THE_ORIGINALS_HEAD)
+        return tuple.__getitem__(self, index)
 
 
 class Proposals(NamedTuple):

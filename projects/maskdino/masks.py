@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
-from torch.nn import functional as F
 
-from token_adapter.ops.backend import large_shape_cache
-from token_adapter.ops.bands import resize_matrix, row_bands
+from token_adapter.ops.bands import row_bands, unpadding_matrix
 from token_adapter.ops.linear import Dense, linear
+from token_adapter.ops.transfer import to_device
 from token_adapter.ops.windows import Size
 
 
@@ -36,7 +35,7 @@ class Masks:
         one linear map, so the padded size is never built.
         """
         logits = self.logits(queries)
-        across = Dense(self.resize_matrix(1).to(logits.device))
+        across = Dense(to_device(self.resize_matrix(1), logits.device))
         per_row = len(logits) * self.output[1]
         for rows, source, down in row_bands(self.resize_matrix(0), per_row, logits.device):
             yield rows, down @ linear(logits[:, source], across)
@@ -44,10 +43,4 @@ class Masks:
     def resize_matrix(self, axis: int) -> Tensor:
         """Return the map (output lines, feature lines) of both resizes and the crop."""
         sizes = self.features.shape, self.padded, self.unpadded, self.output
-        return _both_resizes(*(size[axis] for size in sizes))
-
-
-@large_shape_cache
-def _both_resizes(lines: int, padded: int, unpadded: int, output: int) -> Tensor:
-    cropped = resize_matrix(lines, padded)[:unpadded]
-    return F.interpolate(cropped.t()[None], output, mode="linear")[0].t().contiguous()
+        return unpadding_matrix(*(size[axis] for size in sizes))

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY, build_backbone
-from detectron2.structures import BitMasks, Boxes, Instances
+from detectron2.structures import BitMasks, Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import default_collate
 
 from token_adapter.d2.config.overrides import require_choice
-from token_adapter.d2.modeling.meta_arch import Found, MetaArch
+from token_adapter.d2.modeling.meta_arch import MetaArch
 from token_adapter.d2.modeling.ready import Ready
+from token_adapter.d2.modeling.result import Pending, Result, instances_of, segments_info, totals
 from token_adapter.projects.maskdino.boxes import from_corners
 from token_adapter.projects.maskdino.export import ReadyMaskDINO
 from token_adapter.projects.maskdino.from_config import (
@@ -26,11 +28,10 @@ from token_adapter.projects.maskdino.from_config import (
 )
 from token_adapter.projects.maskdino.masks import Masks
 from token_adapter.projects.maskdino.network import Network
-from token_adapter.projects.maskdino.postprocess import TopPairs, instance_importance
+from token_adapter.projects.maskdino.postprocess import instance_importance
 from token_adapter.projects.maskdino.training.criterion import Criterion
 from token_adapter.projects.maskdino.training.losses import Target
 
-MASK_PIXELS_AT_ONCE = 2**28
 # Registries refuse duplicates, so ours have names that can live beside the original package's.
 _BACKBONES = {
     "D2SwinTransformer": "TokenAdapterSwin",
@@ -54,7 +55,7 @@ class TokenAdapterMaskDINO(MetaArch):
             cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES, build_recipe(cfg), dino.NO_OBJECT_WEIGHT
         )
         self.boxed_classes = thing_classes(cfg) if dino.PANO_BOX_LOSS else None
-        self.freeze_at = cfg.MODEL.BACKBONE.FREEZE_AT
+        self.freeze_at = max(0, cfg.MODEL.BACKBONE.FREEZE_AT)
         for module in self._frozen():
             module.requires_grad_(False)
         if self.freeze_at:  # an absolute position embedding goes with the stem
@@ -64,14 +65,15 @@ class TokenAdapterMaskDINO(MetaArch):
         self.panoptic_on = dino.TEST.PANOPTIC_ON
         self.semantic_on = dino.TEST.SEMANTIC_ON
         self.size_divisibility = dino.SIZE_DIVISIBILITY
+        if self.size_divisibility < 0:
+            self.size_divisibility = self.backbone.size_divisibility
         self.has_unused_weights = dino.DN == "no"
 
     @classmethod
     def tasks(cls, cfg: CfgNode) -> list[str]:
         switches = cfg.MODEL.MaskDINO.TEST
-        return [
-            one for one in ("instance", "panoptic", "semantic") if switches[f"{one.upper()}_ON"]
-        ]
+        tasks = "instance", "panoptic", "semantic"
+        return [task for task in tasks if switches[f"{task.upper()}_ON"]]
 
     @classmethod
     def benchmarked(cls, cfg: CfgNode) -> tuple[str, int]:
@@ -97,8 +99,6 @@ class TokenAdapterMaskDINO(MetaArch):
 
     @classmethod
     def check_training(cls, cfg: CfgNode) -> None:
-        require_choice(cfg, "MODEL.MaskDINO.SEMANTIC_CE_LOSS", [False])
-        require_choice(cfg, "MODEL.MaskDINO.BOX_LOSS", [True])
         require_choice(cfg, "MODEL.SWIN.DROP_RATE", [0])
         require_choice(cfg, "MODEL.SWIN.ATTN_DROP_RATE", [0])
 
@@ -156,77 +156,57 @@ class TokenAdapterMaskDINO(MetaArch):
         if self.training:
             return self._losses(batched_inputs, self.preprocess(batched_inputs).tensor)
         with torch.no_grad():
-            return [self._result(*raw) for raw in self._raw_outputs(batched_inputs)]
+            return [self._output(*raw[:3]) for raw in self._raw_outputs(batched_inputs)]
 
-    @torch.no_grad()
-    def start(self, batch: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        return (self._result(*raw, as_labels=True) for raw in self._raw_outputs(batch))
+    def launch(self, batch: list[dict[str, Any]], threshold: float | None) -> list[Pending]:
+        postprocessor, pendings = self.postprocessor, []
+        for logits, boxes, masks, total in self._raw_outputs(batch):
+            tensors = {"total": total}
+            if self.instance_on:
+                tensors |= postprocessor.instances(logits, boxes, masks, threshold or 0.0)
+            if self.panoptic_on:
+                tensors |= postprocessor.winners(logits, masks)
+            if self.semantic_on:
+                tensors["labels"] = postprocessor.labels(logits, masks)
+            pendings.append(Pending(tensors, partial(self._finish, masks.output[1])))
+        return pendings
 
-    def find(self, item: dict[str, Any], threshold: float) -> Found:
-        return self.find_all([item], threshold)[0]
-
-    @torch.no_grad()
-    def find_all(self, batch: list[dict[str, Any]], threshold: float) -> list[Found]:
-        post = self.postprocessor
-        return [
-            Found(
-                self._instances_above(threshold, logits, boxes, masks)
-                if self.instance_on
-                else None,
-                post.panoptic(logits, masks) if self.panoptic_on else None,
-                post.labels(logits, masks) if self.semantic_on else None,
-            )
-            for logits, boxes, masks in self._raw_outputs(batch)
-        ]
+    def _finish(self, width: int, tensors: dict[str, Tensor]) -> Result:
+        segments = self.postprocessor.segments(tensors) if self.panoptic_on else None
+        return Result.from_tensors(tensors, width)._replace(segments=segments)
 
     @torch.no_grad()
     def importance(self, item: dict[str, Any]) -> Tensor:
-        ((logits, _, masks),) = self._raw_outputs([item])
+        ((logits, _, masks, _),) = self._raw_outputs([item])
         classes = logits.shape[1] - self.postprocessor.no_object_class
         return instance_importance(logits[:, :classes], masks)
 
-    def _raw_outputs(self, batch: list[dict[str, Any]]) -> list[tuple[Tensor, Tensor, Masks]]:
-        """Return each image's class logits, boxes and masks."""
-        images, outputs = self.preprocess(batch), []
-        prediction, features = self.sem_seg_head(self.backbone(images.tensor))
+    def _raw_outputs(
+        self, batch: list[dict[str, Any]]
+    ) -> Iterator[tuple[Tensor, Tensor, Masks, Tensor]]:
+        """Yield each image's class logits, boxes and masks, and the total of its outputs."""
+        images = self.preprocess(batch)
+        feature_maps = self.backbone(images.tensor)
+        prediction, mask_features = self.sem_seg_head(feature_maps)
+        sums = totals([*feature_maps.values(), *prediction, mask_features])
+        del feature_maps
         for index, item in enumerate(batch):
             logits, boxes, embeddings = (values[index] for values in prediction)
             sizes = tuple(images.tensor.shape[2:]), tuple(images.image_sizes[index])
-            masks = Masks(embeddings, features[index], *sizes, self.output_size(item))
-            outputs.append((logits, boxes, masks))
-        return outputs
+            masks = Masks(embeddings, mask_features[index], *sizes, self.output_size(item))
+            yield logits, boxes, masks, sums[index]
 
-    def _result(
-        self, logits: Tensor, boxes: Tensor, masks: Masks, as_labels: bool = False
-    ) -> dict[str, Any]:
-        post, result = self.postprocessor, dict[str, Any]()
-        if self.semantic_on and as_labels:
-            result["labels"] = post.labels(logits, masks)
-        elif self.semantic_on:
-            result["sem_seg"] = post.semantic(logits, masks)
+    def _output(self, logits: Tensor, boxes: Tensor, masks: Masks) -> dict[str, Any]:
+        """Return Detectron2's output, on the device."""
+        postprocessor, output = self.postprocessor, dict[str, Any]()
+        if self.semantic_on:
+            output["sem_seg"] = postprocessor.semantic(logits, masks)
         if self.panoptic_on:
-            result["panoptic_seg"] = post.panoptic(logits, masks)
+            winners = postprocessor.winners(logits, masks)
+            segments = postprocessor.segments({name: part.cpu() for name, part in winners.items()})
+            infos = segments_info(segments, postprocessor.things or ())
+            output["panoptic_seg"] = segments.ids.to(self.device), infos
         if self.instance_on:
-            result["instances"] = self._instances(post.choose(logits), boxes, masks)
-        return result
-
-    @torch.no_grad()
-    def _instances_above(
-        self, threshold: float, logits: Tensor, boxes: Tensor, masks: Masks
-    ) -> Iterator[Instances]:
-        top = self.postprocessor.choose(logits)
-        top = top.only(top.scores >= threshold)  # a mask can only lower the score
-        step = max(1, MASK_PIXELS_AT_ONCE // (masks.output[0] * masks.output[1]))
-        for start in range(0, len(top.scores), step):
-            instances = self._instances(top.only(slice(start, start + step)), boxes, masks)
-            yield instances[instances.scores >= threshold]
-
-    def _instances(self, top: TopPairs, boxes: Tensor, masks: Masks) -> Instances:
-        found = self.postprocessor.instances(top, boxes, masks)
-        return Instances(
-            masks.output,
-            pred_masks=found.masks,
-            pred_boxes=Boxes(found.boxes),
-            scores=found.scores,
-            pred_classes=found.classes,
-        )
+            tensors = postprocessor.instances(logits, boxes, masks)
+            output["instances"] = instances_of(tensors, masks.output)
+        return output

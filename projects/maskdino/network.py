@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from token_adapter.projects.maskdino.decoder import Decoder, Prediction
+from token_adapter.errors import InputError
+from token_adapter.projects.maskdino.decoder import NOT_THE_ORIGINALS_HEAD, Decoder, Prediction
 from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 
 
@@ -18,8 +19,12 @@ class Head(nn.Module):
         self.pixel_decoder = pixel_decoder
         self.predictor = predictor
 
-    def forward(self, features: Mapping[str, Tensor]) -> tuple[Prediction, Tensor]:
+    def forward(
+        self, features: Mapping[str, Tensor], mask: object = None, targets: object = None
+    ) -> tuple[Prediction, Tensor]:
         """Return the last layer's prediction and the mask features (B, H / 4, W / 4, M)."""
+        if mask is not None or targets is not None:
+            raise InputError(NOT_THE_ORIGINALS_HEAD)
         encoded = self.pixel_decoder(features)
         return self.predictor(encoded), encoded.mask_features
 

@@ -1,41 +1,26 @@
 """From one image's raw outputs to instances, a panoptic map and semantic scores.
 
-Shapes: Q queries, K classes, and an output of H x W.
+Shapes: Q queries, K classes, and an output of H x W. Nothing here reads a value back from a device.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from token_adapter.ops.bands import CPU_BAND_VALUES, resized_bands
+from token_adapter.metrics.pq import Segments
+from token_adapter.metrics.runs import relabelled, value_counts
+from token_adapter.ops.bands import resized_bands
 from token_adapter.ops.linear import Dense, linear
+from token_adapter.ops.transfer import candidates, is_host, pack_bits, to_device
 from token_adapter.projects.maskdino.boxes import to_corners
 from token_adapter.projects.maskdino.masks import Masks
 
 LOWEST_SCORE = 0.1
-
-
-class TopPairs(NamedTuple):
-    """The n (query, class) pairs that become instances."""
-
-    scores: Tensor
-    queries: Tensor
-    classes: Tensor
-
-    def only(self, kept: Tensor | slice) -> TopPairs:
-        return TopPairs(*(values[kept] for values in self))
-
-
-class Detections(NamedTuple):
-    scores: Tensor  # (n,)
-    classes: Tensor  # (n,)
-    boxes: Tensor  # (n, 4): x0, y0, x1, y1 in output pixels, not clipped
-    masks: Tensor  # (n, H, W) boolean
 
 
 @dataclass(frozen=True)
@@ -49,66 +34,69 @@ class Postprocessor:
     no_object_class: bool = False
     resize_scores: bool = False  # combine the classes first and resize them, not the masks
 
-    def choose(self, logits: Tensor) -> TopPairs:
-        """Keep the best (query, class) pairs of `logits` (Q, K)."""
+    def instances(
+        self, logits: Tensor, boxes: Tensor, masks: Masks, threshold: float = 0.0
+    ) -> dict[str, Tensor]:
+        """Make the best (query, class) pairs of `logits` (Q, K) what `Result.from_tensors` reads.
+
+        The boxes are corners in the output's pixels, and are not clipped.
+        """
         scores, pairs = logits.sigmoid().flatten().topk(min(self.detections, logits.numel()))
-        top = TopPairs(scores, pairs // logits.shape[1], pairs % logits.shape[1])
-        if self.things is None:
-            return top
-        return top.only(torch.isin(top.classes, pairs.new_tensor(sorted(self.things))))
-
-    def instances(self, top: TopPairs, boxes: Tensor, masks: Masks) -> Detections:
-        scores, queries, classes = top
-        distinct, repeat = queries.unique(return_inverse=True)
-        binary = boxes.new_empty(len(queries), *masks.output, dtype=torch.bool)
-        area, confidence = boxes.new_zeros(2, len(distinct))
-        for rows, band in masks.bands(distinct):
-            inside = band.sign().clamp_(min=0)
-            binary[:, rows] = inside.bool().index_select(0, repeat)
-            area += inside.sum(dim=(1, 2))
-            confidence += band.sigmoid_().mul_(inside).sum(dim=(1, 2))
+        kept = scores >= threshold  # a mask can only lower the score
+        if self.things is not None:
+            is_thing = torch.tensor([index in self.things for index in range(logits.shape[1])])
+            kept &= to_device(is_thing, logits.device)[pairs % logits.shape[1]]
+        chosen = candidates(kept)
+        scores, pairs, kept = scores[chosen], pairs[chosen], kept[chosen]
+        queries, classes = pairs // logits.shape[1], pairs % logits.shape[1]
+        bits, confidences = _binary_masks(masks, queries)
         if self.score_by_mask:
-            scores = scores * (confidence / (area + 1e-6))[repeat]
-
+            scores = scores * confidences
         height, width = (masks.output[i] * masks.padded[i] / masks.unpadded[i] for i in (0, 1))
-        corners = to_corners(boxes[queries]) * boxes.new_tensor([width, height, width, height])
-        return Detections(scores, classes, corners, binary)
+        sides = to_device(torch.tensor([width, height, width, height]), boxes.device)
+        return {
+            "scores": scores,
+            "classes": classes,
+            "boxes": to_corners(boxes[queries]) * sides,
+            "masks": bits,
+            "kept": kept & (scores >= threshold),
+        }
 
-    def panoptic(self, logits: Tensor, masks: Masks) -> tuple[Tensor, list[dict[str, Any]]]:
-        """Return segment ids (H, W), with 0 for void, and a description of each segment."""
-        assert self.things is not None
-        queries = (logits.sigmoid().amax(dim=1) > self.object_threshold).nonzero()[:, 0]
-        count = len(queries)
-        if not count:
-            return logits.new_zeros(masks.output, dtype=torch.int32), []
+    def winners(self, logits: Tensor, masks: Masks) -> dict[str, Tensor]:
+        """Let the n confident queries compete for each pixel. `segments` reads the outcome.
+
+        `winners` (H, W) is the winner's number, plus n where its own mask does not cover the pixel.
+        `covered` (n,) is the area of each query's mask, and 0 for one that did not compete.
+        """
+        competes = logits.sigmoid().amax(dim=1) > self.object_threshold
+        queries = candidates(competes)
+        competes, count = competes[queries], len(queries)
         weights, classes = self.class_weights(logits[queries]).max(dim=1)
-
-        # `count` where the winner does not cover the pixel
-        owner = queries.new_empty(masks.output, dtype=torch.int32)
-        won, covered = queries.new_zeros(2, count)
-        for rows, band in masks.bands(queries):
+        handicaps = torch.where(competes, 0.0, -2.0)[:, None, None]
+        winners = queries.new_zeros(masks.output, dtype=torch.int16)
+        covered = queries.new_zeros(count)
+        for rows, band in masks.bands(queries) if count else ():
             inside = band.sigmoid_() >= 0.5
-            winner = band.mul_(weights[:, None, None]).max(dim=0).indices
-            won += winner.flatten().bincount(minlength=count)
             covered += inside.sum(dim=(1, 2))
-            owner[rows] = torch.where(inside.gather(0, winner[None])[0], winner, count)
-        painted = owner.flatten().bincount(minlength=count + 1)[:count]
-        painted, won, covered = torch.stack([painted, won, covered]).cpu()  # MPS has no float64
-        kept = (painted > 0) & (won.double() / covered >= self.overlap_threshold)
+            winner = torch.addcmul(handicaps, band, weights[:, None, None], out=band).max(0).indices
+            winners[rows] = torch.where(inside.gather(0, winner[None])[0], winner, winner + count)
+        return {"winners": winners, "covered": covered * competes, "winner_classes": classes}
 
-        segments: list[dict[str, Any]] = []
-        ids, stuff_ids = [0] * (count + 1), dict[int, int]()
-        for query, (keep, category) in enumerate(zip(kept.tolist(), classes.tolist(), strict=True)):
-            if not keep:
-                continue
-            is_thing, new_id = category in self.things, len(segments) + 1
-            ids[query] = new_id if is_thing else stuff_ids.setdefault(category, new_id)
-            if ids[query] == new_id:
-                segments.append({"id": new_id, "isthing": is_thing, "category_id": category})
-        table = owner.new_tensor(ids)
-        for band in owner.split(max(1, CPU_BAND_VALUES // owner.shape[1])):  # a photo may be huge
-            band.copy_(table[band])
-        return owner, segments
+    def segments(self, tensors: Mapping[str, Tensor]) -> Segments:
+        """On the host, keep each query that won enough of its mask. Stuff is merged by class."""
+        assert self.things is not None
+        covered, classes = tensors["covered"].tolist(), tensors["winner_classes"].tolist()
+        pixels = Counter(dict(zip(*value_counts(tensors["winners"]), strict=True)))
+        segment_classes, segment_ids, stuff_ids = dict[int, int](), {}, dict[int, int]()
+        for query, (area, category) in enumerate(zip(covered, classes, strict=True)):
+            won = pixels[query] + pixels[query + len(covered)]
+            if area and pixels[query] and won / area >= self.overlap_threshold:
+                segment = len(segment_classes) + 1
+                if category not in self.things:
+                    segment = stuff_ids.setdefault(category, segment)
+                segment_ids[query], segment_classes[segment] = segment, category
+        ids = relabelled(tensors["winners"], segment_ids, 0)
+        return Segments(torch.from_numpy(ids), segment_classes)
 
     def semantic(self, logits: Tensor, masks: Masks) -> Tensor:
         """Return class scores (K, H, W), channels last."""
@@ -143,8 +131,24 @@ class Postprocessor:
         return (logits.sigmoid() / self.temperature).softmax(dim=1)
 
 
+def _binary_masks(masks: Masks, queries: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the masks as bits (n, H, ceil(W / 8)), and the mean probability inside each, (n,)."""
+    distinct, repeat = queries, torch.arange(len(queries), device=queries.device)
+    if is_host(queries.device):  # a query is often chosen with several classes
+        distinct, repeat = queries.unique(return_inverse=True)
+    height, width = masks.output
+    bits = queries.new_empty(len(queries), height, -(-width // 8), dtype=torch.uint8)
+    area, confidence = masks.embeddings.new_zeros(2, len(distinct))
+    for rows, band in masks.bands(distinct) if len(queries) else ():
+        inside = band.sign().clamp_(min=0)
+        bits[:, rows] = pack_bits(inside.bool())[repeat]
+        area += inside.sum(dim=(1, 2))
+        confidence += band.sigmoid_().mul_(inside).sum(dim=(1, 2))
+    return bits, (confidence / (area + 1e-6))[repeat]
+
+
 def instance_importance(logits: Tensor, masks: Masks) -> Tensor:
-    """Give each place (h, w) the largest score / sqrt(area) among the masks that cover it."""
+    """Give each cell (h, w) the largest score / sqrt(area) among the masks that cover it."""
     scores = logits.sigmoid().amax(dim=1)
     scores = scores * (scores >= LOWEST_SCORE)
     covered = masks.logits(slice(None)) > 0  # (Q, h, w)

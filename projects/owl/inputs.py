@@ -9,7 +9,7 @@ from token_adapter.d2.checkpoint.preprocessing import (
     Preprocessing,
     read_preprocessing,
 )
-from token_adapter.d2.modeling.classes import configured_classes
+from token_adapter.d2.modeling.classes import model_classes
 from token_adapter.d2.modeling.inputs import PatchInputs
 from token_adapter.errors import InputError
 
@@ -32,21 +32,21 @@ class OwlInputs(PatchInputs):
 
 
 def own_preprocessing(source: str, key: str = "MODEL.WEIGHTS") -> Preprocessing:
-    found = read_preprocessing(source, key, CLIP)
-    found.require("do_resize", True)
-    found.require("do_center_crop", False)
-    found.require("do_pad", False)
-    return found
+    preprocessing = read_preprocessing(source, key, CLIP)
+    preprocessing.require("do_resize", True)
+    preprocessing.require("do_center_crop", False)
+    preprocessing.require("do_pad", False)
+    return preprocessing
 
 
-def own_side(found: Preprocessing, usual: int) -> int:
+def own_side(preprocessing: Preprocessing, usual: int) -> int:
     """Return the side of the square that a checkpoint's image processor makes."""
-    size = found.settings.get("size") or usual
+    size = preprocessing.settings.get("size") or usual
     if isinstance(size, dict):
         size = [size.get("height"), size.get("width")]
     side = size[0] if isinstance(size, list) else size
     side = side if isinstance(side, int) else usual
-    found.require("size", side, [side, side], {"height": side, "width": side})
+    preprocessing.require("size", side, [side, side], {"height": side, "width": side})
     return side
 
 
@@ -54,6 +54,4 @@ def class_prompts(cfg: CfgNode) -> list[str]:
     template = cfg.MODEL.OWL.PROMPT
     if "{}" not in template:
         raise InputError(f"MODEL.OWL.PROMPT needs {{}} where the name goes, got {template!r}")
-    if not (classes := configured_classes(cfg)):
-        raise InputError("name what to find, as in MODEL.CLASSES '[cat, dog]'")
-    return [template.replace("{}", category["name"]) for category in classes]
+    return [template.replace("{}", name) for name in model_classes(cfg).names]

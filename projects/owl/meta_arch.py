@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Instances
 from torch import Tensor
 
 from token_adapter.d2.checkpoint.preprocessing import honour_normalisation
 from token_adapter.d2.checkpoint.repository import read_settings
 from token_adapter.d2.config.overrides import require_choice
 from token_adapter.d2.export.tracing import resize_pixels, sides_of
-from token_adapter.d2.modeling.meta_arch import Found, MetaArch
+from token_adapter.d2.modeling.meta_arch import MetaArch
 from token_adapter.d2.modeling.ready import Ready, best_first, in_pixels
+from token_adapter.d2.modeling.result import Pending, Result, instances_of, totals
 from token_adapter.ops.sizes import free_sizes, share_of
+from token_adapter.ops.transfer import to_device
 from token_adapter.projects.owl.inputs import OwlInputs, class_prompts, own_preprocessing, own_side
 from token_adapter.projects.owl.network import Network, load_network
 from token_adapter.projects.owl.postprocess import (
     USUAL_THRESHOLD,
-    Detections,
     best_pairs,
     distinct_objects,
     patch_importance,
@@ -80,46 +81,39 @@ class TokenAdapterOwl(MetaArch):
 
     @torch.no_grad()
     def forward(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Instances]]:
-        return [
-            {"instances": self._instances(best_pairs(logits, boxes, self.detections), item)}
-            for item, logits, boxes in self._raw_outputs(batched_inputs)
-        ]
+        outputs = []
+        for _, group in groupby(batched_inputs, self.padded_size):
+            batch = list(group)
+            for item, (tensors, _) in zip(batch, self.launch(batch, None), strict=True):
+                outputs.append({"instances": instances_of(tensors, self.output_size(item))})
+        return outputs
 
-    def find(self, item: dict[str, Any], threshold: float) -> Found:
-        return self.find_all([item], threshold)[0]
-
-    @torch.no_grad()
-    def find_all(self, batch: list[dict[str, Any]], threshold: float) -> list[Found]:
-        every = (
-            self._instances(distinct_objects(logits, boxes, self.detections), item)
-            for item, logits, boxes in self._raw_outputs(batch)
-        )
-        return [Found([one[(one.scores >= threshold) & (one.scores > 0)]]) for one in every]
+    def launch(self, batch: list[dict[str, Any]], threshold: float | None) -> list[Pending]:
+        raw, pendings = self.network()(self.preprocess(batch).tensor), []
+        choose, sums = best_pairs if threshold is None else distinct_objects, totals(raw.values())
+        for index, item in enumerate(batch):
+            logits, boxes = raw["pred_logits"][index], raw["pred_boxes"][index]
+            scores, classes, corners = choose(logits, boxes, self.detections)
+            tensors = {"scores": scores, "classes": classes, "total": sums[index]}
+            tensors["boxes"] = corners * to_device(self._padded_sides(item), self.device)
+            if threshold is not None:
+                tensors["kept"] = (scores >= threshold) & (scores > 0)
+            pendings.append(Pending(tensors, partial(Result.from_tensors, width=0)))
+        return pendings
 
     @torch.no_grad()
     def importance(self, item: dict[str, Any]) -> Tensor:
-        ((_, logits, _),) = self._raw_outputs([item])
-        return patch_importance(logits).view(self._padded_grid(item))
+        images = self.preprocess([item]).tensor
+        logits = self.network()(images)["pred_logits"][0]
+        return patch_importance(logits).view(self.backbone.grid_size(images))
 
-    def _raw_outputs(
-        self, batched_inputs: list[dict[str, Any]]
-    ) -> Iterator[tuple[dict[str, Any], Tensor, Tensor]]:
-        """Yield each input, its logits and its boxes. Only inputs of one size share a pass."""
-        for _, group in groupby(batched_inputs, self._padded_grid):
-            items = list(group)
-            outputs = self.network()(self.preprocess(items).tensor)
-            yield from zip(items, outputs["pred_logits"], outputs["pred_boxes"], strict=True)
-
-    def _padded_grid(self, item: dict[str, Any]) -> list[int]:
-        return [-(-side // self.backbone.patch) for side in item["image"].shape[1:]]
-
-    def _instances(self, found: Detections, item: dict[str, Any]) -> Instances:
-        size, grid = self.output_size(item), self._padded_grid(item)
-        height, width = (
-            size[i] * grid[i] * self.backbone.patch / item["image"].shape[i + 1] for i in (0, 1)
+    def _padded_sides(self, item: dict[str, Any]) -> Tensor:
+        """Return the padded input's width, height, width and height in the output's pixels."""
+        sides = zip(
+            self.output_size(item), self.padded_size(item), item["image"].shape[1:], strict=True
         )
-        boxes = Boxes(found.boxes * found.boxes.new_tensor([width, height, width, height]))
-        return Instances(size, pred_boxes=boxes, scores=found.scores, pred_classes=found.classes)
+        height, width = (output * padded / unpadded for output, padded, unpadded in sides)
+        return torch.tensor([width, height, width, height])
 
 
 class ReadyOwl(Ready):
@@ -133,7 +127,7 @@ class ReadyOwl(Ready):
     def predict(self, image: Tensor, size: Any, threshold: Tensor) -> list[Tensor]:
         with free_sizes(False):
             raw = self.model.network()(image[None])
-        found = distinct_objects(raw["pred_logits"][0], raw["pred_boxes"][0], self.model.detections)
-        order = best_first(found.scores.where(found.scores > 0, -1), threshold)
-        boxes = in_pixels(found.boxes[order], sides_of(size))
-        return [found.scores[order], found.classes[order], boxes]
+        logits, boxes = raw["pred_logits"][0], raw["pred_boxes"][0]
+        scores, classes, corners = distinct_objects(logits, boxes, self.model.detections)
+        order = best_first(scores.where(scores > 0, -1), threshold)
+        return [scores[order], classes[order], in_pixels(corners[order], sides_of(size))]

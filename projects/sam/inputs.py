@@ -28,20 +28,20 @@ class SamInputs(PatchInputs):
     @classmethod
     def own_preprocessing(cls, source: str) -> tuple[Preprocessing, int]:
         """Return a checkpoint's image processor, and the side of the square that it makes."""
-        found = read_preprocessing(source, "MODEL.WEIGHTS", IMAGENET)
-        found.require("do_resize", True)
-        found.require("do_center_crop", False)
+        preprocessing = read_preprocessing(source, "MODEL.WEIGHTS", IMAGENET)
+        preprocessing.require("do_resize", True)
+        preprocessing.require("do_center_crop", False)
         prompts = read_settings(source, "config.json", "MODEL.WEIGHTS").get("prompt_encoder_config")
-        size = found.settings.get("size")
+        size = preprocessing.settings.get("size")
         side = next(filter(None, size.values()), None) if isinstance(size, dict) else size
         side = side if isinstance(side, int) else (prompts or {}).get("image_size", 1024)
-        cls._require_square(found, side)
-        return found, side
+        cls._require_square(preprocessing, side)
+        return preprocessing, side
 
     @staticmethod
-    def _require_square(found: Preprocessing, side: int) -> None:
-        found.require("size", {"longest_edge": side}, side)
-        found.require("pad_size", {"height": side, "width": side}, side)
+    def _require_square(preprocessing: Preprocessing, side: int) -> None:
+        preprocessing.require("size", {"longest_edge": side}, side)
+        preprocessing.require("pad_size", {"height": side, "width": side}, side)
 
     @cached_property
     def finder(self) -> Finder:
@@ -51,27 +51,27 @@ class SamInputs(PatchInputs):
         _ = self.finder
 
     def __call__(self, photo: NDArray[np.uint8]) -> dict[str, Any]:
-        """`candidates` holds all that was found, for a caller with a threshold of its own."""
-        found = self.finder(photo)
+        """`candidates` holds all that the finder detected, for a caller with another threshold."""
+        objects = self.finder(photo)
         candidates = Instances(
-            found.image_size,
-            gt_boxes=found.pred_boxes,
-            gt_classes=found.pred_classes,
-            scores=found.scores,
+            objects.image_size,
+            gt_boxes=objects.pred_boxes,
+            gt_classes=objects.pred_classes,
+            scores=objects.scores,
         )
         prompts = candidates[candidates.scores >= USUAL_THRESHOLD]
         return super().__call__(photo) | {"prompts": prompts, "candidates": candidates}
 
     def of_record(self, photo: NDArray[np.uint8], record: dict[str, Any]) -> dict[str, Any]:
-        objects = [one for one in record.get("annotations", []) if not one.get("iscrowd")]
+        objects = [label for label in record.get("annotations", []) if not label.get("iscrowd")]
         corners = [
-            BoxMode.convert(list(map(float, one["bbox"])), one["bbox_mode"], BoxMode.XYXY_ABS)
-            for one in objects
+            BoxMode.convert(list(map(float, label["bbox"])), label["bbox_mode"], BoxMode.XYXY_ABS)
+            for label in objects
         ]
         prompts = Instances(
             photo.shape[:2],
             gt_boxes=Boxes(torch.tensor(corners)),
-            gt_classes=torch.tensor([one["category_id"] for one in objects], dtype=torch.int64),
+            gt_classes=torch.tensor([label["category_id"] for label in objects], dtype=torch.int64),
         )
         return super().__call__(photo) | {"prompts": prompts}
 
@@ -83,6 +83,6 @@ class Sam2Inputs(SamInputs):
         return long, long
 
     @staticmethod
-    def _require_square(found: Preprocessing, side: int) -> None:
+    def _require_square(preprocessing: Preprocessing, side: int) -> None:
         for name in ("size", "pad_size"):
-            found.require(name, {"height": side, "width": side}, side)
+            preprocessing.require(name, {"height": side, "width": side}, side)

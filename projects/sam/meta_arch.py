@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode
@@ -18,21 +17,16 @@ from token_adapter.d2.checkpoint.preprocessing import honour_normalisation
 from token_adapter.d2.checkpoint.repository import read_settings
 from token_adapter.d2.config.overrides import require_choice
 from token_adapter.d2.modeling.inputs import channels_first
-from token_adapter.d2.modeling.meta_arch import Found, MetaArch
-from token_adapter.ops.bands import resize_matrix, row_bands
+from token_adapter.d2.modeling.meta_arch import MetaArch
+from token_adapter.d2.modeling.result import Pending, Result, instances_of, totals
+from token_adapter.ops.bands import resize_matrix, row_bands, unpadding_matrix
+from token_adapter.ops.transfer import pack_bits, to_device
 from token_adapter.projects.boundaries import region_importance
 from token_adapter.projects.owl.postprocess import USUAL_THRESHOLD
 from token_adapter.projects.sam.hiera import HieraHead, HieraTower
 from token_adapter.projects.sam.inputs import Sam2Inputs, SamInputs
 from token_adapter.projects.sam.network import Head, Network, Tower, by_name
 from token_adapter.reduction.zoom import Zoom
-
-MASK_PIXELS_AT_ONCE = 2**28
-
-
-class _Decoded(NamedTuple):
-    prompts: Instances  # with `scores`, and with `logits` over the square
-    ways_back: list[Callable[[int, int], Tensor]]  # per axis, as `Axis.way_back`
 
 
 @META_ARCH_REGISTRY.register()
@@ -100,7 +94,7 @@ class TokenAdapterSam(MetaArch):
     def preprocess(self, batched_inputs: list[dict[str, Any]]) -> ImageList:
         """Zoom each to a square, or pad it below and to the right."""
         side = max(map(self._side, batched_inputs))
-        pictures = [{"image": _picture(one, self.zoom_of(one), side)} for one in batched_inputs]
+        pictures = [{"image": _picture(item, self.zoom_of(item), side)} for item in batched_inputs]
         images = super().preprocess(pictures)
         height, width = images.tensor.shape[2:]
         square = F.pad(images.tensor, (0, side - width, 0, side - height))
@@ -114,61 +108,69 @@ class TokenAdapterSam(MetaArch):
 
     @torch.no_grad()
     def forward(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Instances]]:
-        return [{"instances": self._instances(item, self._decode(item))} for item in batched_inputs]
+        return [
+            {"instances": instances_of(self._predict(item), self.output_size(item))}
+            for item in batched_inputs
+        ]
 
-    @torch.no_grad()
-    def find(self, item: dict[str, Any], threshold: float) -> Found:
-        prompts = item.get("candidates", _prompts(item))
-        if prompts.has("scores"):
-            prompts = prompts[prompts.scores >= threshold]
-        if not len(prompts):
-            return Found([])
-        decoded, (height, width) = self._decode(item | {"prompts": prompts}), self.output_size(item)
-        step = max(1, MASK_PIXELS_AT_ONCE // (height * width))
-        parts = (decoded.prompts[start : start + step] for start in range(0, len(prompts), step))
-        return Found(self._instances(item, decoded._replace(prompts=some)) for some in parts)
+    def launch(self, batch: list[dict[str, Any]], threshold: float | None) -> list[Pending]:
+        (item,) = batch
+        if threshold is not None and "candidates" in item:
+            item = item | {"prompts": item["candidates"][item["candidates"].scores >= threshold]}
+        width = self.output_size(item)[1]
+        return [Pending(self._predict(item), partial(Result.from_tensors, width=width))]
 
     @torch.no_grad()
     def importance(self, item: dict[str, Any]) -> Tensor:
-        return region_importance(self._decode(item).prompts.logits > 0, reach=2)
+        return region_importance(self._decode(item, self._maps(item))[0] > 0, reach=2)
 
     def _side(self, item: dict[str, Any]) -> int:
         return -(-max(item["image"].shape[1:]) // self.size_divisibility) * self.size_divisibility
 
-    def _decode(self, item: dict[str, Any]) -> _Decoded:
-        prompts, side, zoom = _prompts(item), self._side(item), self.zoom_of(item)
-        maps = [*(item.get("features") or self._encode(item)).values()]
-        if zoom is None:
-            boxes = _corners(prompts, item["image"].shape[1:]) / side
-            ways_back = [self._way_back(side, own) for own in item["image"].shape[1:]]
-        else:
-            boxes, ways_back = zoom.boxes(_corners(prompts, (1, 1))), [one.way_back for one in zoom]
-        if len(prompts):
-            logits, qualities = self.sem_seg_head(maps, boxes.to(self.device), self.zooms)
-        else:
+    def _maps(self, item: dict[str, Any]) -> list[Tensor]:
+        return list((item.get("features") or self._encode(item)).values())
+
+    def _decode(self, item: dict[str, Any], maps: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return each prompt's logits over the square, (n, h, w), and the IoU expected, (n,)."""
+        prompts, zoom = _prompts(item), self.zoom_of(item)
+        if not len(prompts):
             size = [4 * lines for lines in maps[0].shape[2:]]
-            logits, qualities = maps[0].new_empty(0, *size), maps[0].new_empty(0)
-        fields = {"scores": qualities, **prompts.to(self.device).get_fields(), "logits": logits}
-        return _Decoded(Instances(prompts.image_size, **fields), ways_back)
+            return maps[0].new_empty(0, *size), maps[0].new_empty(0)
+        if zoom is None:
+            boxes = _corners(prompts, item["image"].shape[1:]) / self._side(item)
+        else:
+            boxes = zoom.boxes(_corners(prompts, (1, 1)))
+        return self.sem_seg_head(maps, to_device(boxes, self.device), self.zooms)
 
-    def _way_back(self, side: int, unpadded: int) -> Callable[[int, int], Tensor]:
-        return partial(_without_padding, side, unpadded)
+    def _predict(self, item: dict[str, Any]) -> dict[str, Tensor]:
+        """Return what `Result.from_tensors` reads. Without a prompt, the network does not run."""
+        prompts, (height, width) = _prompts(item), self.output_size(item)
+        tensors = {"classes": prompts.gt_classes, "boxes": _corners(prompts, (height, width))}
+        tensors["scores"] = prompts.scores if prompts.has("scores") else torch.empty(0)
+        tensors = {name: to_device(tensor, self.device) for name, tensor in tensors.items()}
+        size = len(prompts), height, -(-width // 8)
+        tensors["masks"] = bits = self.pixel_mean.new_empty(size, dtype=torch.uint8)
+        if not len(prompts):
+            return tensors
+        logits, qualities = self._decode(item, self._maps(item))
+        down, across = (self._resize_matrix(item, axis, logits.shape[axis + 1]) for axis in (0, 1))
+        across = to_device(across.t(), self.device)
+        for rows, source, band in row_bands(down, len(logits) * width, self.device):
+            bits[:, rows] = pack_bits(band @ (logits[:, source] @ across) > 0)
+        if not prompts.has("scores"):
+            tensors["scores"] = qualities
+        return tensors | {"total": totals([logits])}
 
-    def _instances(self, item: dict[str, Any], decoded: _Decoded) -> Instances:
-        prompts, size = decoded.prompts, self.output_size(item)
-        logits = prompts.logits
-        down, across = (decoded.ways_back[i](logits.shape[i + 1], size[i]) for i in (0, 1))
-        masks = logits.new_empty(len(logits), *size, dtype=torch.bool)
-        across = across.t().to(self.device)
-        for rows, source, band in row_bands(down, len(logits) * size[1], self.device):
-            masks[:, rows] = band @ (logits[:, source] @ across) > 0
-        return Instances(
-            size,
-            pred_masks=masks,
-            pred_boxes=Boxes(_corners(prompts, size)),
-            scores=prompts.scores,
-            pred_classes=prompts.gt_classes,
-        )
+    def _resize_matrix(self, item: dict[str, Any], axis: int, lines: int) -> Tensor:
+        """Return the map from the logits' `lines` along an axis to the output's."""
+        output, zoom = self.output_size(item)[axis], self.zoom_of(item)
+        if zoom is not None:
+            return zoom[axis].way_back(lines, output)
+        return self._unpadding(lines, self._side(item), item["image"].shape[axis + 1], output)
+
+    @staticmethod
+    def _unpadding(lines: int, padded: int, unpadded: int, output: int) -> Tensor:
+        return unpadding_matrix(lines, padded, unpadded, output)
 
 
 @META_ARCH_REGISTRY.register()
@@ -180,9 +182,12 @@ class TokenAdapterSam2(TokenAdapterSam):
         sam = load_pretrained("Sam2Model", source)
         return HieraTower(sam), HieraHead(sam)
 
-    def _way_back(self, side: int, unpadded: int) -> Callable[[int, int], Tensor]:
+    @staticmethod
+    def _unpadding(lines: int, padded: int, unpadded: int, output: int) -> Tensor:
         """Only a picture that someone else has resized is padded."""
-        return resize_matrix if side == unpadded else super()._way_back(side, unpadded)
+        if padded == unpadded:
+            return resize_matrix(lines, output)
+        return unpadding_matrix(lines, padded, unpadded, output)
 
 
 def _prompts(item: dict[str, Any]) -> Instances:
@@ -204,9 +209,3 @@ def _corners(prompts: Instances, size: tuple[int, int]) -> Tensor:
     """Return the boxes (n, 4) in the pixels of the same photo at `size`."""
     down, across = (size[i] / prompts.image_size[i] for i in (0, 1))
     return prompts.gt_boxes.tensor * prompts.gt_boxes.tensor.new_tensor([across, down] * 2)
-
-
-def _without_padding(padded: int, unpadded: int, lines: int, output: int) -> Tensor:
-    """Return resizing to the square, cropping and resizing again as one map, (output, lines)."""
-    cropped = resize_matrix(lines, padded)[:unpadded]
-    return F.interpolate(cropped.t()[None], output, mode="linear")[0].t().contiguous()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from token_adapter.d2.config.overrides import require_choice
-from token_adapter.d2.modeling.meta_arch import Found, MetaArch
+from token_adapter.d2.modeling.meta_arch import MetaArch
 from token_adapter.d2.modeling.ready import Ready
+from token_adapter.d2.modeling.result import Pending, Result
 from token_adapter.errors import InputError
 from token_adapter.ops.bands import resized_bands
 from token_adapter.projects.boundaries import region_importance
@@ -38,19 +40,19 @@ class TokenAdapterSegmenter(MetaArch):
 
     def build(self, cfg: CfgNode) -> None:
         _check(cfg)
-        own, self.classes = cfg.MODEL.SEGMENTER, cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES
+        keys, self.num_classes = cfg.MODEL.SEGMENTER, cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES
         self.encoder = Vit(
-            own.IMAGE_SIZE, own.PATCH_SIZE, own.WIDTH, own.DEPTH, own.HEADS, own.DISTILLED
+            keys.IMAGE_SIZE, keys.PATCH_SIZE, keys.WIDTH, keys.DEPTH, keys.HEADS, keys.DISTILLED
         )
         self.decoder: nn.Module = (
-            LinearDecoder(own.WIDTH, self.classes)
-            if own.DECODER == "linear"
-            else MaskDecoder(own.WIDTH, self.classes, own.DECODER_DEPTH)
+            LinearDecoder(keys.WIDTH, self.num_classes)
+            if keys.DECODER == "linear"
+            else MaskDecoder(keys.WIDTH, self.num_classes, keys.DECODER_DEPTH)
         )
-        self.size_divisibility, self.keep_reduced = own.PATCH_SIZE, own.KEEP_REDUCED
-        self.window, self.stride = own.WINDOW_SIZE, own.WINDOW_STRIDE
-        self.window_batch = own.WINDOW_BATCH
-        self.scales = list(own.SCALES) if cfg.TEST.AUG.ENABLED else []
+        self.size_divisibility, self.keep_reduced = keys.PATCH_SIZE, keys.KEEP_REDUCED
+        self.window, self.stride = keys.WINDOW_SIZE, keys.WINDOW_STRIDE
+        self.window_batch = keys.WINDOW_BATCH
+        self.scales = list(keys.SCALES) if cfg.TEST.AUG.ENABLED else []
         self.flip = cfg.TEST.AUG.ENABLED and cfg.TEST.AUG.FLIP
 
     def low_precision_parts(self, precision: str) -> list[nn.Module]:
@@ -98,16 +100,20 @@ class TokenAdapterSegmenter(MetaArch):
     def forward(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Tensor]]:
         results = []
         for item in batched_inputs:
-            scores = self.pixel_mean.new_empty(*self.output_size(item), self.classes)
+            scores = self.pixel_mean.new_empty(*self.output_size(item), self.num_classes)
             for rows, band in self._probabilities(item):
                 scores[rows] = band
             results.append({"sem_seg": scores.permute(2, 0, 1)})
         return results
 
-    @torch.no_grad()
-    def find(self, item: dict[str, Any], threshold: float) -> Found:
-        bands = [band.argmax(dim=2).to(torch.int16) for _, band in self._probabilities(item)]
-        return Found(labels=torch.cat(bands))
+    def launch(self, batch: list[dict[str, Any]], threshold: float | None) -> list[Pending]:
+        (item,) = batch
+        labels = self.pixel_mean.new_empty(self.output_size(item), dtype=torch.int16)
+        total = self.pixel_mean.new_zeros(())
+        for rows, band in self._probabilities(item):
+            labels[rows] = band.argmax(dim=2)
+            total += band.sum()
+        return [Pending({"labels": labels, "total": total}, partial(Result.from_tensors, width=0))]
 
     @torch.no_grad()
     def importance(self, item: dict[str, Any]) -> Tensor:
@@ -124,7 +130,7 @@ class TokenAdapterSegmenter(MetaArch):
             yield from ((rows, band.softmax(dim=2)) for rows, band in next(views))
             return
         # Twelve views' logits would not fit in memory together, so they are summed in turn.
-        total, count = self.pixel_mean.new_zeros(*size, self.classes), 0
+        total, count = self.pixel_mean.new_zeros(*size, self.num_classes), 0
         for view in views:
             count += 1
             for rows, band in view:
@@ -148,12 +154,12 @@ class TokenAdapterSegmenter(MetaArch):
 
 
 def _check(cfg: CfgNode) -> None:
-    own = cfg.MODEL.SEGMENTER
+    keys = cfg.MODEL.SEGMENTER
     require_choice(cfg, "MODEL.SEGMENTER.DECODER", ["mask", "linear"])
-    if not 0 < own.WINDOW_STRIDE <= own.WINDOW_SIZE:
-        raise InputError(f"WINDOW_STRIDE must be from 1 to WINDOW_SIZE, got {own.WINDOW_STRIDE}")
+    if not 0 < keys.WINDOW_STRIDE <= keys.WINDOW_SIZE:
+        raise InputError(f"WINDOW_STRIDE must be from 1 to WINDOW_SIZE, got {keys.WINDOW_STRIDE}")
     if cfg.TEST.PAD_MULTIPLE:
         raise InputError("TEST.PAD_MULTIPLE is not for Segmenter: its windows have one size")
     ends = [span.end for span in Setting.from_config(cfg).spans]
-    if own.KEEP_REDUCED and ends and max(ends) < own.DEPTH:
-        raise InputError(f"KEEP_REDUCED needs L_B + L_M to be {own.DEPTH}, the last block")
+    if keys.KEEP_REDUCED and ends and max(ends) < keys.DEPTH:
+        raise InputError(f"KEEP_REDUCED needs L_B + L_M to be {keys.DEPTH}, the last block")

@@ -9,16 +9,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from detectron2.structures import Boxes, Instances
 from PIL import Image
 
 from tests.support.clips import played, shades, write_clip
 from token_adapter import cli
 from token_adapter.d2 import Predictor
-from token_adapter.d2.modeling.meta_arch import Found
+from token_adapter.d2.modeling.result import Pending, Result
 from token_adapter.io.overlay import Overlay, colour
 from token_adapter.io.photos import read_segment_ids
 from token_adapter.io.videos import write_video
+from token_adapter.metrics.ap import Objects
+from token_adapter.metrics.pq import Segments
+from token_adapter.projects.maskdino.meta_arch import TokenAdapterMaskDINO
 
 
 def predict(config, output, *words):
@@ -48,20 +50,18 @@ def photos(scenes, tmp_path):
 @pytest.fixture
 def passes(monkeypatch):
     """Lists the pictures that the model ran on. It stops at one named `stop.png` the first time."""
-    seen, find_all = [], Predictor.find_all
+    seen, launch = [], TokenAdapterMaskDINO.launch
 
-    def noted(picture):
-        seen.append(str(picture[1]).rpartition("/")[2])
-        if seen.count("stop.png") == 1 and seen[-1] == "stop.png":
-            raise KeyboardInterrupt
-        if seen[-1] == "huge.png":
-            torch.empty(2**60, dtype=torch.uint8)
-        return picture
+    def counted(self, batch, threshold):
+        for item in batch:
+            seen.append(item["file_name"].rpartition("/")[2])
+            if seen.count("stop.png") == 1 and seen[-1] == "stop.png":
+                raise KeyboardInterrupt
+            if seen[-1] == "huge.png":
+                torch.empty(2**60, dtype=torch.uint8)
+        return launch(self, batch, threshold)
 
-    def counted(self, pictures, threshold):
-        return find_all(self, map(noted, pictures), threshold)
-
-    monkeypatch.setattr(Predictor, "find_all", counted)
+    monkeypatch.setattr(TokenAdapterMaskDINO, "launch", counted)
     return seen
 
 
@@ -82,6 +82,14 @@ def test_a_resumed_run_equals_a_fresh_one(tiny_config, photos, passes, tmp_path,
     predict(tiny_config, tmp_path / "fresh", photos, *options)
     resumed = {k: v for k, v in contents(tmp_path / "resumed").items() if "earlier" not in k.parts}
     assert resumed == contents(tmp_path / "fresh")
+
+
+def test_another_batch_size_goes_on_with_the_same_run(tiny_config, photos, passes, tmp_path):
+    (photos / "2.png").rename(photos / "stop.png")
+    with pytest.raises(SystemExit):
+        predict(tiny_config, tmp_path / "out", photos)
+    predict(tiny_config, tmp_path / "out", photos, "TEST.IMS_PER_BATCH", 4)
+    assert passes == ["0.png", "1.png", "stop.png", "stop.png"]
 
 
 @pytest.mark.parametrize("name", ["instances.json", "panoptic/1.png", "overlays/2.jpg"])
@@ -159,14 +167,13 @@ def test_batches_across_files_change_nothing(tiny_config, photos, tmp_path):
 
 
 def test_a_longer_video_holds_no_more_results(tiny_config, tmp_path, monkeypatch):
-    def find_all(self, pictures, threshold):
+    def launch(self, batch, threshold):
         tracemalloc.start()  # only now, to leave out the model
-        for pixels, _ in pictures:
-            fields = {"scores": torch.ones(99), "pred_classes": torch.zeros(99, dtype=torch.long)}
-            boxes = Instances(pixels.shape[:2], pred_boxes=Boxes(torch.rand(99, 4)), **fields)
-            yield Found([boxes], (torch.zeros(pixels.shape[:2], dtype=torch.int32), []))
+        ids = torch.zeros(self.output_size(batch[0]), dtype=torch.int32)
+        objects = Objects(torch.zeros(99, dtype=torch.long), torch.rand(99, 4), torch.ones(99))
+        return [Pending.ready(Result(objects, Segments(ids, {}), ids - 1), torch.zeros(()))]
 
-    monkeypatch.setattr(Predictor, "find_all", find_all)
+    monkeypatch.setattr(TokenAdapterMaskDINO, "launch", launch)
     peaks = []
     for count in (1, 5, 65):  # the first run also imports
         clip = write_clip(tmp_path / f"{count}.mp4", shades(count, (128, 160)))
@@ -201,7 +208,7 @@ def test_after_a_failed_video_the_work_is_kept(tiny_config, passes, tmp_path, mo
     clip, out = write_clip(tmp_path / "a.mp4", shades(3)), tmp_path / "out"
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"large.*overlays/a\.mp4"):
-        patch.setattr("token_adapter.d2.predict.results.write_video", at_a_limit)
+        patch.setattr("token_adapter.d2.predict.folder.write_video", at_a_limit)
         predict(tiny_config, out, clip)
     assert not list(out.glob("overlays/*"))
     predict(tiny_config, out, clip)
@@ -213,7 +220,7 @@ def test_a_photo_too_large_for_the_memory_is_told(tiny_config, photos, passes, t
     (photos / "2.png").rename(photos / "last.png")
     with pytest.raises(SystemExit, match="1 of 3 files were skipped"):
         predict(tiny_config, tmp_path / "out", photos, "TEST.IMS_PER_BATCH", 2)
-    assert "huge.png: there is not enough memory for its 81 x 60" in capsys.readouterr().err
+    assert f"not enough memory for {photos}/huge.png" in capsys.readouterr().err
     assert [path.stem for path in sorted(tmp_path.glob("out/overlays/*"))] == ["0", "last"]
 
 

@@ -48,11 +48,12 @@ def test_each_part_is_charged_its_own_time(tiny_config, tmp_path, monkeypatch):
     for kind, method, seconds in (
         (Swin, "forward", 100),
         (Head, "forward", 20),
-        (Postprocessor, "panoptic", 3),
+        (Postprocessor, "winners", 3),
         (Evaluation, "entry", 7000),  # scoring is no part of the model
     ):
         monkeypatch.setattr(kind, method, taking(seconds, getattr(kind, method)))
     monkeypatch.setattr("token_adapter.d2.engine.evaluation.perf_counter", lambda: now[0])
+    monkeypatch.setattr("token_adapter.d2.engine.timing.perf_counter", lambda: now[0])
     results = evaluate(tiny_config, tmp_path, "TEST.MAX_IMAGES", 2)
     expected = {"backbone": 100, "head": 20, "postprocessing": 3, "total": 123}
     assert results["seconds_per_image"] == expected | {"scoring": 7000, "wall": 7123}

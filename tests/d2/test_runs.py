@@ -67,7 +67,7 @@ def test_any_change_gives_another_digest(tiny_config, scenes, tmp_path):
         cfg = load_config(tiny_config, [*own_files(own), "TEST.MAX_IMAGES", 1, *options])
         evaluation = Evaluation(cfg, cfg.DATASETS.TEST[0])
         cache = CachedFeatures(cfg, evaluation.records, model)
-        seen.append((evaluation.digest(model), cache._digest()))
+        seen.append((repr(evaluation.keys(model)), cache._digest()))
         return [len(set(kind)) for kind in zip(*seen, strict=True)]
 
     assert fingerprints() == fingerprints("OUTPUT_DIR", "elsewhere") == [1, 1]

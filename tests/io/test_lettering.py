@@ -31,13 +31,15 @@ def write_font(path, letters):
 
 @pytest.fixture
 def installed(monkeypatch):
-    """The font files of the machine, which at first has none."""
+    """The font files of the machine, which at first has Matplotlib's alone."""
+    paths = lettering._installed()[:1]
+    assert paths[0].endswith("DejaVuSans.ttf")
     monkeypatch.setattr(lettering, "_installed", lambda: paths)
     monkeypatch.delenv("TOKEN_ADAPTER_FONT", raising=False)
-    caches = lettering.lettering, lettering._installed_for, lettering._warn
+    caches = lettering.lettering, lettering._warn_once
     for cached in caches:
         cached.cache_clear()
-    yield (paths := [])
+    yield paths
     for cached in caches:
         cached.cache_clear()
 
@@ -55,7 +57,7 @@ def test_each_letter_comes_from_a_font_that_has_it(installed, tmp_path, caplog):
 def test_one_line_says_which_font_to_name(installed, tmp_path, caplog, monkeypatch):
     assert ink("猫") != pytest.approx(20**2, rel=0.05) and ink("狗 개") and ink("แมว")
     (line,) = caplog.messages
-    assert "Noto Sans CJK" in line and "TOKEN_ADAPTER_FONT" in line
+    assert "Noto Sans" in line and "TOKEN_ADAPTER_FONT" in line
     monkeypatch.setenv("TOKEN_ADAPTER_FONT", write_font(tmp_path / "mine.ttf", "猫"))
     assert ink("猫猫") == pytest.approx(2 * 20**2, rel=0.05)
     monkeypatch.setenv("TOKEN_ADAPTER_FONT", __file__)

@@ -1,7 +1,8 @@
 """Photos of every format, files of several pictures, and folders."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
+import sys
 
 import numpy as np
 import pillow_avif  # noqa: F401
@@ -9,6 +10,7 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageOps, TiffImagePlugin
 
+from token_adapter.cli.console import short_errors
 from token_adapter.errors import InputError
 from token_adapter.io import pixels
 from token_adapter.io.media import read_frames
@@ -16,6 +18,7 @@ from token_adapter.io.photos import (
     PACKAGED_PHOTOS,
     as_pixels,
     find_photos,
+    opened,
     photo_size,
     read_photo,
     read_segment_ids,
@@ -141,12 +144,30 @@ def test_a_folder_follows_links_and_counts_what_it_leaves_out(tmp_path, capsys):
     assert len(find_photos([PACKAGED_PHOTOS])) == 8 and not capsys.readouterr().err
 
 
-def test_threads_leave_pillows_own_limit_as_it_was(tmp_path, monkeypatch):
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+def test_pillows_guard_stays_on_while_a_photo_is_read_and_only_a_command_lifts_it(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", limit := SMOOTH.width * SMOOTH.height)
     path = save(SMOOTH, tmp_path / "a.png")
-    with ThreadPoolExecutor(4) as pool:
-        assert all(np.array_equal(one, SMOOTH) for one in pool.map(read_photo, [path] * 200))
+    with opened(path):
+        assert limit == Image.MAX_IMAGE_PIXELS
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    with pytest.raises(InputError, match=r"a\.png.*MAX_IMAGE_PIXELS"):
+        read_photo(path)
+    with short_errors():
+        assert np.array_equal(read_photo(path), SMOOTH)
     assert Image.MAX_IMAGE_PIXELS == 10
+
+
+def test_importing_and_reading_leave_pillows_guard_as_it_was(tmp_path):
+    script = """
+import sys, PIL.Image
+usual = PIL.Image.MAX_IMAGE_PIXELS
+from token_adapter.io.photos import read_photo
+read_photo(sys.argv[1])
+assert PIL.Image.MAX_IMAGE_PIXELS == usual
+"""
+    subprocess.run([sys.executable, "-c", script, save(SMOOTH, tmp_path / "a.png")], check=True)
 
 
 def test_segment_ids_are_red_then_green_then_blue(tmp_path):

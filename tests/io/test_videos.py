@@ -115,7 +115,7 @@ def test_a_cut_video_gives_its_intact_frames_and_then_an_error(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.MTS"])
-def test_after_damage_it_goes_on_with_the_right_times(tmp_path, name):
+def test_damage_ends_a_video_after_the_frames_before_it(tmp_path, name):
     path = write_clip(tmp_path / name, shades(30), g=5, sc_threshold=0, **KINDS[name])
     with av.open(str(path)) as container:
         packet, data = list(container.demux())[10], bytearray(path.read_bytes())
@@ -123,10 +123,10 @@ def test_after_damage_it_goes_on_with_the_right_times(tmp_path, name):
     data[start : start + packet.size] = bytes(packet.size)
     path.write_bytes(data)
     seen = {}
-    with pytest.raises(InputError, match=r"damaged or breaks off, first at [01]\."):
+    with pytest.raises(InputError, match=r"damaged or breaks off at [01]\."):
         for frame in read_frames(path):
             seen[round(10 * frame.time)] = numbers([frame])[0]
-    assert list(seen) == list(seen.values()) and {0, 29} < {*seen} and 10 not in seen
+    assert list(seen) == list(seen.values()) == list(range(len(seen))) and 5 <= len(seen) <= 10
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 """No command replaces an input, or a file that it did not write."""
 
 import resource
+import subprocess
+import sys
 
 import pytest
 
 from tests.support.helpers import command
 from token_adapter.errors import InputError
+from token_adapter.io import writing
 from token_adapter.io.writing import Outputs
 
 
@@ -91,3 +94,23 @@ def test_an_input_is_not_replaced_even_if_we_wrote_it(tiny_config, scenes, tmp_p
     ):
         with pytest.raises(SystemExit, match="is an input of this command"):
             command(*words)
+
+
+def test_the_next_run_removes_what_a_killed_one_left_and_spares_a_live_ones(tmp_path):
+    script = """
+import sys, pathlib
+from token_adapter.io.writing import replacing
+output = pathlib.Path(sys.argv[1])
+with replacing(output / "model") as folder, replacing(output / "a.onnx") as file:
+    folder.mkdir(), file.touch(), print(flush=True), input()
+"""
+    words, pipe = [sys.executable, "-c", script, tmp_path], subprocess.PIPE
+    with subprocess.Popen(words, stdin=pipe, stdout=pipe) as writer:
+        writer.stdout.readline()
+        Outputs(tmp_path).write_text("first.txt", "")
+        assert len([path for path in tmp_path.glob(".partial-*") if path.suffix != ".lock"]) == 2
+        writer.terminate()
+        writer.wait()
+    writing._remove_abandoned.cache_clear()  # as a new process starts
+    Outputs(tmp_path).write_text("second.txt", "")
+    assert not list(tmp_path.glob(".partial-*"))

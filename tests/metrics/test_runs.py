@@ -8,18 +8,23 @@ from hypothesis import strategies as st
 from pycocotools import mask as rle
 
 from token_adapter.metrics import runs
+from token_adapter.ops import transfer
 
 
 def by_pycocotools(masks):
     return [rle.encode(np.asfortranarray(mask, np.uint8)) for mask in masks.numpy()]
 
 
+def encoded(masks):
+    return runs.encode_masks(transfer.pack_bits(masks), masks.shape[2])
+
+
 @given(st.integers(0, 5), st.integers(1, 40), st.integers(1, 40), st.floats(0, 1), st.booleans())
 def test_masks_are_encoded_as_pycocotools_does(count, height, width, share, by_columns):
     masks = torch.rand(count, height, width) < share**4
     masks = masks.mT.contiguous().mT if by_columns else masks
-    assert runs.encode_masks(masks) == by_pycocotools(masks)
-    assert runs.encode_masks(~masks) == by_pycocotools(~masks)
+    assert encoded(masks) == by_pycocotools(masks)
+    assert encoded(~masks) == by_pycocotools(~masks)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +33,7 @@ def test_masks_are_encoded_as_pycocotools_does(count, height, width, share, by_c
 def test_runs_as_long_as_a_whole_mask(size):
     masks = torch.zeros(5, *size, dtype=torch.bool)
     masks[1], masks[2, -1, -1], masks[3, 1:, :-1], masks[4, [0, 2], -1] = True, True, True, True
-    assert runs.encode_masks(masks) == by_pycocotools(masks)
+    assert encoded(masks) == by_pycocotools(masks)
 
 
 def test_maps_are_counted_and_relabelled_as_by_a_loop():
@@ -41,9 +46,9 @@ def test_maps_are_counted_and_relabelled_as_by_a_loop():
     assert (runs.relabelled(first, {0: 3}, 8) == np.where(first == 0, 3, 8)).all()
 
 
-def test_the_way_of_other_devices_gives_the_same():
-    class Elsewhere(torch.Tensor):
-        is_cpu = False
-
-    masks = torch.rand(4, 9, 7) < torch.tensor([0, 0.1, 0.5, 1])[:, None, None]
-    assert runs.encode_masks(masks.as_subclass(Elsewhere)) == by_pycocotools(masks)
+def test_a_device_packs_bits_as_numpy_does(monkeypatch):
+    masks = torch.rand(4, 9, 21) < torch.tensor([0, 0.1, 0.5, 1])[:, None, None]
+    monkeypatch.setattr(transfer, "HOST", "none")
+    bits = transfer.pack_bits(masks)
+    assert np.array_equal(bits, np.packbits(masks, axis=2))
+    assert torch.equal(transfer.unpack_bits(bits, 21), masks)

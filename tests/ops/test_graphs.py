@@ -1,6 +1,7 @@
 """CUDA graphs: on a GPU, or else on a stand-in that likewise repeats operations without Python."""
 
 import copy
+import gc
 import weakref
 from contextlib import contextmanager
 from dataclasses import replace
@@ -46,7 +47,7 @@ class Tape(TorchDispatchMode):
         return result
 
     def pool(self):
-        return None
+        return self.own_pool
 
     def replay(self):
         for func, args, kwargs, result in self.steps:
@@ -58,7 +59,8 @@ class Tape(TorchDispatchMode):
 @pytest.fixture(autouse=True)
 def graphs(monkeypatch):
     @contextmanager
-    def capture(tape, *_):
+    def capture(tape, pool=None, stream=None, *_):
+        tape.own_pool, tape.stream, tape.collects = pool or object(), stream, gc.isenabled()
         with monkeypatch.context() as patch, tape:
             patch.setattr(backend, "is_capturing", lambda: True)
             yield
@@ -151,11 +153,24 @@ def test_every_size_that_comes_again_gets_a_graph_in_bounded_memory(monkeypatch)
     model, eager = torch.nn.Linear(3, 2).to(DEVICE).eval(), []
     compiling.replay(model)
     plain = model.forward.forward
-    model.forward.forward = lambda x: eager.append(len(x)) or plain(x)
+    model.forward.forward = lambda x: eager.append(x.shape[1]) or plain(x)
     for rows in [99, *(rows for rows in range(1, 41) for _ in range(4))]:
-        x = torch.randn(rows, 3, device=DEVICE)
+        x = torch.randn(1, rows, 3, device=DEVICE)
         close(model(x), x @ model.weight.t() + model.bias)
         assert sum(graph.kept_bytes for graph in model.forward._graphs.values()) <= 1500
     compiling.drop_graphs()
     assert not model.forward._graphs
     assert eager == [99, *(rows for rows in range(1, 41) for _ in ("first", "captured"))]
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="reads the stand-in's notes")
+def test_small_batches_alone_are_captured_on_one_stream_into_one_pool():
+    network = small_network()
+    compiling.use_graphs(network, compiled=False, replayed=True)
+    for size in [(1, 3, 64, 64), (2, 3, 64, 96), (3, 3, 64, 64)] * 2:
+        network(torch.randn(size))
+    parts = network.backbone, network.sem_seg_head
+    graphs = [graph for part in parts for graph in part.forward._graphs.values()]
+    assert [len(graph.inputs[0]) for graph in graphs] == [1, 2, 1, 2]
+    assert len({(graph.graph.pool(), graph.graph.stream) for graph in graphs}) == 1
+    assert gc.isenabled() and not any(graph.graph.collects for graph in graphs)

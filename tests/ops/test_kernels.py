@@ -202,6 +202,7 @@ def test_gpu_check_reports_all_that_works_when_something_fails(as_on_a_gpu, monk
     settings = {"bad": timed.Build(Setting((Span(l_m=99),))), "good": timed.Build(Setting())}
     monkeypatch.setattr(timed, "BUILDS", settings)
     monkeypatch.setattr(gpu_check, "DECODER_QUERIES", 3)
+    monkeypatch.setattr(gpu_check, "find_spec", lambda _: None)  # as without Detectron2
     monkeypatch.setattr(self_check, "passes", lambda *_: False)
     checks = [("broken", torch.float32, lambda: 1 / 0), list(gpu_check._kernel_checks(DEVICE))[7]]
     monkeypatch.setattr(gpu_check, "_kernel_checks", lambda _: checks)

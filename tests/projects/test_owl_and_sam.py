@@ -12,6 +12,8 @@ import token_adapter
 from tests.support.helpers import close, evaluate, reduce
 from token_adapter import InputError, cli
 from token_adapter.d2 import load_config
+from token_adapter.d2.engine.loop import InferenceLoop, predictions
+from token_adapter.d2.engine.prediction import Prediction
 from token_adapter.d2.engine.predictor import Predictor
 from token_adapter.d2.modeling.build import build_untrained
 from token_adapter.d2.modeling.hook import attach
@@ -108,7 +110,7 @@ def test_sam_is_prompted_with_what_owl_finds(folder, photo):
     owl, sam = build(folder, "owl"), build(folder, "sam")
     scores = sam.prepare(photo)["candidates"].scores
     for threshold in (0.0, float(scores[:2].mean())):
-        (boxes,), (masks,) = (m.find(m.prepare(photo), threshold).instances for m in (owl, sam))
+        boxes, masks = (shown_instances(model, photo, threshold) for model in (owl, sam))
         boxes.pred_boxes.clip(boxes.image_size)
         close(masks.pred_boxes.tensor, boxes.pred_boxes.tensor, 1e-3)
         close(masks.scores, boxes.scores)
@@ -135,7 +137,7 @@ def test_boundaries_of_small_regions_matter_most():
     [
         (["MODEL.WEIGHTS", "{}/sam"], "holds a sam model"),
         (["MODEL.WEIGHTS", "{}"], "cannot load the folder"),
-        (["MODEL.WEIGHTS", "{}/owl.yaml"], "a hub model or a folder"),
+        (["MODEL.WEIGHTS", "{}/owl.yaml"], "a hub model, or a folder"),
         (["MODEL.WEIGHTS", "someone/absent"], "from the model hub.*MODEL.WEIGHTS that/folder"),
         (["MODEL.CLASSES", f"[{'x' * 40}]"], "at most 32 tokens"),
         (["MODEL.OWL.PATCH_SIZE", "16"], "PATCH_SIZE must be 8"),
@@ -204,3 +206,8 @@ def test_a_stopped_token_is_no_detection(folder):
     reduce(model, "focus", lambda: model(**inputs), l_b=2, l_m=2, r=0.5)
     assert (model(**inputs).logits.sigmoid() > 1e-9).sum() == 16  # of 64
     assert (token_adapter.remove(model)(**inputs).logits.sigmoid() > 1e-9).sum() == 64
+
+
+def shown_instances(model, photo, threshold):
+    (result,) = InferenceLoop(1).results(model, [model.prepare(photo)], predictions(threshold))
+    return Prediction(result, photo, "", model.classes.categories)["instances"]

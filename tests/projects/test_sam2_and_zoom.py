@@ -163,7 +163,7 @@ def labelled(tmp_path, photo):
     for name in ("a/1.png", "b/1.png", "empty.png"):
         (tmp_path / "photos" / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(255 - photo if name[0] == "b" else photo).save(tmp_path / "photos" / name)
-    names = {"x7": "b\\1.png", 2: "a/1.png", 3: "/elsewhere/empty.png"}
+    names = {"x7": "b\\1.png", 2: "a/1.png", 3: "/elsewhere/photos/empty.png"}
     labels = {
         "info": {"by": "a tool"},
         "categories": [{"id": "4", "name": "cat", "colour": "red"}],
@@ -204,7 +204,7 @@ def test_labelled_boxes_get_masks_and_keep_the_rest(folder, photo, tmp_path, lab
     assert len([*(tmp_path / "out/overlays").iterdir()]) == 3
 
 
-def test_bad_boxes_are_named_and_the_others_are_done(folder, tmp_path, labelled, capsys):
+def test_bad_boxes_are_named_and_the_others_are_done(folder, tmp_path, labelled, capsys, caplog):
     bad = [{"id": 11, "bbox": [200, 5, 9, 9]}, {"id": 12, "bbox": [5, 5, 0, 9]}, {"id": 13}]
     bad += [{"id": 14, "image_id": 8, "bbox": [1, 1, 9, 9]}]
     labelled["annotations"] += [{"image_id": 2, "category_id": 4} | one for one in bad]
@@ -212,15 +212,49 @@ def test_bad_boxes_are_named_and_the_others_are_done(folder, tmp_path, labelled,
     with pytest.raises(SystemExit, match="4 of 6 annotations got no mask"):
         mask_boxes(folder, tmp_path, labelled)
     told = capsys.readouterr().err
+    assert "13 of" in caplog.text
     for words in (
-        "11 of a/1.png lies outside",
+        "11 of a/1.png has a box at [200, 5, 9, 9], outside",
         "12 of a/1.png has no area",
-        "13 of",
-        "c/1.png",
+        "c/1.png: none of the photos",
     ):
         assert words in told
     written = json.loads((tmp_path / "out/instances.json").read_text())["annotations"]
     assert written[2:] == labelled["annotations"][2:] and written[1]["area"]
+
+
+@pytest.mark.parametrize("kept", [1, 0])
+def test_masks_of_other_labels_move_aside(folder, tmp_path, labelled, kept):
+    mask_boxes(folder, tmp_path, labelled)
+    first = (tmp_path / "out/instances.json").read_bytes()
+    mask_boxes(folder, tmp_path, labelled | {"annotations": labelled["annotations"][:kept]})
+    assert (tmp_path / "out/earlier/1/instances.json").read_bytes() == first
+    assert len(json.loads((tmp_path / "out/instances.json").read_text())["annotations"]) == kept
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"bbox": [5, 8, 60, 40], "bbox_mode": 0},
+        {"bbox": [16.5, -3.5, 32, 55], "attributes": {"rotation": 90}},
+    ],
+)
+def test_a_box_in_another_form_is_read_as_an_evaluation_reads_it(tmp_path, labelled, keys):
+    labelled["annotations"][0].update(keys)
+    (tmp_path / "labels.json").write_text(json.dumps(labelled))
+    labels = BoxFile(tmp_path / "labels.json", [*(tmp_path / "photos").rglob("*.png")])
+    assert [box.corners for box in labels.boxes[tmp_path / "photos/b/1.png"]] == [BOXES[0]]
+
+
+@pytest.mark.parametrize(
+    "name", ["train/empty.png", "/data/train/empty.png", "C:\\train\\empty.png"]
+)
+def test_a_namesake_in_another_folder_is_not_the_photo(tmp_path, labelled, name, capsys):
+    labelled["images"][2]["file_name"], labelled["annotations"][0]["image_id"] = name, 3
+    (tmp_path / "labels.json").write_text(json.dumps(labelled))
+    labels = BoxFile(tmp_path / "labels.json", [*(tmp_path / "photos").rglob("*.png")])
+    assert tmp_path / "photos/empty.png" not in labels.boxes
+    assert "train/empty.png: none of the photos has that path" in capsys.readouterr().err
 
 
 def test_an_interrupted_run_goes_on(folder, tmp_path, labelled, capsys):

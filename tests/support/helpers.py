@@ -138,14 +138,13 @@ def spans_from_config(cfg):
 
 def score_outputs(evaluation, outputs):
     """Score one of Detectron2's outputs for each record, as a run would."""
-    from token_adapter.d2.evaluation.annotations import annotations_of
+    from token_adapter.d2.modeling.result import Result
 
-    pairs = enumerate(zip(evaluation.records, outputs, strict=True))
-    entries = {
-        str(at): evaluation.entry(record, annotations_of(output), evaluation.metrics())
-        for at, (record, output) in pairs
-    }
-    scores = evaluation.conclude(entries)
+    entries = [
+        evaluation.entry(record, Result.from_output(output), evaluation.metrics())
+        for record, output in zip(evaluation.records, outputs, strict=True)
+    ]
+    scores = evaluation.conclude(entries.__getitem__)
     del scores["seconds_per_image"], scores["fp16_overflows"]
     return scores
 

@@ -52,9 +52,12 @@ class Command(NamedTuple):
     inputs: list[Path]  # all the files that it reads, which it must not replace
 
 
-def load_command(args: argparse.Namespace, needs_photos: bool = True) -> Command:
+def load_command(
+    args: argparse.Namespace, needs_photos: bool = True, *, is_final: bool = False
+) -> Command:
     """Read the config, and the photos or folders that stand among its overrides."""
-    from token_adapter.d2.config.loading import input_files, load_config  # needs Detectron2
+    from token_adapter.d2.config.loading import input_files  # these need Detectron2
+    from token_adapter.d2.modeling.config import load_config
 
     overrides, photos = [], []
     words = list(args.opts)
@@ -67,7 +70,7 @@ def load_command(args: argparse.Namespace, needs_photos: bool = True) -> Command
             del words[:1]
     if args.takes_photos and needs_photos and not photos:
         raise InputError("name at least one photo or folder")
-    cfg = load_config(args.config_file, overrides)
+    cfg = load_config(args.config_file, overrides, is_final=is_final)
     return Command(cfg, photos, overrides, [*input_files(args.config_file, cfg), *photos])
 
 

@@ -33,7 +33,7 @@ from token_adapter.measure.profile import profile_pass
 from token_adapter.measure.timer import time_in_turns
 from token_adapter.measure.traffic import count_traffic
 from token_adapter.ops.graphs import without_graphs
-from token_adapter.ops.packing import trust_versions
+from token_adapter.ops.versions import trust_versions
 from token_adapter.patch.apply import apply_setting, setting_of
 from token_adapter.patch.calibrate import random_calibration
 from token_adapter.patch.copies import twin
@@ -92,7 +92,7 @@ def run(args: argparse.Namespace) -> None:
     }
     passes = _passes(cfg, report)
     if args.count:
-        results = [_count(name, one) for name, one in passes.items()]
+        results = [_count(name, variant) for name, variant in passes.items()]
     else:
         on_cpu = cfg.MODEL.DEVICE == "cpu"
         report["warm_up"] = args.warm_up or (1 if on_cpu else 10)
@@ -171,29 +171,28 @@ def _passes(cfg: CfgNode, report: dict[str, Any]) -> dict[str, _Pass]:
         small = model.preprocess([{"image": pictures[0, :, :CALIBRATION_SIDE, :CALIBRATION_SIDE]}])
         one_pass, stages = (
             partial(model.network(), small.tensor),
-            {one.stage for one in setting.spans},
+            {span.stage for span in setting.spans},
         )
         with without_graphs():
             calibration = random_calibration(model, one_pass, stages)
         report["calibration"] = "random"
-    # Both get the calibration, which changes the speed of int8 too.
     models = {UNREDUCED: apply_setting(model, unreduced, calibration)}
     if setting.reduces:
         models[setting.reduction] = apply_setting(twin(model), setting, calibration)
     return {
-        name: _Pass(one.network(), images, partial(one, inputs))
+        name: _Pass(variant.network(), images, partial(variant, inputs))
         if report["scope"] == "model"
-        else _Pass(one.backbone, images, partial(one.backbone, images))
-        for name, one in models.items()
+        else _Pass(variant.backbone, images, partial(variant.backbone, images))
+        for name, variant in models.items()
     }
 
 
-def _count(name: str, one: _Pass) -> dict[str, Any]:
-    return {"setting": name, **count_traffic(one.network, one.images)._asdict()}
+def _count(name: str, variant: _Pass) -> dict[str, Any]:
+    return {"setting": name, **count_traffic(variant.network, variant.images)._asdict()}
 
 
 def _time(passes: dict[str, _Pass], plan: dict[str, Any]) -> list[dict[str, Any]]:
-    runs = {name: one.one_pass for name, one in passes.items()}
+    runs = {name: variant.one_pass for name, variant in passes.items()}
     shown = partial(progress, desc="timing", unit="pass", leave=False)
     latencies = time_in_turns(runs, plan["repeats"], plan["warm_up"], shown)
     results = []

@@ -1,4 +1,4 @@
-"""`token-adapter calibrate`: what `focus` and int8 need to know of a model, from a few photos."""
+"""`token-adapter calibrate`: what `focus` needs to know of a model, from a few photos."""
 
 from __future__ import annotations
 

@@ -10,19 +10,27 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from token_adapter.errors import InputError
+from token_adapter.io.photos import MAX_PIXELS
+from token_adapter.io.urls import hide_secrets
 
 
 @contextmanager
 def short_errors() -> Iterator[None]:
-    """End with one line and a non-zero status on faults that are not the program's."""
+    """Run a command. It ends with one line and a non-zero status on faults that are the user's."""
+    # A command owns its process, so it may lift Pillow's limit, which is below cameras' photos.
+    usual_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
     try:
         yield
     except (InputError, OSError, FloatingPointError, ModuleNotFoundError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(hide_secrets(f"error: {error}"))
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)
+    finally:
+        Image.MAX_IMAGE_PIXELS = usual_limit
 
 
 class _LogFile(logging.FileHandler):

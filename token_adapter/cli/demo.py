@@ -11,9 +11,9 @@ from PIL import Image
 
 from token_adapter.cli.arguments import add_config_arguments, load_command
 from token_adapter.cli.console import logging_to, print_table
-from token_adapter.d2.data.classes import model_classes
 from token_adapter.d2.engine.evaluation import Evaluation
-from token_adapter.d2.predict.annotate import annotate
+from token_adapter.d2.engine.loop import InferenceLoop, predictions
+from token_adapter.d2.evaluation.drawing import draw
 from token_adapter.d2.study.comparison import Comparison
 from token_adapter.d2.study.examples import Example, Examples
 from token_adapter.d2.study.grids import Contender, last_blocks, stack_depth
@@ -70,9 +70,7 @@ def run(args: argparse.Namespace) -> None:
 def _panels(comparison: Comparison, scene: Example) -> dict[str, Image.Image]:
     panels = {"scene": Overlay(scene.photo, PANEL_SIDE).draw()}
     for entrant, _, model in comparison.members:
-        found = model.find(entrant.prepare(scene).item, SHOWN_SCORE)
-        overlay = Overlay(scene.photo, PANEL_SIDE)
-        panels[entrant.name] = annotate(
-            found, overlay, model_classes(comparison.cfg)
-        ).overlay.draw()
+        item, launch = entrant.prepare(scene).item, predictions(SHOWN_SCORE)
+        (result,) = InferenceLoop(1).results(model, [item], launch)
+        panels[entrant.name] = draw(result, scene.photo, model.classes.categories, PANEL_SIDE)
     return panels

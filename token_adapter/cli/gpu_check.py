@@ -1,6 +1,6 @@
-"""`token-adapter gpu-check`: are the kernels right on this GPU, and how fast are we beside peers?
+"""`token-adapter gpu-check`: are the answers right on this GPU, and how fast are we beside peers?
 
-It needs only torch, triton and timm.
+But for its evaluation, it needs only torch, triton and timm.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import argparse
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from token_adapter.ops import deformable, norms, self_check, window_attention
 from token_adapter.ops.precision import PRECISIONS
 from token_adapter.projects.maskdino import timed
 
+EVALUATED_CONFIG = "sample/panoptic"
 DECODER_QUERIES = 300
 COCO_SIZE = 800, 1216
 FLOATS = {name: dtype for name, dtype in PRECISIONS.items() if dtype.is_floating_point}
@@ -50,6 +52,7 @@ def check_and_time(args: argparse.Namespace, device: torch.device) -> None:
     report = _Report(args.json, device)
     print(f"{report.values['environment']['hardware']}\n")
     _check_kernels(report, device)
+    _check_evaluation(report, device)
 
     dtype, compiles = PRECISIONS[args.precision], not args.no_compile
     height, width = size = args.network_size
@@ -71,8 +74,10 @@ def check_and_time(args: argparse.Namespace, device: torch.device) -> None:
     print(f"\nSaved {args.json}")
     if not all(kernel["passed"] for kernel in report.values["kernels"]):
         raise InputError("a kernel fails its check: set MODEL.OPS pytorch, and report it")
+    if not report.values.get("evaluation", {}).get("passed", True):
+        raise InputError("an evaluation on this GPU differs from the CPU's: please report it")
     if report.failures:
-        raise InputError(f"could not time {'; '.join(report.failures)}: see {args.json}")
+        raise InputError(f"could not run {'; '.join(report.failures)}: see {args.json}")
 
 
 class _Report:
@@ -107,12 +112,27 @@ def _check_kernels(report: _Report, device: torch.device) -> None:
             print(f"  {name:52}{error:9.1e}  {'ok' if row['passed'] else 'FAILED'}")
 
 
+def _check_evaluation(report: _Report, device: torch.device) -> None:
+    if find_spec("detectron2") is None:
+        print("\nNo evaluation was checked: that needs Detectron2")
+        return
+    print(f"\nAn evaluation of {EVALUATED_CONFIG}, beside the CPU's")
+    with report.step("evaluation"):
+        from token_adapter.d2.study.device_check import check_evaluation
+
+        check = report.values["evaluation"] = check_evaluation(EVALUATED_CONFIG, str(device))
+        for name, score in check["scores"].items():
+            print(f"  {name:52}{score:9.2f}{check['cpu_scores'][name]:9.2f}")
+        verdict = "ok" if check["passed"] else "FAILED"
+        print(f"  {'lowest agreement of an image':52}{check['lowest_agreement']:9.3f}  {verdict}")
+
+
 def _kernel_checks(device: torch.device) -> Iterator[tuple[str, torch.dtype, Callable[[], float]]]:
     for precision, dtype in FLOATS.items():
         check = partial(self_check.deviation, window_attention.probe_kernel, dtype, device, 2, 32)
         for window in ((12, 12), (8, 8), (7, 7), (5, 5), (8, 12)):
             for grouped in (False, True):
-                name = f"window attention {window[0]} x {window[1]}{', grouped' * grouped}"
+                name = f"{'grouped ' if grouped else ''}window attention {window[0]} x {window[1]}"
                 yield f"{name}, {precision}", dtype, partial(check, window, False, grouped)
         check = partial(self_check.deviation, deformable.probe_kernel, dtype, device, 8, 32, 5, 4)
         for many in (False, True):

@@ -11,14 +11,14 @@ from pathlib import Path
 from detectron2.config import CfgNode
 
 from token_adapter.cli.arguments import add_config_arguments, load_command, positive_int, share
-from token_adapter.d2.data.classes import model_classes
+from token_adapter.d2.data.classes import Classes, plain_name
 from token_adapter.d2.engine.predictor import Predictor
+from token_adapter.d2.engine.prompts import require_prompted
 from token_adapter.d2.modeling.build import free_memory
-from token_adapter.d2.modeling.classes import Classes, plain_name
+from token_adapter.d2.modeling.classes import model_classes
 from token_adapter.d2.modeling.meta_arch import architecture
-from token_adapter.d2.predict.boxes import require_prompted
-from token_adapter.d2.predict.labelled_boxes import BoxFile, BoxRun
-from token_adapter.d2.predict.results import FOLDERS, name_files
+from token_adapter.d2.predict.folder import FOLDERS, INSTANCES, Picture, ResultFolder
+from token_adapter.d2.predict.labelled_boxes import BoxFile
 from token_adapter.d2.predict.run import Options, PredictionRun
 from token_adapter.errors import InputError
 from token_adapter.io.folders import Listing
@@ -54,66 +54,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    cfg, named, _, inputs = load_command(args)
+    cfg, named, _, inputs = load_command(args, is_final=True)
     if args.boxes:
-        _mask_boxes(cfg, named, [*inputs, args.boxes], args)
-        return
+        require_prompted(cfg)
+        if args.find or args.classes or args.threshold is not None or args.stride > 1:
+            raise InputError("--boxes takes no --find, --classes, --threshold or --stride")
     if args.find is not None:
-        if not architecture(cfg).open_vocabulary:
-            raise InputError(
-                "this model's classes are fixed: --find is for OWL-ViT and SAM, and --classes "
-                "keeps some of any model's"
-            )
-        cfg.MODEL.CLASSES = [word.strip() for word in args.find.split(",") if word.strip()]
-        if not cfg.MODEL.CLASSES:
-            raise InputError("--find needs names, as in --find 'cat, red ball'")
-    classes = model_classes(cfg)
-    kept = args.classes and _places(args.classes, classes)
-    options = Options(args.threshold, kept, args.stride, not args.no_overlays)
+        cfg.MODEL.CLASSES = _names_to_find(cfg, args.find)
     listing = Listing(is_media, "photos or videos", [args.output / name for name in FOLDERS])
-    sources = name_files(listing.files(named))
+    paths = listing.files(named)
     listing.report()
-    if options.has_overlays:  # a missing font is told before the work
-        fonts_for("".join(classes[place]["name"] for place in kept or range(len(classes))))
+    labels = BoxFile(args.boxes, paths) if args.boxes else None
+    if labels:
+        paths, inputs = list(labels.boxes), [*inputs, args.boxes]
+    categories = labels.categories if labels else model_classes(cfg).categories
+    kept = args.classes and _class_indices(args.classes, categories)
+    if not args.no_overlays:  # a missing font is told before the work
+        fonts_for("".join(categories[index]["name"] for index in kept or range(len(categories))))
     predictor = Predictor(cfg)
-    free_memory(predictor.model).prepare.load_helpers()  # a fault in that is no photo's
-    with Outputs(args.output, [*inputs, *(source.path for source in sources)]) as out:
-        work = PredictionRun(predictor, options, out, sources)
+    free_memory(predictor.model)
+    if not labels:
+        predictor.model.prepare.load_helpers()  # a fault in that is no photo's
+    with Outputs(args.output, [*inputs, *paths]) as outputs:
+        has_overlays = not args.no_overlays
+        folder = ResultFolder(outputs, paths, predictor.tasks, categories, has_overlays, labels)
+        work = PredictionRun(predictor, Options(args.threshold, kept, args.stride), folder)
         work.predict()
         work.publish()
-    _summarise(work, args.output)
+    _summarise(work)
 
 
-def _mask_boxes(
-    cfg: CfgNode, named: list[Path], inputs: list[Path], args: argparse.Namespace
-) -> None:
-    require_prompted(cfg)
-    if args.find or args.classes or args.threshold is not None or args.stride > 1:
-        raise InputError("--boxes takes no --find, --classes, --threshold or --stride")
-    listing = Listing(is_media, "photos", [args.output / name for name in FOLDERS])
-    labels = BoxFile(args.boxes, listing.files(named))
-    if not args.no_overlays:
-        fonts_for("".join(category["name"] for category in labels.categories))
-    with Outputs(args.output, [*inputs, *labels.boxes]) as out:
-        predictor = Predictor(cfg)
-        free_memory(predictor.model)
-        work = BoxRun(predictor, labels, out, not args.no_overlays)
-        work.run()
-    _tell_of_earlier(work.reused, work.moved_to)
-    replaced = f"; {work.replaced} had another in {args.boxes}" * bool(work.replaced)
-    print(f"{work.instances} masks written to {args.output / work.files[0]}{replaced}")
-    if missing := labels.wanted - work.instances:
-        raise InputError(f"{missing} of {labels.wanted} annotations got no mask, and are as before")
+def _names_to_find(cfg: CfgNode, text: str) -> list[str]:
+    if not architecture(cfg).open_vocabulary:
+        raise InputError(
+            "this model's classes are fixed: --find is for OWL-ViT and SAM, and --classes "
+            "keeps some of any model's"
+        )
+    if not (names := [word.strip() for word in text.split(",") if word.strip()]):
+        raise InputError("--find needs names, as in --find 'cat, red ball'")
+    return names
 
 
-def _tell_of_earlier(reused: int, moved_to: Path | None) -> None:
-    if reused:
-        print(f"{reused} picture{'s were' if reused > 1 else ' was'} done already")
-    if moved_to:
-        print(f"The earlier result, which is of other files, moved to {moved_to}")
-
-
-def _places(lists: Sequence[str], classes: Classes) -> tuple[int, ...]:
+def _class_indices(lists: Sequence[str], classes: Classes) -> tuple[int, ...]:
     """Find the named classes. A text that is a name as a whole is not split at its commas."""
     known, wanted = [plain_name(category) for category in classes], set()
     for text in lists:
@@ -127,21 +109,35 @@ def _places(lists: Sequence[str], classes: Classes) -> tuple[int, ...]:
             f"--classes: the model has no {' or '.join(map(repr, unknown))}. "
             f"Its nearest names are {', '.join(map(repr, near))}"
         )
-    return tuple(place for place, name in enumerate(known) if name in wanted)
+    return tuple(index for index, name in enumerate(known) if name in wanted)
 
 
-def _summarise(work: PredictionRun, output: Path) -> None:
-    counts = Counter(
-        "photo" if picture.number is None else "page" if picture.time is None else "frame"
-        for source in work.sources
-        for picture in source.done
-    )
-    _tell_of_earlier(work.reused, work.folder.moved_to)
-    if counts:
-        done = " and ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in counts.items())
-        has_instances = "instances.json" in work.folder.files
-        instances = f", with {work.folder.instances} instances," if has_instances else ""
+def _summarise(work: PredictionRun) -> None:
+    folder, output = work.folder, work.folder.outputs.folder
+    if work.reused:
+        print(f"{work.reused} picture{'s were' if work.reused > 1 else ' was'} done already")
+    if folder.moved_to:
+        print(f"The earlier result, which is of other files, moved to {folder.moved_to}")
+    if labels := folder.labels:
+        replaced = f"; {labels.replaced} had another before" if labels.replaced else ""
+        print(f"{folder.instances} masks written to {output / INSTANCES}{replaced}")
+        if missing := labels.wanted - folder.instances:
+            raise InputError(
+                f"{missing} of {labels.wanted} annotations got no mask, and are as before"
+            )
+    elif pictures := [picture for file in folder.files for picture in file.pictures]:
+        counts = Counter(map(_kind_of, pictures))
+        done = " and ".join(f"{n} {kind}s" if n > 1 else f"1 {kind}" for kind, n in counts.items())
+        instances = (
+            f", with {folder.instances} instances," if INSTANCES in folder.json_names else ""
+        )
         print(f"{done}{instances} written to {output}")
-    if faulty := [source for source in work.sources if source.is_faulty]:
-        partly = " or are incomplete" * any(source.done for source in faulty)
-        raise InputError(f"{len(faulty)} of {len(work.sources)} files were skipped{partly}")
+    if faulty := [file for file in folder.files if str(file.path) in work.skipped.names]:
+        partly = " or are incomplete" if any(file.pictures for file in faulty) else ""
+        raise InputError(f"{len(faulty)} of {len(folder.files)} files were skipped{partly}")
+
+
+def _kind_of(picture: Picture) -> str:
+    if picture.number is None:
+        return "photo"
+    return "page" if picture.time is None else "frame"

@@ -40,13 +40,16 @@ MODEL_FOLDER, CALIBRATION = "model", "model_final.calibration.safetensors"
 def main(argv: Sequence[str] | None = None) -> None:
     parser = default_argument_parser()
     parser.set_defaults(dist_url="auto")
+    # The original's script takes these two as well, and never reads the second.
+    parser.add_argument("--eval_only", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--EVAL_FLAG", help=argparse.SUPPRESS)
     add_import_argument(parser)
     args = parser.parse_args(argv)
     with short_errors():
         import_user_modules(args.imports)
         if not args.config_file:
             raise InputError("name a config with --config-file")
-        on_gpus = load_config(args.config_file, args.opts).MODEL.DEVICE != "cpu"
+        on_gpus = load_config(args.config_file, args.opts, is_final=True).MODEL.DEVICE != "cpu"
         cluster = Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
         launch(partial(run, args), cluster, on_gpus)
 
@@ -55,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def run(args: argparse.Namespace) -> None:
     """Train or evaluate, in one of the processes."""
     import_user_modules(args.imports)  # a spawned process starts bare
-    cfg = load_config(args.config_file, args.opts)
+    cfg = load_config(args.config_file, args.opts, is_final=True)
     output, rank = Path(cfg.OUTPUT_DIR), comm.get_rank()
     if args.eval_only and not cfg.DATASETS.TEST:
         raise InputError("DATASETS.TEST is empty: name a dataset, or set DATASETS.TEST_FILES")
@@ -103,12 +106,14 @@ def _files_of_an_earlier_release(folder: Path) -> list[str]:
     paths += _checkpoints(folder) if last_checkpoint(folder) else []
     if results.is_file() and b'"seconds_per_image"' in results.read_bytes():
         names = INSTANCE_RESULTS, PANOPTIC_RESULTS
-        paths += [results, *(one for name in names for one in folder.glob(f"inference/*/{name}"))]
+        paths += [results, *(path for name in names for path in folder.glob(f"inference/*/{name}"))]
     return [path.relative_to(folder).as_posix() for path in paths]
 
 
 def _checkpoints(folder: Path) -> list[Path]:
-    return [one for one in folder.glob("*.pth") if re.fullmatch(r"model_(final|\d{7,})", one.stem)]
+    return [
+        path for path in folder.glob("*.pth") if re.fullmatch(r"model_(final|\d{7,})", path.stem)
+    ]
 
 
 def _config_name(outputs: Outputs, eval_only: bool) -> str:
@@ -135,8 +140,8 @@ def _train(cfg: CfgNode, outputs: Outputs, resume: bool) -> list[Evaluation]:
     def evaluate(model: MetaArch) -> dict[str, float]:
         scores: dict[str, float] = {}
         for evaluation in evaluations:
-            own = headline_scores(evaluation.run(model))
-            scores |= {f"{evaluation.dataset}/{name}": value for name, value in own.items()}
+            headlines = headline_scores(evaluation.run(model))
+            scores |= {f"{evaluation.dataset}/{name}": value for name, value in headlines.items()}
             if is_main:
                 evaluation.discard()
         return scores
@@ -159,8 +164,8 @@ def _train(cfg: CfgNode, outputs: Outputs, resume: bool) -> list[Evaluation]:
     if (calibration := trainer.follow_weights()) and is_main:
         outputs.write_bytes(CALIBRATION, calibration.to_bytes())
     comm.synchronize()
-    for own in (cfg, trainer.cfg):
-        _use_last_checkpoint(own)
+    for config in (cfg, trainer.cfg):
+        _use_last_checkpoint(config)
     if is_main and (trains or not (output / MODEL_FOLDER).exists()):
         save_model_folder(trainer.network, trainer.cfg, output / MODEL_FOLDER)
     if is_main and trains:

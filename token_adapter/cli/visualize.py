@@ -14,10 +14,10 @@ from PIL import Image
 from token_adapter.cli.arguments import add_config_arguments, load_command, share
 from token_adapter.d2 import attach
 from token_adapter.d2.config.overrides import with_overrides
-from token_adapter.d2.data.classes import model_classes
+from token_adapter.d2.engine.loop import InferenceLoop, predictions
+from token_adapter.d2.evaluation.drawing import draw
 from token_adapter.d2.modeling.build import load_model_or_backbone
 from token_adapter.d2.modeling.hook import without_reduction
-from token_adapter.d2.predict.annotate import annotate
 from token_adapter.d2.study.grids import changed, last_blocks, stack_depth
 from token_adapter.errors import InputError
 from token_adapter.io.overlay import Overlay
@@ -54,7 +54,8 @@ def run(args: argparse.Namespace) -> None:
 def _draw(cfg: CfgNode, path: Path, args: argparse.Namespace) -> Image.Image:
     photo = as_pixels(path)
     model = load_model_or_backbone(cfg)
-    ratios = args.ratio or PAPER_RATIOS * (cfg.MODEL.TOKEN_ADAPTER.L_M > 0 or not cfg.INPUT.ZOOM)
+    only_zooms = cfg.INPUT.ZOOM and not cfg.MODEL.TOKEN_ADAPTER.L_M
+    ratios = args.ratio or ([] if only_zooms else PAPER_RATIOS)
     if ratios and not cfg.MODEL.TOKEN_ADAPTER.L_M:
         depth = stack_depth(cfg, model)
         cfg = last_blocks(cfg, depth, -(-depth // 2))
@@ -66,11 +67,12 @@ def _draw(cfg: CfgNode, path: Path, args: argparse.Namespace) -> Image.Image:
     images = model.preprocess([item]).tensor
     covered = item["image"].shape[1] / images.shape[2], item["image"].shape[2] / images.shape[3]
 
-    def prediction(title: str, own: CfgNode) -> dict[str, Image.Image]:
+    def prediction(title: str, variant: CfgNode) -> dict[str, Image.Image]:
         if not cfg.MODEL.WEIGHTS:
             return {}
-        found, overlay = attach(model, own).find(item, args.threshold), Overlay(photo, PANEL_SIDE)
-        return {title: annotate(found, overlay, model_classes(cfg)).overlay.draw()}
+        launch = predictions(args.threshold)
+        (result,) = InferenceLoop(1).results(attach(model, variant), [item], launch)
+        return {title: draw(result, photo, model.classes.categories, PANEL_SIDE)}
 
     shown, rows, zoom = Overlay(photo, PANEL_SIDE).draw(), [], model.zoom_of(item)
     unreduced = prediction("zoomed" if zoom else "unreduced", without_reduction(cfg))
@@ -80,9 +82,9 @@ def _draw(cfg: CfgNode, path: Path, args: argparse.Namespace) -> Image.Image:
         rows.append(panels | unreduced | prediction("as small, and not zoomed", plain))
         shown, covered = list(panels.values())[-1], (1.0, 1.0)
     for setting in settings:
-        own = setting.MODEL.TOKEN_ADAPTER
+        keys = setting.MODEL.TOKEN_ADAPTER
         tokens = token_map(attach(model, setting), partial(model.feature_maps, images))
-        title = f"{own.METHOD.lower()}, r = {own.R_H:g} x {own.R_W:g}"
+        title = f"{keys.METHOD.lower()}, r = {keys.R_H:g} x {keys.R_W:g}"
         panels = token_panels(shown, tokens, covered)
         rows.append({title: shown} | panels | prediction("reduced", setting) | unreduced)
     return contact_sheet(rows)

@@ -72,14 +72,14 @@ def _pictures(path: Path, numbers: list[int]) -> Iterator[Frame]:
     with photos.decoding(path):
         stored, time = Image.open(path), 0.0
     with stored:
-        for place, number in enumerate(numbers):
+        for index, number in enumerate(numbers):
             with photos.decoding(path):
                 stored.seek(number)
                 if stored.format in _ANIMATED:
                     stored.load()  # WebP and AVIF learn the duration only now
             if stored.format in _ANIMATED:
                 duration = (stored.info.get("duration") or _USUAL_DELAY) / 1000
-                yield Frame(read, place, time, duration)
+                yield Frame(read, index, time, duration)
                 time += duration
             else:
-                yield Frame(read, place)
+                yield Frame(read, index)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import base64
 import io
 import os
-import sys
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -19,7 +17,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from torch import Tensor
 
-from token_adapter.errors import InputError
+from token_adapter.errors import Failure, InputError, SkippedFiles
 from token_adapter.io.folders import Listing
 from token_adapter.io.pixels import pixels_of, tiff_tags
 
@@ -34,7 +32,7 @@ class NotAPhotoError(InputError):
     """Pillow does not know what the file is."""
 
     def __str__(self) -> str:
-        return f"cannot read {self.args[0]}: it is damaged, or of no known format"
+        return f"cannot read {self.args[0]}: it is damaged, or not a picture such as JPEG or PNG"
 
 
 @cache
@@ -43,43 +41,22 @@ def _add_formats() -> None:
     import_module("pillow_avif")  # Pillow's own AVIF is not in conda-forge's build, nor before 11.3
 
 
-class _Readers:
-    """Lifts Pillow's global limit, which is lower than cameras' photos, while any thread reads."""
-
-    def __init__(self) -> None:
-        self._lock, self._count = threading.Lock(), 0
-
-    def __enter__(self) -> None:
-        with self._lock:
-            _add_formats()
-            if not self._count:
-                self._limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-            self._count += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._count -= 1
-            if not self._count:
-                Image.MAX_IMAGE_PIXELS = self._limit
-
-
-_READERS = _Readers()
-
-
 @contextmanager
 def decoding(path: str | Path | io.BytesIO) -> Iterator[None]:
     """Turn a failure to read `path` into an InputError that names it."""
-    name = "the photo's bytes" if isinstance(path, io.BytesIO) else path
-    with _READERS:
-        try:
-            yield
-        except UnidentifiedImageError as error:
-            raise NotAPhotoError(name) from error
-        except MemoryError as error:
-            raise InputError(f"cannot read {name}: there is not enough memory") from error
-        except Exception as error:  # each decoder raises its own kinds
-            cause = getattr(error, "strerror", None) or " ".join(str(error).split())
-            raise InputError(f"cannot read {name}: {cause}") from error
+    name = "the bytes given as a photo" if isinstance(path, io.BytesIO) else path
+    _add_formats()
+    try:
+        yield
+    except UnidentifiedImageError as error:
+        raise NotAPhotoError(name) from error
+    except MemoryError as error:
+        raise InputError(f"cannot read {name}: there is not enough memory") from error
+    except Image.DecompressionBombError as error:
+        raise InputError(f"cannot read {name}: {error} See PIL.Image.MAX_IMAGE_PIXELS") from error
+    except Exception as error:  # each decoder raises its own kinds
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
+        raise InputError(f"cannot read {name}: {cause}") from error
 
 
 @contextmanager
@@ -205,15 +182,17 @@ def encoded_picture(picture: Image.Image, kind: str) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def readable_photos(sources: Iterable[Path], limit: int | None = None) -> list[Path]:
-    """Return the first photos of `find_photos`. Bad files are reported, and left out."""
-    paths, readable = find_photos(sources, limit), []
+def readable_photos(
+    sources: Iterable[Path], limit: int | None = None, skipped: SkippedFiles | None = None
+) -> list[Path]:
+    """Return the first photos of `find_photos`. Bad files go to `skipped`."""
+    paths, readable, skipped = find_photos(sources, limit), [], skipped or SkippedFiles()
     for path in paths:
         try:
             _read_single(path)
             readable.append(path)
         except InputError as error:
-            print(f"skipped: {error}", file=sys.stderr)
+            skipped.add(Failure(path, error))
     if paths and not readable:
         raise InputError("none of the photos can be read")
     return readable

@@ -9,22 +9,37 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from token_adapter.io.digest import digest, model_digest
 from token_adapter.io.writing import refuse_to_replace, replacing
 
 _MARK = b'{"token-adapter '
 _HEADING = _MARK + b'resume log": 1}'
+_NO_PART_OF_A_RESULT = "IMS_PER_BATCH", "EXPECTED_RESULTS", "EVAL_PERIOD", "TUNED"
+
+
+def resume_key(model: nn.Module, cfg: Mapping[str, Any] | None, *inputs: Any) -> str:
+    """Hash all that stored results depend on: the weights, code and config, and `inputs`."""
+    settings = None
+    if cfg is not None:
+        settings = [
+            {key: value for key, value in cfg[node].items() if key not in _NO_PART_OF_A_RESULT}
+            for node in ("MODEL", "INPUT", "TEST")
+        ] + [cfg["FLOAT32_PRECISION"]]
+    return digest(model_digest(model), settings, inputs)
 
 
 class ResumeLog(Mapping[str, Any]):
     """JSON values by key, one line each, which are read from the disk when they are asked for.
 
-    Only entries with this `digest` of their inputs count. Each process of a run is a `writer`, with
+    Only entries with this `run_key` count. Each process of a run is a `writer`, with
     a file of its own, and sees the others' after `reload`. Without a `path` it lives in memory.
     """
 
-    def __init__(self, path: Path | None = None, digest: str = "", writer: int = 0) -> None:
-        self.path, self.digest = path, digest
-        self._own = path and path.with_name(path.name + f".{writer}" * bool(writer))
+    def __init__(self, path: Path | None = None, run_key: str = "", writer: int = 0) -> None:
+        self.path, self.run_key = path, run_key
+        self._written_file = path.with_name(f"{path.name}.{writer}") if path and writer else path
         self._entries: dict[str, Any] = {}  # a file and an offset or, in memory, the value
         self.reload()
 
@@ -35,21 +50,21 @@ class ResumeLog(Mapping[str, Any]):
                     refuse_to_replace(path)
                 for line in file:
                     with suppress(ValueError, TypeError):  # cut off by an interruption
-                        digest, key, _ = json.loads(line)
-                        if digest == self.digest:
+                        run_key, key, _ = json.loads(line)
+                        if run_key == self.run_key:
                             self._entries[key] = path, file.tell() - len(line)
 
     def add(self, key: str, value: Any) -> None:
-        if self._own is None:
+        if self._written_file is None:
             self._entries[key] = value
             return
-        if not self._own.exists():
-            with replacing(self._own) as scratch:
+        if not self._written_file.exists():
+            with replacing(self._written_file) as scratch:
                 scratch.write_bytes(_HEADING)
-        with self._own.open("ab") as file:
+        with self._written_file.open("ab") as file:
             offset = file.tell() + 1
-            file.write(b"\n" + json.dumps([self.digest, key, value]).encode())
-        self._entries[key] = self._own, offset
+            file.write(b"\n" + json.dumps([self.run_key, key, value]).encode())
+        self._entries[key] = self._written_file, offset
 
     def discard(self) -> None:
         for path in self._files():

@@ -11,27 +11,30 @@ Source = TypeVar("Source")
 Output = TypeVar("Output")
 
 
-def ahead(
-    work: Callable[[Source], Output], sources: Iterable[Source], threads: int, most: int = 0
+def prefetch(
+    work: Callable[[Source], Output], sources: Iterable[Source], threads: int, depth: int = 0
 ) -> Generator[Output]:
-    """Like `map`, with up to `most` results under way: by default, one more than the threads.
+    """Like `map`, with up to `depth` results under way: by default, one more than the threads.
 
     `sources` is read in the caller's thread. If that fails, the earlier results still come first.
     """
     if not threads:
         yield from map(work, sources)
         return
-    pool, waiting, left = ThreadPoolExecutor(threads), deque[Future[Output]](), iter(sources)
+    pool, futures, remaining = ThreadPoolExecutor(threads), deque[Future[Output]](), iter(sources)
     try:
         while True:
             try:
-                waiting.append(pool.submit(work, next(left)))
+                futures.append(pool.submit(work, next(remaining)))
             except (Exception, KeyboardInterrupt) as end:
-                yield from (one.result() for one in waiting)
+                yield from (future.result() for future in futures)
                 if isinstance(end, StopIteration):
                     return
                 raise
-            while waiting and (len(waiting) >= (most or threads + 1) or waiting[0].done()):
-                yield waiting.popleft().result()
+            while futures and (len(futures) >= (depth or threads + 1) or futures[0].done()):
+                yield futures.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+ahead = prefetch  # TEMPORARY

@@ -81,11 +81,12 @@ def _is_moving(stream: Any) -> bool:
 
 
 def video_frames(path: Path, kind: str | None = None) -> Iterator[Frame]:
-    """Yield frames as a player shows them. A damaged video raises after its last intact frame."""
+    """Yield frames as a player shows them. A damaged video raises at its first fault."""
     with _complaints() as complaints, opened_video(path, kind) as stream:
-        decoder = _Decoder(stream, path.stat().st_size, complaints)
         start, time, duration, number = None, 0.0, 0.0, -1
-        for number, frame in enumerate(decoder):
+        for number, frame in enumerate(_decoded(stream, path.stat().st_size, complaints)):
+            if frame is None:
+                raise InputError(f"{path} is damaged or breaks off at {time + duration:.2f} s")
             if number == 0:
                 side = frame.side_data.get("DISPLAYMATRIX")
                 matrix = np.frombuffer(bytes(side), np.int32) if side else np.eye(3).flatten()
@@ -101,63 +102,32 @@ def video_frames(path: Path, kind: str | None = None) -> Iterator[Frame]:
             duration = float(frame.duration * stream.time_base or 1 / (stream.guessed_rate or 25))
             read = partial(_as_shown, frame, stream.sample_aspect_ratio or 1, matrix)
             yield Frame(read, number, time, duration)
-            decoder.time = time + duration
-        if decoder.damaged_at is not None:
-            raise InputError(
-                f"{path} is damaged or breaks off, first at {decoder.damaged_at:.2f} s"
-            )
         if number < 0:
             raise InputError(f"cannot read {path}: none of its frames can be decoded")
 
 
-class _Decoder:
-    """Iterates over a stream's intact frames. After damage it goes on at the next key frame."""
-
-    def __init__(self, stream: Any, file_size: int, complaints: list[Any]) -> None:
-        self.stream, self.file_size, self.complaints = stream, file_size, complaints
-        self.time = 0.0  # of the next frame
-        self.damaged_at: float | None = None
-        stream.codec_context.thread_count = 1  # threads lose the marks of damage
-
-    def __iter__(self) -> Iterator[Any]:
-        has_begun = is_lost = is_spoilt = is_cut = False
-        for packet in self._packets():
-            if packet is not None:
+def _decoded(stream: Any, file_size: int, complaints: list[Any]) -> Iterator[Any]:
+    """Yield a stream's frames, and None at a fault."""
+    container, codec = stream.container, stream.codec_context
+    codec.thread_count = 1  # threads lose the marks of damage
+    has_begun = is_cut = False  # a broadcast is recorded from any frame on, so faults may lead
+    try:
+        for packet in chain((packet for packet in container.demux() if packet.size), [None]):
+            # Matroska's reader steps over damage, and tells only the log.
+            names = {name for _, name, _ in complaints}
+            complaints.clear()
+            if "matroska" in container.format.name and container.format.name in names:
+                yield None
+            if packet is not None:  # which flushes the decoder
                 is_cut = packet.is_corrupt  # in mid-file it also marks where recordings were joined
-                if packet.stream is not self.stream or (is_lost and not packet.is_keyframe):
-                    continue
-                has_begun |= packet.is_keyframe  # a broadcast is recorded from any frame on
-            try:
-                frames, is_lost = self.stream.codec_context.decode(packet), False
-            except av.FFmpegError:
-                frames, is_lost = [], True
-                self._note(has_begun)
-            for frame in frames:  # only the first is marked, of those that inherit a fault
-                is_spoilt = frame.is_corrupt or (is_spoilt and not frame.key_frame)
-                self._note(is_spoilt and has_begun)
-                if not is_spoilt:
-                    yield frame
-        index = self.stream.index_entries
-        self._note(is_cut or (len(index) > 0 and index[-1].pos + index[-1].size > self.file_size))
-
-    def _packets(self) -> Iterator[Any]:
-        """Yield those of all streams, as a cut may lie in the sound, and then None to flush."""
-        container = self.stream.container
-        try:
-            for packet in container.demux():
-                if packet.size:
-                    yield packet
-                # Matroska's reader steps over damage, and tells only the log.
-                names = {name for _, name, _ in self.complaints}
-                self._note("matroska" in container.format.name and container.format.name in names)
-                self.complaints.clear()
-        except av.FFmpegError:
-            self._note(True)
+                has_begun |= packet.stream is stream and packet.is_keyframe
+            if has_begun and (packet is None or packet.stream is stream):
+                yield from (None if frame.is_corrupt else frame for frame in codec.decode(packet))
+    except av.FFmpegError:
         yield None
-
-    def _note(self, is_damaged: bool) -> None:
-        if is_damaged and self.damaged_at is None:
-            self.damaged_at = self.time
+    index = stream.index_entries
+    if is_cut or (len(index) > 0 and index[-1].pos + index[-1].size > file_size):
+        yield None
 
 
 @contextmanager

@@ -9,6 +9,8 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,6 +21,8 @@ from token_adapter.errors import InputError
 from token_adapter.io.digest import file_digest
 
 LEDGER, LOCK = ".token-adapter-written", ".token-adapter-lock"
+EARLIER = "earlier"  # the folder to which results move that a run has outdated
+_PARTIAL = ".partial-"
 _ADOPTED = ""  # the ledger's name for having taken over an earlier release's files
 
 
@@ -66,12 +70,12 @@ class Outputs:
             if not (known and path.is_file() and file_digest(path) in known):
                 refuse_to_replace(path)
 
-    def own_files(self, *places: str) -> list[str]:
+    def written_files(self, *tops: str) -> list[str]:
         """List the files that are as we wrote them, at these names or in these folders."""
         return [
             name
             for name, known in self._written.items()
-            if name.partition("/")[0] in places
+            if name.partition("/")[0] in tops
             and (self.folder / name).is_file()
             and not self.is_input(name)
             and file_digest(self.folder / name) in known
@@ -106,6 +110,15 @@ class Outputs:
         self.check(name)
         (self.folder / name).unlink(missing_ok=True)
 
+    def move_aside(self, names: Iterable[str]) -> Path:
+        """Move these files into a new folder below `earlier`, and return that."""
+        folders = (self.folder / EARLIER / str(number) for number in count(1))
+        folder = next(folder for folder in folders if not folder.exists())
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).rename(folder / name)
+        return folder
+
     def _record(self, name: str, hashed: str) -> None:
         if hashed not in self._written[name]:
             with (self.folder / LEDGER).open("a") as ledger:
@@ -131,23 +144,44 @@ def replacing(path: Path) -> Iterator[Path]:
     It checks nothing, so outside this file it is for our own caches and for checked folders.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch, old = (
-        path.with_name(f".partial-{uuid.uuid4().hex[:12]}{path.suffix}") for _ in range(2)
-    )
-    try:
-        yield scratch
-        if scratch.is_dir() and path.exists():
-            path.rename(old)
-        scratch.replace(path)
-        shutil.rmtree(old, ignore_errors=True)
-    except OSError as error:
-        if error.errno and str(error.filename or scratch).startswith(str(scratch)):
-            error.filename = str(path)  # a full disk names no file
-        raise
-    finally:
-        if scratch.is_dir():
-            shutil.rmtree(scratch)
-        scratch.unlink(missing_ok=True)
+    _remove_abandoned(path.parent.resolve())
+    scratch = path.with_name(f"{_PARTIAL}{uuid.uuid4().hex[:12]}{path.suffix}")
+    with _claim(scratch):
+        try:
+            yield scratch
+            if scratch.is_dir() and path.exists():
+                # Not under a scratch name yet: if the run is killed now, this is the only copy.
+                replaced = path.rename(path.with_name(f".replaced{scratch.name}"))
+                scratch.rename(path)
+                replaced.rename(scratch)
+            else:
+                scratch.replace(path)
+        except OSError as error:
+            if error.errno and str(error.filename or scratch).startswith(str(scratch)):
+                error.filename = str(path)  # a full disk names no file
+            raise
+
+
+@contextmanager
+def _claim(scratch: Path) -> Iterator[None]:
+    """Lock a scratch path, and then remove it. The lock of a process that is killed ends too."""
+    lock = scratch.with_name(f"{scratch.name[: len(_PARTIAL) + 12]}.lock")
+    with FileLock(lock, timeout=0):
+        try:
+            yield
+        finally:
+            if scratch.is_dir():
+                shutil.rmtree(scratch)
+            scratch.unlink(missing_ok=True)
+            lock.unlink(missing_ok=True)
+
+
+@cache
+def _remove_abandoned(folder: Path) -> None:
+    """Remove what killed runs have left, once for each folder that this process writes to."""
+    for scratch in folder.glob(_PARTIAL + "[0-9a-f]" * 12 + "*"):
+        with suppress(OSError), _claim(scratch):  # it is in use, or another user's
+            pass
 
 
 def save_tensors(contents: object, path: Path) -> None:

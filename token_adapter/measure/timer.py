@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from token_adapter.ops.graphs import building_seconds
+from token_adapter.ops.graphs import building_seconds, wait_for_devices
 
 Key = TypeVar("Key")
 Output = TypeVar("Output")
@@ -30,11 +30,8 @@ class Latency(NamedTuple):
 
 def clock() -> float:
     """Wait for each GPU in use, and read a clock that stands still while graphs are built."""
-    if torch.cuda.is_initialized():
-        for device in range(torch.cuda.device_count()):
-            if torch.cuda.memory_reserved(device):  # waiting for an unused one would start it
-                torch.cuda.synchronize(device)
-    elif torch.backends.mps.is_available():
+    wait_for_devices()
+    if torch.backends.mps.is_available():
         torch.mps.synchronize()
     return time.perf_counter() - building_seconds()
 
@@ -71,12 +68,9 @@ class Mark:
             self._event.record(torch.cuda.current_stream(device))
         self._seconds = -building_seconds() if self._event else clock()
 
-    def wait(self) -> None:
+    def __sub__(self, earlier: Mark) -> float:
         if self._event:
             self._event.synchronize()
-
-    def __sub__(self, earlier: Mark) -> float:
-        self.wait()
         on_device = earlier._event.elapsed_time(self._event) / 1000 if earlier._event else 0.0
         return max(0.0, on_device + self._seconds - earlier._seconds)
 
@@ -107,7 +101,7 @@ class PartTimer:
 
     def seconds(self) -> dict[str, float]:
         """`postprocessing` is all that is neither part, so it includes normalising the input."""
-        backbone, head = (sum(map(sub, own[1::2], own[::2])) for own in self._marks)
+        backbone, head = (sum(map(sub, marks[1::2], marks[::2])) for marks in self._marks)
         rest = self.end - self._start - backbone - head
         return {"backbone": backbone, "head": head, "postprocessing": rest}
 
@@ -120,5 +114,7 @@ def warm_up_passes(passes: int) -> int:
 def mean_by_part(passes: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """Average the passes, or give NaN without any. `total` is the model's own time."""
     parts = "backbone", "head", "postprocessing", "scoring"
-    means = {part: statistics.fmean([one[part] for one in passes] or [math.nan]) for part in parts}
+    means = {
+        part: statistics.fmean([times[part] for times in passes] or [math.nan]) for part in parts
+    }
     return means | {"total": sum(means[part] for part in parts[:3])}

@@ -6,44 +6,38 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-CPU_PIXELS, GPU_PIXELS = 2**23, 2**28  # at once
+BYTES_AT_ONCE = 2**22
 Integers = NDArray[np.int64]
 
 
-def encode_masks(masks: Tensor) -> list[dict[str, Any]]:
-    """Return COCO's compressed run lengths of (n, H, W). Only the runs' starts leave the device."""
-    _, height, width = masks.shape
-    step = max(1, (CPU_PIXELS if masks.is_cpu else GPU_PIXELS) // (height * width))
-    pieces = masks.bool().split(step) if len(masks) else ()
-    texts = [text for some in pieces for text in _texts(_run_starts(some), *some.shape)]
+def encode_masks(bits: Tensor, width: int) -> list[dict[str, Any]]:
+    """Return COCO's compressed run lengths of masks packed to bits, (n, H, ceil(W / 8))."""
+    count, height, row_bytes = bits.shape
+    step, texts = max(1, BYTES_AT_ONCE // (height * row_bytes)), []
+    for start in range(0, count, step):
+        chunk = bits[start : start + step].numpy()
+        texts += _texts(_run_starts(chunk, width), len(chunk), height, width)
     return [{"size": [height, width], "counts": text} for text in texts]
 
 
-def _run_starts(masks: Tensor) -> Integers:
+def _run_starts(bits: NDArray[np.uint8], width: int) -> Integers:
     """Return (mask, row, column), (3, N), of each pixel that differs from the one before it."""
-    # On a CPU, numpy finds them ten times faster than torch.
-    library: Any = np if masks.is_cpu else torch
-    pixels: Any = masks.numpy() if masks.is_cpu else masks
-    is_used = pixels.any(2)
-    is_used[:, 1:] = is_used[:, 1:] | is_used[:, :-1]
-    is_used[:, 0] = True
-    mask, row = library.where(is_used)  # most rows are blank, and so is the one above them
-    before, tops = pixels[mask, row - 1], row == 0
-    before[tops] = library.roll(before[tops], 1, 1)  # a column goes on from the last one's end
-    before[tops, 0] = False
-    (places,) = library.where((pixels[mask, row] != before).ravel())
-    lines, columns = places // masks.shape[2], places % masks.shape[2]
-    starts = library.stack([mask[lines], row[lines], columns])
-    return starts if masks.is_cpu else starts.cpu().numpy()
+    # Runs go down the columns, and each column goes on from the end of the one to its left.
+    ends = np.unpackbits(bits[:, -1:], axis=2, count=width - 1)
+    before_tops = np.packbits(np.pad(ends, [(0, 0), (0, 0), (1, 0)]), axis=2)
+    changes = bits ^ np.concatenate([before_tops, bits[:, :-1]], axis=1)
+    offsets = np.flatnonzero(changes != 0)
+    byte, bit = np.divmod(np.flatnonzero(np.unpackbits(changes.ravel()[offsets]).view(bool)), 8)
+    mask, row, byte_column = np.unravel_index(offsets[byte], changes.shape)
+    return np.stack([mask, row, 8 * byte_column + bit])
 
 
 def _texts(starts: Integers, count: int, height: int, width: int) -> list[bytes]:
     area, (mask, row, column) = height * width, starts
-    # Each mask gets one more place, where its last run ends.
+    # Each mask gets one more position, where its last run ends.
     last = np.arange(count) * (area + 1) + area
     ends = np.sort(np.concatenate([mask * (area + 1) + column * height + row, last]))
     mask, ends = np.divmod(ends, area + 1)
@@ -68,7 +62,7 @@ def value_counts(values: ArrayLike) -> tuple[Integers, Integers]:
 
 
 def pair_counts(first: ArrayLike, second: ArrayLike) -> tuple[Integers, Integers, Integers]:
-    """Return the pairs of values that two maps have at one place, and their pixels.
+    """Return the pairs of values that two maps have at one pixel, and their pixels.
 
     The second map has no negative values.
     """
@@ -80,20 +74,21 @@ def pair_counts(first: ArrayLike, second: ArrayLike) -> tuple[Integers, Integers
 def relabelled(ids: ArrayLike, new: Mapping[int, int], others: int) -> NDArray[np.int32]:
     """Return the map with each id's `new` value, or else with `others`."""
     (starts,), lengths = _runs(ids)
-    known, places = np.unique(starts, return_inverse=True)
-    values = np.array([new.get(one, others) for one in known.tolist()], np.int32)
-    return np.repeat(values[places], lengths).reshape(np.shape(ids))
+    known, indices = np.unique(starts, return_inverse=True)
+    values = np.array([new.get(key, others) for key in known.tolist()], np.int32)
+    return np.repeat(values[indices], lengths).reshape(np.shape(ids))
 
 
 def _runs(*maps: ArrayLike) -> tuple[list[Integers], Integers]:
     """Return each map's value in each run over which none of them changes, and the lengths."""
-    flat = [np.asarray(one).ravel() for one in maps]
+    flat = [np.asarray(values).ravel() for values in maps]
     changes = np.ones(len(flat[0]), bool)
-    changes[1:] = np.logical_or.reduce([one[1:] != one[:-1] for one in flat])
+    changes[1:] = np.logical_or.reduce([values[1:] != values[:-1] for values in flat])
     starts = np.flatnonzero(changes)
-    return [one[starts].astype(np.int64) for one in flat], np.diff(starts, append=len(changes))
+    lengths = np.diff(starts, append=len(changes))
+    return [values[starts].astype(np.int64) for values in flat], lengths
 
 
 def _totals(values: Integers, counts: Integers) -> tuple[Integers, Integers]:
-    distinct, places = np.unique(values, return_inverse=True)
-    return distinct, np.bincount(places, counts).astype(np.int64)
+    distinct, indices = np.unique(values, return_inverse=True)
+    return distinct, np.bincount(indices, counts).astype(np.int64)

@@ -8,12 +8,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from token_adapter.ops.backend import large_shape_cache
+from token_adapter.ops.transfer import to_device
+
 CPU_BAND_VALUES, GPU_BAND_VALUES = 2**21, 2**27
 
 
 def resize_matrix(source: int, target: int) -> Tensor:
     """Return bilinear resizing along one axis, (target, source), by resizing the identity."""
     return F.interpolate(torch.eye(source)[None], target, mode="linear")[0].t()
+
+
+@large_shape_cache
+def unpadding_matrix(lines: int, padded: int, unpadded: int, output: int) -> Tensor:
+    """Return resizing to `padded`, cropping and resizing again as one map, (output, lines)."""
+    cropped = resize_matrix(lines, padded)[:unpadded]
+    return F.interpolate(cropped.t()[None], output, mode="linear")[0].t().contiguous()
 
 
 def row_bands(
@@ -26,7 +36,7 @@ def row_bands(
         band = down[top : top + step]
         used = band.any(dim=0).nonzero()[:, 0]
         source = slice(int(used[0]), int(used[-1]) + 1)
-        yield slice(top, top + step), source, band[:, source].to(device)
+        yield slice(top, top + step), source, to_device(band[:, source], device)
 
 
 def resized_bands(maps: Tensor, size: tuple[int, int]) -> Iterator[tuple[slice, Tensor]]:

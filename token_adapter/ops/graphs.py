@@ -6,12 +6,14 @@ Either kind is built once for each input size. That time is booked apart, and th
 
 from __future__ import annotations
 
+import gc
 import logging
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from contextvars import ContextVar
+from functools import cache, partial
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakSet
 
@@ -21,14 +23,16 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from token_adapter.errors import InputError
 from token_adapter.ops import backend
+from token_adapter.ops.versions import weights_version
 
 REPLAY_DEVICE = "cuda"
 MOST_GRAPHS = 512  # one per input size and setting; torch's own limit of 8 is too few for COCO
 # Of the inputs and outputs that one module's CUDA graphs keep. The latest stays in any case.
 MOST_KEPT_BYTES = 2**31
+MOST_REPLAYED_BATCH = 2  # a larger one keeps the device busy for longer than its launches take
 
 _building = {"seconds": 0.0}
-_suspended: list[bool] = []
+_suspended = ContextVar("suspended", default=False)
 _replayers: WeakSet[_ReplayedForward] = WeakSet()
 _replaying = threading.RLock()  # a CUDA graph has one set of inputs and outputs
 
@@ -40,21 +44,23 @@ def building_seconds() -> float:
 
 @contextmanager
 def without_graphs() -> Iterator[None]:
-    """Run every part as plain Python for a while, so that what it does can be watched."""
-    _suspended.append(True)
+    """Run every part as plain Python in this thread, so that what it does can be watched."""
+    token = _suspended.set(True)
     try:
         yield
     finally:
-        _suspended.pop()
+        _suspended.reset(token)
 
 
-def _wait_for_device() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+def wait_for_devices() -> None:
+    """Wait for each GPU that this process uses. Waiting for another would open a context on it."""
+    for device in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        if torch.cuda.memory_reserved(device):
+            torch.cuda.synchronize(device)
 
 
 def _book_since(start: float, booked_before: float) -> None:
-    _wait_for_device()
+    wait_for_devices()
     _building["seconds"] = booked_before + time.perf_counter() - start
 
 
@@ -66,7 +72,7 @@ class _CompiledForward:
         self.compiled = torch.compile(type(module).forward, fullgraph=True, dynamic=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if backend.is_recording() or _suspended:
+        if backend.is_recording() or _suspended.get():
             return type(self.module).forward(self.module, *args, **kwargs)
         limits = {"cache_size_limit": MOST_GRAPHS, "accumulated_cache_size_limit": MOST_GRAPHS}
         counts = torch._dynamo.utils.counters["stats"]
@@ -92,7 +98,7 @@ class _Graph(NamedTuple):
 
 
 class _ReplayedForward:
-    """Shadows `forward` with CUDA graphs, which cost the host one launch in all.
+    """Shadows `forward` with CUDA graphs, which cost the host one launch, for small batches.
 
     A size is captured at its second pass: a rare one then costs nothing, and the first has compiled
     and checked the kernels. The graph that was used longest ago makes room.
@@ -113,6 +119,8 @@ class _ReplayedForward:
         leaves, layout = tree_flatten((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if {tensor.device.type for tensor in tensors} != {REPLAY_DEVICE} or not _may_replay():
+            return self.forward(*args, **kwargs)
+        if len(tensors[0]) > MOST_REPLAYED_BATCH:
             return self.forward(*args, **kwargs)
         stream = torch.cuda.current_stream(tensors[0].device)
         key = str(layout), *map(_describe, leaves), *_modes(), stream
@@ -159,7 +167,7 @@ class _ReplayedForward:
     def _capture(
         self, leaves: list[Any], arrange: Callable[[list[Any]], Any], stream: Hashable
     ) -> _Graph:
-        _wait_for_device()  # or an earlier batch's time would be booked as building
+        wait_for_devices()  # or an earlier batch's time would be booked as building
         start, booked = time.perf_counter(), building_seconds()
         leaves = tree_map_only(Tensor, Tensor.clone, leaves)
         args, kwargs = arrange(leaves)
@@ -168,12 +176,30 @@ class _ReplayedForward:
         others = (other for owner in _replayers for other in owner._graphs.values())
         pool = next((other.graph.pool() for other in others if other.stream == stream), None)
         graph = torch.cuda.CUDAGraph()
-        # A data loader's thread may go on using the GPU, and the stream must be this device's.
-        with torch.cuda.graph(graph, pool, torch.cuda.Stream(), "thread_local"):
+        # A loading thread may go on using the GPU.
+        with _no_collection(), torch.cuda.graph(graph, pool, _capturer(stream), "thread_local"):
             outputs = self.forward(*args, **kwargs)
         graph.replay()  # the first replay uploads it
         _book_since(start, booked)
         return _Graph(graph, [leaf for leaf in leaves if isinstance(leaf, Tensor)], outputs, stream)
+
+
+@cache
+def _capturer(replaying_stream: Hashable) -> torch.cuda.Stream:
+    """Return the one stream to capture on: the allocator reuses a block only within its stream."""
+    return torch.cuda.Stream()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The garbage collector could free another graph, which is not allowed during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def drop_graphs() -> None:
@@ -181,12 +207,13 @@ def drop_graphs() -> None:
     with _replaying:
         for owner in _replayers:
             owner._graphs.clear()
+            owner._seen.clear()
 
 
 def _may_replay() -> bool:
     # Autocast frees the weights that it has cast, which a graph would go on reading.
     is_special = torch.is_grad_enabled() or torch.is_autocast_enabled("cuda")
-    return not (is_special or _suspended or backend.is_recording() or backend.is_capturing())
+    return not (is_special or backend.is_recording() or backend.is_capturing() or _suspended.get())
 
 
 def _describe(leaf: Any) -> Hashable:
@@ -201,24 +228,20 @@ def _modes() -> tuple[Hashable, ...]:
 def _state_of(modules: list[nn.Module]) -> list[Any]:
     """List what a graph has fixed: the setting, the modules, and where each weight lies."""
     state: list[Any] = []
-    for index, own in enumerate(map(vars, modules)):
-        is_watched = index > 0 and _is_watched(own)
-        state += own.get("forward"), own["training"], is_watched
-        state += own.get("merged_share"), own.get("last_layer")
-        state += own["_modules"].values()
-        for tensors in (own["_parameters"], own["_buffers"]):
-            if tensors:
-                state += [_whereabouts(tensor) for tensor in tensors.values() if tensor is not None]
+    for index, attributes in enumerate(map(vars, modules)):
+        is_watched = index > 0 and _is_watched(attributes)
+        state += attributes.get("forward"), attributes["training"], is_watched
+        state.append(attributes.get("last_layer"))
+        state += attributes["_modules"].values()
+        tensors = *attributes["_parameters"].values(), *attributes["_buffers"].values()
+        # A graph reads the values where they lie, so only a move outdates it.
+        state += weights_version((tensor for tensor in tensors if tensor is not None), False)
     return state
 
 
-def _is_watched(own: dict[str, Any]) -> bool:
-    observer = getattr(getattr(own.get("forward"), "bound", None), "observer", None)
-    return bool(own["_forward_hooks"] or own["_forward_pre_hooks"] or observer)
-
-
-def _whereabouts(tensor: Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+def _is_watched(attributes: dict[str, Any]) -> bool:
+    observer = getattr(getattr(attributes.get("forward"), "bound", None), "observer", None)
+    return bool(attributes["_forward_hooks"] or attributes["_forward_pre_hooks"] or observer)
 
 
 def compile_backbone(backbone: nn.Module) -> None:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
 from detectron2.config import CfgNode
+from detectron2.data import build_detection_test_loader
 from omegaconf import OmegaConf
 from torch import nn
 
-from token_adapter.d2.config.loading import load_config
 from token_adapter.d2.config.overrides import flatten
-from token_adapter.d2.data.datasets import build_test_loader, load_records
+from token_adapter.d2.data.datasets import load_records, read_record_photo
 from token_adapter.d2.modeling.build import build_untrained, load_model
+from token_adapter.d2.modeling.config import load_config
 from token_adapter.d2.modeling.meta_arch import architecture
 from token_adapter.errors import InputError
+from token_adapter.setting import Setting
 
 WARM_UP_IMAGES = 5  # the script reads this many by index
 SCRIPT_IMAGES = 100  # and no more than this many
@@ -24,6 +27,13 @@ SCRIPT_IMAGES = 100  # and no more than this many
 def build_benchmark_model(yaml: str, **overrides: Any) -> nn.Module:
     """Load `MODEL.WEIGHTS`, or keep random weights if it is set to nothing."""
     cfg = _config(yaml, overrides)
+    # The script's own log shows the wrapper's keys, and not what they come to.
+    logging.getLogger("detectron2").info(
+        "Token Adapter runs %s: %s; %s",
+        yaml,
+        Setting.from_config(cfg).reduction,
+        cfg.MODEL.PRECISION,
+    )
     return load_model(cfg) if cfg.MODEL.WEIGHTS else build_untrained(cfg)
 
 
@@ -31,7 +41,13 @@ def build_benchmark_loader(yaml: str, **overrides: Any) -> Any:
     cfg = _config(yaml, overrides)
     records = load_records(cfg.DATASETS.TEST[0], cfg.TEST.MAX_IMAGES or SCRIPT_IMAGES)
     records *= -(-WARM_UP_IMAGES // len(records))
-    return build_test_loader(cfg, records, architecture(cfg).input_maker(cfg))
+    # The script loads its inputs before it times anything, so workers would gain nothing.
+    prepare = architecture(cfg).input_maker(cfg)
+    return build_detection_test_loader(
+        records,
+        mapper=lambda record: prepare.of_dataset(read_record_photo(record), record),
+        sampler=range(len(records)),
+    )
 
 
 def configured_device(yaml: str, device: str) -> str:

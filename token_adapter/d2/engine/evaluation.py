@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from itertools import count
 from pathlib import Path
@@ -13,14 +13,11 @@ from threading import Lock
 from time import perf_counter
 from typing import Any
 
-import torch
 from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
 from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 
-from token_adapter.d2.config.overrides import with_overrides
-from token_adapter.d2.data.classes import Labelled, in_model_order, with_known_classes
 from token_adapter.d2.data.coco_json import Record, id_order
 from token_adapter.d2.data.datasets import (
     check_files,
@@ -29,40 +26,34 @@ from token_adapter.d2.data.datasets import (
     require_masks,
 )
 from token_adapter.d2.data.lvis import is_federated
-from token_adapter.d2.engine.loop import (
-    Finished,
-    Runner,
-    batch_size,
-    by_shape,
-    dataset_input,
-    record_size,
-)
-from token_adapter.d2.evaluation.annotations import Annotations, annotations_of, read_labels
+from token_adapter.d2.engine.loop import InferenceLoop, Outcome, batch_size
+from token_adapter.d2.engine.timing import timed_launch
+from token_adapter.d2.evaluation import coco_writer
+from token_adapter.d2.evaluation.labels import read_labels, record_size
 from token_adapter.d2.evaluation.result_files import (
     INSTANCE_RESULTS,
     PANOPTIC_RESULTS,
     instance_ids,
-    instance_results,
-    panoptic_result,
     upload_names,
     write_instance_results,
     write_panoptic_results,
     write_upload,
 )
-from token_adapter.d2.evaluation.scores import SCORES, summarise, task_metrics
-from token_adapter.d2.modeling.build import config_digest
-from token_adapter.d2.modeling.classes import configured_classes
+from token_adapter.d2.evaluation.scores import SCORES, score_of, summarise, task_metrics
+from token_adapter.d2.modeling.classes import model_classes
 from token_adapter.d2.modeling.inputs import InputMaker
+from token_adapter.d2.modeling.labels import Labelled, in_model_order
 from token_adapter.d2.modeling.meta_arch import MetaArch, predicted_tasks
-from token_adapter.errors import InputError
+from token_adapter.d2.modeling.result import Result
+from token_adapter.errors import Failure, InputError, SkippedFiles
 from token_adapter.io.digest import digest
 from token_adapter.io.progress import progress
-from token_adapter.io.resume import ResumeLog
-from token_adapter.io.threads import ahead
+from token_adapter.io.resume import ResumeLog, resume_key
+from token_adapter.io.threads import prefetch
 from token_adapter.io.writing import Outputs
 from token_adapter.measure.environment import describe_environment
 from token_adapter.measure.timer import mean_by_part, warm_up_passes
-from token_adapter.metrics.ap import MOST_FEDERATED, MOST_PER_CLASS
+from token_adapter.metrics.ap import MOST_PER_CLASS
 from token_adapter.metrics.metric import Metric, Tally, tallies_from_json, tallies_to_json
 from token_adapter.ops.graphs import building_seconds
 from token_adapter.setting import Setting
@@ -84,28 +75,19 @@ class Evaluation:
         self.cfg, self.dataset, self.outputs = cfg, dataset, outputs
         self.batch_size = batch_size(cfg)
         self.folder = Path("inference", dataset.replace("/", "%2F"))
-        known, predicted = with_known_classes(cfg), predicted_tasks(cfg)
+        self.model_classes, predicted = model_classes(cfg), predicted_tasks(cfg)
         wants_objects = bool(_OBJECT_TASKS.intersection(predicted))
         records = load_records(dataset, cfg.TEST.MAX_IMAGES, instances=wants_objects)
         self.tasks = [task for task in predicted if any(_has_labels(r, task) for r in records)]
         if self.tasks:
-            labelled, saved = in_model_order(known, dataset, records), self.tasks
+            labelled, saved = in_model_order(cfg, self.model_classes, dataset, records), self.tasks
         else:
-            labelled, saved = self._without_labels(known, records)
+            labelled, saved = self._without_labels(cfg, records)
         self.records, self.classes, self.ignore = labelled
         if comm.is_main_process():  # on copies, so that all processes have the same records
             check_files([dict(record) for record in self.records], dataset, self.ignore)
         if {"instance", "prompted"} & {*self.tasks}:
             require_masks(self.records, dataset)
-        is_cut_short = (
-            cfg.TEST.DETECTIONS_PER_IMAGE < MOST_FEDERATED and "prompted" not in predicted
-        )
-        if is_cut_short and is_federated(self.records):
-            logger.warning(
-                "%s is scored by LVIS's rules. To compare with published scores, set "
-                "TEST.DETECTIONS_PER_IMAGE %d",
-                *(dataset, MOST_FEDERATED),
-            )
         self.files = {_FILES[task] for task in saved if outputs and task in _FILES}
         self._ids = instance_ids(dataset, self.classes) if INSTANCE_RESULTS in self.files else {}
         self._log = ResumeLog()
@@ -122,157 +104,197 @@ class Evaluation:
                 f"the dataset {self.dataset} has no labels for what this model predicts"
             )
         logger.warning("%s has no labels: predictions are only saved", self.dataset)
-        labelled = in_model_order(cfg, self.dataset, records)
+        labelled = in_model_order(cfg, self.model_classes, self.dataset, records)
         if not MetadataCatalog.get(self.dataset).get("stuff_classes"):
             taken = {category["id"] for category in labelled.classes}
-            for index, own in enumerate(configured_classes(cfg)):  # stuff keeps the model's ids
-                if not own["isthing"] and own["id"] not in taken:
-                    labelled.classes[index] = own
+            for index, category in enumerate(self.model_classes.categories):
+                if not category["isthing"] and category["id"] not in taken:
+                    labelled.classes[index] = category  # stuff keeps the model's ids
         return labelled, tasks
 
     def metrics(self, threshold: float = 0.0) -> list[Metric]:
         """Return the scores that take `labels`. `threshold` is for where they ignore them."""
-        unlisted = [index for index, one in enumerate(self.classes) if one["id"] is None]
+        unlisted = [index for index, category in enumerate(self.classes) if category["id"] is None]
         most = max(MOST_PER_CLASS, self.cfg.TEST.DETECTIONS_PER_IMAGE)
         if "prompted" in self.tasks:  # every object is a prompt
             most = max(most, *(len(record["annotations"]) for record in self.records))
+        if is_federated(self.records):  # LVIS caps each image's detections, not each class's
+            most = MOST_PER_CLASS
         return task_metrics(self.tasks, threshold, unlisted, most)
 
-    def labels(self, record: Record) -> Annotations:
+    def labels(self, record: Record) -> Result:
         return read_labels(record, self.tasks, len(self.classes), self.ignore)
 
-    def run(self, model: MetaArch) -> dict[str, Any]:
+    def run(
+        self, model: MetaArch, observe: Callable[[int, Result], None] = lambda *_: None
+    ) -> dict[str, Any]:
         """Return Detectron2's usual metrics, beside the settings and the timings.
 
-        Only the main process gets the metrics. The work stays stored until `discard`.
+        Only the main process gets the metrics. The work stays stored until `discard`. `observe`
+        sees each new result, with its record's index.
         """
-        log = self._log = ResumeLog()
+        log, keys = ResumeLog(), [str(index) for index in range(len(self.records))]
         if self.outputs:
             path = self.outputs.folder / self.folder / "unfinished.jsonl"
-            key = comm.all_gather(self.digest(model) if comm.is_main_process() else "")[0]
-            log = self._log = ResumeLog(path, key, comm.get_rank())
+            run_key, keys = comm.all_gather(self.keys(model) if comm.is_main_process() else None)[0]
+            log = ResumeLog(path, run_key, comm.get_rank())
+        self._log = log
         comm.synchronize()  # all have read the log before any adds to it
-        if log:
-            logger.warning("resuming %s after %d images", self.dataset, len(log))
-        built_before, start, left = building_seconds(), perf_counter(), len(self.records) - len(log)
-        self._infer(model, log)
-        comm.synchronize()
+        remaining = [index for index in by_shape(self.records) if keys[index] not in log]
+        if done := len(keys) - len(remaining):
+            logger.warning("resuming %s after %d images", self.dataset, done)
+        built_before, start = building_seconds(), perf_counter()
+        shard = remaining[comm.get_rank() :: comm.get_world_size()]
+        skipped = self._infer(model, {index: keys[index] for index in shard}, observe)
+        skipped.names.update(*comm.all_gather(skipped.names))
+        skipped.check(f", so {self.dataset} has no scores. Run again to go on with only those")
         if not comm.is_main_process():
             return {}
         if comm.get_world_size() > 1:
             log.reload()
-        if len(log) < len(self.records):
+        if not all(key in log for key in keys):
             raise InputError("the other machines' results are missing: they must share OUTPUT_DIR")
-        results = self.conclude(log)
-        wall = (perf_counter() - start) / left if left else math.nan
+        results = self.conclude(lambda index: log[keys[index]])
+        wall = (perf_counter() - start) / len(remaining) if remaining else math.nan
         results["seconds_per_image"]["wall"] = wall
         return {
             "dataset": self.dataset,
             "images": len(self.records),
             **results,
+            "classes_from": self.model_classes.origin,
             "images_per_second": 1 / wall,
             "settings": describe_settings(self.cfg),
             "seconds_building": building_seconds() - built_before,
             "environment": describe_environment(self.cfg.MODEL.DEVICE),
         }
 
-    def _infer(self, model: MetaArch, log: ResumeLog) -> None:
-        """Run this process's share of the images that `log`, by their places, still lacks.
+    def _infer(
+        self, model: MetaArch, keys: Mapping[int, str], observe: Callable[[int, Result], None]
+    ) -> SkippedFiles:
+        """Run the records of these indices, and add each one's entry to the log, under its key.
 
         Loading, the model and scoring overlap, and each is only a few images ahead of the next.
         """
-        left = [at for at in by_shape([*map(record_size, self.records)]) if str(at) not in log]
-        own = left[comm.get_rank() :: comm.get_world_size()]
-        prepare = getattr(model, "prepare", None) or InputMaker(self.cfg)
-        runner, metrics, counted = Runner(self.batch_size), self.metrics(), count()
-        # On a CPU, more threads would only take cores from the model.
-        threads = min(
-            self.cfg.DATALOADER.NUM_WORKERS, 1 if model.device.type == "cpu" else math.inf
-        )
+        prepare, metrics = getattr(model, "prepare", None) or InputMaker(self.cfg), self.metrics()
+        threads = self.cfg.DATALOADER.NUM_WORKERS
+        if model.device.type == "cpu":  # more would only take cores from the model
+            threads = min(threads, 1)
+        skipped, writing, passes = SkippedFiles(), Lock(), count()
 
-        def load(place: int) -> Record:
-            item = dataset_input(prepare, record := self.records[place], read_record_photo(record))
-            if model.device.type == "cuda":  # copying it then blocks no one
-                with torch.cuda.device(model.device):
-                    item["image"] = item["image"].pin_memory()
-            return item
+        def load(record: Record) -> Record:
+            return prepare.of_dataset(read_record_photo(record), record)
 
-        def score(job: tuple[int, Finished[Annotations]]) -> None:
-            start, (place, done) = perf_counter(), job
-            entry = self.entry(self.records[place], done.output, metrics)
-            done.seconds["scoring"] += perf_counter() - start
-            is_warm = next(counted) >= warm_up_passes(len(own))
-            entry |= {"seconds": done.seconds if is_warm else None, "in_fp32": done.overflowed}
+        def score(numbered: tuple[int, tuple[Record, Outcome]]) -> None:
+            start, (index, (record, result)) = perf_counter(), numbered
+            if isinstance(result, Failure):
+                skipped.add(result)
+                return
+            observe(index, result)
+            entry = self.entry(record, result, metrics) | {"in_fp32": result.overflowed}
+            if result.seconds and next(passes) >= warm_up_passes(len(keys)):
+                entry["seconds"] = {**result.seconds, "scoring": perf_counter() - start}
             with writing:
-                log.add(str(place), entry)
+                self._log.add(keys[index], entry)
 
-        most, writing = 2 * self.batch_size, Lock()
+        loop, records = InferenceLoop(self.batch_size, threads), (self.records[i] for i in keys)
         with ExitStack() as stack, inference_context(model):
-            items = stack.enter_context(closing(ahead(load, own, threads, most)))
-            outputs = stack.enter_context(closing(runner.stream(model, items, annotations_of)))
-            jobs = zip(own, outputs, strict=True)
-            scored = stack.enter_context(closing(ahead(score, jobs, threads, most)))
-            shown = progress(
-                own, self.dataset, unit="image", leave=False, disable=comm.get_rank() > 0
-            )
-            for _ in zip(shown, scored, strict=True):
+            outcomes = stack.enter_context(closing(loop.run(model, records, load, timed_launch)))
+            scored = prefetch(score, zip(keys, outcomes, strict=True), threads, 2 * self.batch_size)
+            shown = {"unit": "image", "leave": False, "disable": comm.get_rank() > 0}
+            for _ in progress(
+                stack.enter_context(closing(scored)), self.dataset, len(keys), **shown
+            ):
                 pass
+        return skipped
 
-    def entry(self, record: Record, found: Annotations, metrics: Sequence[Metric]) -> Record:
+    def entry(self, record: Record, result: Result, metrics: Sequence[Metric]) -> Record:
         """Return all that is kept of one image: its tallies, and its part of each result file."""
         truth = self.labels(record)
-        entry: Record = {
-            "tallies": tallies_to_json({m.name: m.match(found, truth) for m in metrics})
-        }
-        if found.objects and INSTANCE_RESULTS in self.files:
-            entry[INSTANCE_RESULTS] = instance_results(found.objects, record["image_id"], self._ids)
-        if found.segments and PANOPTIC_RESULTS in self.files:
-            entry[PANOPTIC_RESULTS] = panoptic_result(found.segments, self.classes)
+        tallies = {metric.name: metric.match(result, truth) for metric in metrics}
+        entry: Record = {"tallies": tallies_to_json(tallies)}
+        if result.objects and INSTANCE_RESULTS in self.files:
+            objects = Result(result.objects).with_classes(self._ids).objects
+            assert objects is not None
+            entry[INSTANCE_RESULTS] = coco_writer.instance_results(objects, self._ids)
+        if result.segments and PANOPTIC_RESULTS in self.files:
+            ids = {index: c["id"] for index, c in enumerate(self.classes) if c["id"] is not None}
+            segments = Result(segments=result.segments).with_classes(ids).segments
+            assert segments is not None
+            entry[PANOPTIC_RESULTS] = {
+                "segments_info": coco_writer.segment_results(segments, ids),
+                "png": coco_writer.segments_png(segments),
+            }
         return entry
 
-    def conclude(self, entries: Mapping[str, Record]) -> dict[str, Any]:
-        """Write the result files of the `entries`, by place, and return their scores and times."""
-        places = self.by_image_id()
-        for name in self.files:
-            assert self.outputs is not None
-            parts = (entries[str(place)][name] for place in places)
-            with self.outputs.writing(self.folder / name) as scratch:
-                if name == INSTANCE_RESULTS:
-                    write_instance_results(scratch, parts)
-                else:
-                    write_panoptic_results(scratch, [self.records[at] for at in places], parts)
-            if name in self._uploads:
-                with self.outputs.writing(self.folder / self._uploads[name]) as scratch:
-                    write_upload(
-                        scratch, self.outputs.folder / self.folder / name, self._uploads[name]
-                    )
-        tallies, passes, in_fp32 = defaultdict[str, list[Tally]](list), [], 0
-        for entry in (entries[str(place)] for place in places):
+    def conclude(self, entry_of: Callable[[int], Record]) -> dict[str, Any]:
+        """Write the result files from each record's entry, and return the scores and times.
+
+        `tallies` then holds each metric's, in the order of the images' ids.
+        """
+        indices = self.by_image_id()
+        if self.outputs:
+            self._write_files(self.outputs, indices, entry_of)
+        self.tallies, passes, in_fp32 = defaultdict[str, list[Tally]](list), [], 0
+        for entry in map(entry_of, indices):
             passes.append(entry.get("seconds"))
             in_fp32 += entry.get("in_fp32", False)
             for name, tally in tallies_from_json(entry["tallies"]).items():
-                tallies[name].append(tally)
+                self.tallies[name].append(tally)
         seconds = mean_by_part([*filter(None, passes)])
-        return self.summary(tallies) | {"seconds_per_image": seconds, "fp16_overflows": in_fp32}
+        return self.summary(self.tallies) | {
+            "seconds_per_image": seconds,
+            "fp16_overflows": in_fp32,
+        }
+
+    def _write_files(
+        self, outputs: Outputs, indices: list[int], entry_of: Callable[[int], Record]
+    ) -> None:
+        records, folder = [self.records[index] for index in indices], self.folder
+        for name in self.files:
+            write = write_instance_results if name == INSTANCE_RESULTS else write_panoptic_results
+            with outputs.writing(folder / name) as scratch:
+                write(scratch, records, (entry_of(index)[name] for index in indices))
+            if upload := self._uploads.get(name):
+                with outputs.writing(folder / upload) as scratch:
+                    write_upload(scratch, outputs.folder / folder / name, upload)
+        current = {*self.files, *self._uploads.values()}
+        earlier = [Path(name) for name in outputs.written_files(folder.parts[0])]
+        if outdated := [
+            path for path in earlier if path.parent == folder and path.name not in current
+        ]:
+            moved_to = outputs.move_aside(path.as_posix() for path in outdated)
+            logger.warning("an earlier run's %s moved to %s", outdated[0].name, moved_to)
 
     def by_image_id(self) -> list[int]:
-        """Return the records' places in the order in which equal scores rank, as in pycocotools."""
+        """Return the records' indices in the order that equal scores rank, as in pycocotools."""
         ids = [id_order(record.get("image_id", 0)) for record in self.records]
         return sorted(range(len(ids)), key=ids.__getitem__)
 
     def summary(self, tallies: Mapping[str, Sequence[Tally]]) -> dict[str, Any]:
-        figures = {SCORES[n][0]: summarise(n, own, self.classes) for n, own in tallies.items()}
+        figures = {
+            SCORES[score_of(n)][0]: summarise(n, parts, self.classes)
+            for n, parts in tallies.items()
+        }
         logger.info("Scores on %s: %s", self.dataset, figures)
         return figures
 
     def discard(self) -> None:
         self._log.discard()
 
-    def digest(self, model: MetaArch) -> str:
-        """Hash what the results depend on: the model, the images and the labels, by content."""
-        classes = configured_classes(with_known_classes(self.cfg)), self.classes, self._ids
-        cfg = with_overrides(self.cfg, {"TEST.IMS_PER_BATCH": 0})  # which changes no result
-        return digest(config_digest(cfg, model), sorted(self.files), classes, self.records)
+    def digest(self, model: MetaArch) -> str:  # TEMPORARY
+        return digest(self.keys(model))
+
+    def keys(self, model: MetaArch) -> tuple[str, list[str]]:
+        """Return the run's key and each image's, which is its photo and its labels, by content."""
+        classes = self.model_classes.categories, self.classes, self._ids
+        run_key = resume_key(model, self.cfg, sorted(self.files), self.tasks, classes)
+        return run_key, [digest(index, record) for index, record in enumerate(self.records)]
+
+
+def by_shape(records: Sequence[Record]) -> list[int]:
+    """Order photos so that inputs of one padded size follow each other: resizing keeps a shape."""
+    shapes = [(height / width, height) for height, width in map(record_size, records)]
+    return sorted(range(len(records)), key=shapes.__getitem__)
 
 
 def _has_labels(record: Record, task: str) -> bool:
@@ -305,9 +327,9 @@ def expected_results(cfg: CfgNode) -> list[tuple[str, str, float, float]]:
 
 def require_expected(cfg: CfgNode, results: Mapping[str, Any]) -> None:
     for task, metric, value, tolerance in expected_results(cfg):
-        found = results[task].get(metric, math.nan) if type(results.get(task)) is dict else math.nan
-        if not abs(found - value) <= tolerance:
+        score = results[task].get(metric, math.nan) if type(results.get(task)) is dict else math.nan
+        if not abs(score - value) <= tolerance:
             raise InputError(
-                f"{task} {metric} is {found:.2f}, but TEST.EXPECTED_RESULTS says "
+                f"{task} {metric} is {score:.2f}, but TEST.EXPECTED_RESULTS says "
                 f"{value:g} within {tolerance:g}"
             )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
 from itertools import cycle
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,24 +10,26 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from detectron2.config import CfgNode
-from detectron2.structures import Boxes, Instances
 from numpy.typing import NDArray
 from PIL import Image
 from pycocotools import mask as rle
 from torch import nn
 
 from token_adapter.d2.config.overrides import with_overrides
+from token_adapter.d2.data.classes import Classes
 from token_adapter.d2.data.coco_format import CocoFiles, register_coco_format
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.own_data import scene_files
 from token_adapter.d2.engine.evaluation import Evaluation
-from token_adapter.d2.modeling.classes import Classes, configured_classes
+from token_adapter.d2.modeling.classes import untrained_classes
 from token_adapter.d2.modeling.hook import with_setting
 from token_adapter.d2.modeling.meta_arch import MetaArch, predicted_tasks
+from token_adapter.d2.modeling.result import Pending, Result
 from token_adapter.errors import InputError
 from token_adapter.io.photos import PACKAGED_PHOTOS, segment_id_image
 from token_adapter.io.writing import Outputs, json_text
 from token_adapter.metrics.pq import Segments
+from token_adapter.ops.transfer import pack_bits
 from token_adapter.ops.windows import Size
 from token_adapter.setting import Setting
 
@@ -48,7 +49,7 @@ DATASET = "token_adapter_stand_in"
 
 def evaluate_stand_in(cfg: CfgNode, images: int, folder: Path) -> Record:
     """Evaluate so many images, with files in the empty `folder`. Returns `results.json`."""
-    tasks, classes = predicted_tasks(cfg), configured_classes(cfg)
+    tasks, classes = predicted_tasks(cfg), untrained_classes(cfg).categories
     if "instance" not in tasks:
         raise InputError("--scope evaluation is for a config that predicts instance masks")
     keys = {"MODEL.CALIBRATION": "", "MODEL.DEVICE": "cpu", "TEST.MAX_IMAGES": 0}
@@ -57,7 +58,7 @@ def evaluate_stand_in(cfg: CfgNode, images: int, folder: Path) -> Record:
     scenes = [_Scene(size, classes, tasks, random) for size in SIZES]
     _write_dataset(folder, scenes, images, classes, "panoptic" in tasks)
     model = _StandIn(cfg).eval()
-    model.outputs = [scene.output for scene in scenes]
+    model.pendings = [scene.pending for scene in scenes]
     return Evaluation(cfg, DATASET, Outputs(folder / "output")).run(model)
 
 
@@ -68,20 +69,20 @@ class _Wait(nn.Module):
 
 class _StandIn(MetaArch):
     runs_batches = is_asynchronous = True  # so that it takes a GPU's way through the loop
-    outputs: list[Record]
+    pendings: list[Pending]
 
     def build(self, cfg: CfgNode) -> None:
         self.backbone, self.sem_seg_head = _Wait(), nn.Identity()
         self.size_divisibility = cfg.MODEL.MaskDINO.SIZE_DIVISIBILITY
 
-    def start(self, batch: list[Record]) -> Iterator[Record]:
+    def launch(self, batch: list[Record], threshold: float | None) -> list[Pending]:
         self.backbone(len(batch))
-        return (self.outputs[item["image_id"] % len(self.outputs)] for item in batch)
+        return [self.pendings[item["image_id"] % len(self.pendings)] for item in batch]
 
     def network(self, *_: Any, **__: Any) -> NoReturn:
         raise InputError("the stand-in is only for evaluation")
 
-    feature_maps = find = network
+    feature_maps = network
 
 
 class _Scene:
@@ -90,36 +91,44 @@ class _Scene:
     def __init__(
         self, size: Size, classes: Classes, tasks: list[str], random: np.random.RandomState
     ) -> None:
-        self.size, things = size, [at for at, one in enumerate(classes) if one["isthing"]]
-        stuff = [at for at, one in enumerate(classes) if not one["isthing"]] or things
+        self.size, things = (
+            size,
+            [index for index, category in enumerate(classes) if category["isthing"]],
+        )
+        stuff = [
+            index for index, category in enumerate(classes) if not category["isthing"]
+        ] or things
         # Radii run from small objects to a third of the photo, evenly in their logarithm.
         shapes = random.uniform((0.1, 0.1, np.log(10)), (0.9, 0.9, np.log(170)), (MASKS, 3))
         shapes[:, :2] *= size[::-1]
         shapes[-STUFF:, 2] = np.log(260)
         kinds = [*random.choice(things, MASKS - STUFF), *random.choice(stuff, STUFF)]
         labelled = [*range(MASKS - STUFF, MASKS), *range(THINGS)]
-        self.labels = [(kinds[at], _outline(shapes[at], at, random)) for at in labelled]
+        self.labels = [(kinds[index], _outline(shapes[index], index, random)) for index in labelled]
         self.ids = self._painted([outline for _, outline in self.labels])
-        near = [at % THINGS if at % 3 else at % (MASKS - STUFF) for at in range(MASKS)]
-        masks = self._encoded([_outline(shapes[at], at, random) for at in near])
+        near = [index % THINGS if index % 3 else index % (MASKS - STUFF) for index in range(MASKS)]
+        masks = self._encoded([_outline(shapes[index], index, random) for index in near])
         boxes = torch.from_numpy(rle.toBbox(masks)).float()
-        instances = Instances(
-            size,
-            pred_masks=torch.from_numpy(rle.decode(masks)).permute(2, 0, 1).bool().contiguous(),
-            pred_boxes=Boxes(torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], dim=1)),
-            scores=torch.from_numpy(random.rand(MASKS)).float(),
-            pred_classes=torch.tensor([kinds[at] for at in near]),
-        )
-        self.output: Record = {"instances": instances}
-        ids = self._painted([_outline(shapes[at], at, random) for at in labelled])
+        tensors = {
+            "masks": pack_bits(
+                torch.from_numpy(rle.decode(masks)).permute(2, 0, 1).bool()
+            ).contiguous(),
+            "boxes": torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], dim=1),
+            "scores": torch.from_numpy(random.rand(MASKS)).float(),
+            "classes": torch.tensor([kinds[index] for index in near]),
+        }
+        ids = self._painted([_outline(shapes[index], index, random) for index in labelled])
         segments = Segments(
-            torch.from_numpy(ids), {n: int(kinds[at]) for n, at in enumerate(labelled, 1)}
+            torch.from_numpy(ids), {n: int(kinds[index]) for n, index in enumerate(labelled, 1)}
         )
-        if "panoptic" in tasks:
-            listed = [{"id": n, "category_id": kind} for n, kind in segments.classes.items()]
-            self.output["panoptic_seg"] = segments.ids, listed
         if "semantic" in tasks:
-            self.output["labels"] = segments.class_map().clamp(min=0).short()
+            tensors["labels"] = segments.class_map().clamp(min=0).short()
+
+        def finish(tensors: dict[str, torch.Tensor]) -> Result:
+            result = Result.from_tensors(tensors, size[1])
+            return result._replace(segments=segments) if "panoptic" in tasks else result
+
+        self.pending = Pending(tensors, finish)
 
     def _encoded(self, outlines: list[list[float]]) -> Any:
         return rle.frPyObjects(outlines, *self.size)
@@ -147,10 +156,14 @@ def _write_dataset(
     for name in ("images", "panoptic"):
         (folder / name).mkdir()
     shapes, segments = [], []
-    for at, (scene, photo) in enumerate(zip(scenes, cycle(sorted(PACKAGED_PHOTOS.glob("*.jpg"))))):
+    for index, (scene, photo) in enumerate(
+        zip(scenes, cycle(sorted(PACKAGED_PHOTOS.glob("*.jpg"))))
+    ):
         with Image.open(photo) as picture:
-            picture.convert("RGB").resize(scene.size[::-1]).save(folder / f"{at}.jpg", quality=97)
-        segment_id_image(scene.ids).save(folder / f"{at}.png")
+            picture.convert("RGB").resize(scene.size[::-1]).save(
+                folder / f"{index}.jpg", quality=97
+            )
+        segment_id_image(scene.ids).save(folder / f"{index}.png")
         shapes.append(
             [_label(classes[kind], outline, scene.size) for kind, outline in scene.labels]
         )
@@ -162,18 +175,18 @@ def _write_dataset(
             ]
         )
     for number in range(count):
-        at = number % len(scenes)
+        index = number % len(scenes)
         for name, suffix in (("images", "jpg"), ("panoptic", "png")):
-            (folder / name / f"{number}.{suffix}").hardlink_to(folder / f"{at}.{suffix}")
-        height, width = scenes[at].size
+            (folder / name / f"{number}.{suffix}").hardlink_to(folder / f"{index}.{suffix}")
+        height, width = scenes[index].size
         images.append(
             {"id": number, "file_name": f"{number}.jpg", "height": height, "width": width}
         )
-        for shape in shapes[at][STUFF:]:
+        for shape in shapes[index][STUFF:]:
             instances.append(shape | {"id": len(instances) + 1, "image_id": number})
-        own = {"image_id": number, "file_name": f"{number}.png"}
-        panoptic.append(own | {"segments_info": segments[at]})
-    things = [one for one in classes if one["isthing"]]
+        image = {"image_id": number, "file_name": f"{number}.png"}
+        panoptic.append(image | {"segments_info": segments[index]})
+    things = [category for category in classes if category["isthing"]]
     for name, labels, kinds in (("instances", instances, things), ("panoptic", panoptic, classes)):
         contents = {"images": images, "annotations": labels, "categories": kinds}
         (folder / f"{name}.json").write_text(json_text(contents, indent=None))

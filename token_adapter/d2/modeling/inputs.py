@@ -67,6 +67,11 @@ class InputMaker:
         """Like a call, for a dataset's photo. A model that is prompted with labels adds them."""
         return self(photo)
 
+    def of_dataset(self, photo: NDArray[np.uint8], record: dict[str, Any]) -> dict[str, Any]:
+        """Return `of_record`, with the photo's name and id."""
+        names = {key: record[key] for key in ("file_name", "image_id") if key in record}
+        return names | self.of_record(photo, record)
+
     def resized(self, photo: NDArray[np.uint8], factor: float = 1.0) -> Tensor:
         """Return (3, h, w), within `factor` times the limits. A short side of 0 keeps the size."""
         short, long = (int(limit * factor) for limit in self.limits)

@@ -4,32 +4,26 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
-from detectron2.structures import ImageList, Instances
+from detectron2.structures import ImageList
 from torch import Tensor, nn
 
 from token_adapter.d2.modeling.hook import attach
 from token_adapter.d2.modeling.inputs import InputMaker
 from token_adapter.d2.modeling.ready import Ready
+from token_adapter.d2.modeling.result import Pending
 from token_adapter.errors import InputError
 from token_adapter.io.digest import PACKAGE
+from token_adapter.ops.transfer import is_host, to_device
 from token_adapter.reduction.zoom import Zoom
-
-
-class Found(NamedTuple):
-    """A model's result for one photo, in a form that stays small when the photo is large."""
-
-    instances: Iterable[Instances] | None = None  # a few at a time
-    panoptic: tuple[Tensor, list[dict[str, Any]]] | None = None
-    labels: Tensor | None = None  # (H, W): semantic classes
 
 
 class MetaArch(nn.Module, ABC):
@@ -43,6 +37,7 @@ class MetaArch(nn.Module, ABC):
     - `features`: the backbone's stored output, in training or from `embedding`.
     """
 
+    classes: Any  # the `ModelClasses` that `load_model` gives it
     pixel_mean: Tensor
     pixel_std: Tensor
     size_divisibility: int
@@ -65,6 +60,7 @@ class MetaArch(nn.Module, ABC):
         self.pad_multiple = cfg.TEST.PAD_MULTIPLE
         if self.pad_multiple < 0:
             raise InputError(f"TEST.PAD_MULTIPLE must be 0 (off) or more, got {self.pad_multiple}")
+        self.register_forward_pre_hook(_refuse_tracing)
         self.register_forward_pre_hook(_at_test_scale)
         self.build(cfg)
         attach(self, cfg)  # here, so that Detectron2's own `build_model` gets the setting too
@@ -126,32 +122,22 @@ class MetaArch(nn.Module, ABC):
         """Return the backbone's features (B, C, h, w) on which the feature error is measured."""
 
     @abstractmethod
-    def find(self, item: dict[str, Any], threshold: float) -> Found:
-        """Run on one input, keeping the instances that score at least `threshold`."""
+    def launch(self, batch: list[dict[str, Any]], threshold: float | None) -> list[Pending]:
+        """Queue the network and its post-processing, without reading anything back from the device.
 
-    def find_all(self, batch: list[dict[str, Any]], threshold: float) -> list[Found]:
-        """The same for inputs of one `batch_key`."""
-        return [self.find(item, threshold) for item in batch]
+        The inputs have one `padded_size` or, unless the model `runs_batches`, there is only one.
+        A `threshold` asks for the objects worth showing. Without it, all that are scored come back.
+        """
 
-    def batch_key(self, item: dict[str, Any]) -> tuple[int, int] | None:
-        """Return the input's padded size, if others of that size can share its pass."""
-        if not self.runs_batches:
-            return None
+    def padded_size(self, item: dict[str, Any]) -> tuple[int, int]:
         multiple = self.padded_multiple
         height, width = (-(-side // multiple) * multiple for side in item["image"].shape[1:])
         return height, width
 
-    def start(self, batch: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        """Run the network now. Post-processing may wait until each output is asked for.
-
-        The outputs are `forward`'s, but may have each pixel's class as `labels`, for `sem_seg`.
-        """
-        return iter(self(batch))
-
     @property
     def is_asynchronous(self) -> bool:
         """Whether the host is free while the network runs."""
-        return self.device.type == "cuda"
+        return not is_host(self.device)
 
     def embedding(self, item: dict[str, Any]) -> dict[str, Tensor] | None:
         """Return the `features` that serve any prompts on this input, if there are such."""
@@ -162,7 +148,7 @@ class MetaArch(nn.Module, ABC):
         return None
 
     def importance(self, item: dict[str, Any]) -> Tensor:
-        """Run on one input, and map how much of the result depends on each place, 0 or more.
+        """Run on one input, and map how much of the result depends on each cell, 0 or more.
 
         The map (h, w) has any resolution, and covers the padded image of `preprocess`.
         """
@@ -182,7 +168,7 @@ class MetaArch(nn.Module, ABC):
                 f"the whole model was cast to {self.pixel_mean.dtype}, but some layers need "
                 "float32: set MODEL.PRECISION in its config instead"
             )
-        return (image.to(self.device, non_blocking=image.is_cpu) - self.pixel_mean) / self.pixel_std
+        return (to_device(image, self.device) - self.pixel_mean) / self.pixel_std
 
     def preprocess(self, batched_inputs: list[dict[str, Any]]) -> ImageList:
         images = [self.normalise(item["image"]) for item in batched_inputs]
@@ -199,6 +185,15 @@ class MetaArch(nn.Module, ABC):
         return item.get("height", item["image"].shape[1]), item.get("width", item["image"].shape[2])
 
 
+def _refuse_tracing(model: MetaArch, arguments: tuple[Any, ...]) -> None:
+    """This is `torch.jit.trace`. Counting FLOPs traces too, but never runs the trace."""
+    if torch.jit.is_tracing() and torch.jit._trace._trace_module_map is not None:
+        raise InputError(
+            "a trace would hold for one photo only: `token-adapter export` writes an ONNX file "
+            "for photos of any size"
+        )
+
+
 def _at_test_scale(model: MetaArch, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """Make `INPUT.SCALE_TEST` hold for inputs from Detectron2's own loaders too."""
     if model.training or model.prepare.scale == 1 or not arguments:
@@ -212,8 +207,9 @@ def architecture(cfg: CfgNode) -> type[MetaArch]:
     name = cfg.MODEL.META_ARCHITECTURE
     if name not in META_ARCH_REGISTRY:
         raise InputError(f"unknown MODEL.META_ARCHITECTURE {name!r}")
-    found = META_ARCH_REGISTRY.get(name)
-    return found if isinstance(found, type) and issubclass(found, MetaArch) else MetaArch
+    registered = META_ARCH_REGISTRY.get(name)
+    is_ours = isinstance(registered, type) and issubclass(registered, MetaArch)
+    return registered if is_ours else MetaArch
 
 
 def predicted_tasks(cfg: CfgNode) -> list[str]:

@@ -1,217 +1,147 @@
-"""`predict --boxes`: a copy of a COCO file in which each box has its mask."""
+"""`predict --boxes`: a COCO file's boxes as prompts, and a copy of it with their masks."""
 
 from __future__ import annotations
 
 import json
-import math
+import re
 import sys
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from itertools import chain
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from tqdm import tqdm
+from pycocotools import mask as rle
 
-from token_adapter.d2.data import shapes
-from token_adapter.d2.data.coco_json import Record, naming, read_coco_json, read_id
-from token_adapter.d2.engine.predictor import Predictor
-from token_adapter.d2.modeling.build import config_digest
-from token_adapter.d2.modeling.classes import Classes
-from token_adapter.d2.predict.boxes import within
-from token_adapter.d2.predict.results import (
-    UNFINISHED,
-    MediaFile,
-    Picture,
-    ResultFolder,
-    name_files,
-)
-from token_adapter.d2.predict.run import LONGEST_JPEG
+from token_adapter.d2.data.coco_json import Record, read_coco_json
+from token_adapter.d2.data.coco_labels import checked_instances
+from token_adapter.d2.engine.prompts import within
+from token_adapter.d2.modeling.result import Result
 from token_adapter.errors import InputError
-from token_adapter.io.digest import digest
-from token_adapter.io.overlay import NoOverlay, Overlay
-from token_adapter.io.photos import as_pixels, encoded_picture, photo_size
-from token_adapter.io.progress import progress
-from token_adapter.io.resume import ResumeLog
-from token_adapter.io.writing import Outputs
-from token_adapter.metrics.runs import encode_masks
+from token_adapter.io.digest import file_digest
+from token_adapter.io.photos import photo_size
 
 MOST_NAMED = 20  # faults; the rest are counted
+ANY_SIDE = 2**15
 
 
 class Box(NamedTuple):
-    place: int  # among the file's annotations
+    index_in_file: int
     corners: list[float]
-    category: int  # a place among the file's categories
+    category: int  # an index into the file's categories
+    name: str
 
 
 class BoxFile:
     """The labels, matched to photos. What cannot get a mask is named now, and stays as it is."""
 
     def __init__(self, path: Path, photos: Sequence[Path]) -> None:
-        self.path, self.faults, checked = path, 0, read_coco_json(path)
-        self.contents = json.loads(path.read_bytes())  # as its tool wrote it
-        self.annotations: list[Record] = self.contents.get("annotations") or []
-        self.categories: Classes = checked["categories"]
-        self.names = [
-            f"annotation {one.get('id', f'number {n}')}"
-            for n, one in enumerate(self.annotations, 1)
-        ]
-        places = defaultdict[Any, list[int]](list)
-        for place, entry in enumerate(self.annotations):
-            with naming(path, self.names[place]):
-                if not shapes.flag(entry.get("iscrowd"), "iscrowd", 0):
-                    places[read_id(entry, "image_id")].append(place)
-        self.wanted = sum(map(len, places.values()))
-        found = _matched(checked["images"], photos)
-        if not found:
-            example = f", such as {checked['images'][0]['file_name']}" if checked["images"] else ""
+        labels = read_coco_json(path)
+        self.contents, self.digest = json.loads(path.read_bytes()), file_digest(path)
+        self.categories: list[Record] = labels["categories"]
+        self.faults = self.replaced = 0
+        self.boxes: dict[Path, list[Box]] = {}
+        images = {image["id"]: image for image in labels["images"]}
+        photo_of = _match_photos(labels["images"], photos)
+        if not photo_of:
+            example = f", such as {labels['images'][0]['file_name']}" if images else ""
             raise InputError(f"none of the photos is among the images of {path}{example}")
-        self.boxes: dict[Path, list[Box]] = {photo: [] for photo in found.values()}
-        for image, written in zip(checked["images"], self.contents["images"], strict=True):
-            own, photo = places.pop(image["id"], []), found.get(image["id"])
+        image_faults = {}
+        for image, as_written in zip(labels["images"], self.contents["images"], strict=True):
             try:
-                height, width = _size(image, photo)
+                as_written.update(_missing_size(image, photo_of.get(image["id"])))
+                self.boxes.setdefault(photo_of[image["id"]], [])
             except InputError as error:
-                if own:
-                    self.report(f"the boxes of {image['file_name']}: {error}")
+                image_faults[image["id"]] = f"the boxes of {image['file_name']}: {error}"
+                for side in ("height", "width"):  # or the reader would blame the labels
+                    image.setdefault(side, ANY_SIDE)
+        annotations = checked_instances(labels, path, self.report)["annotations"]
+        self.wanted = len(labels["annotations"]) - sum(entry["iscrowd"] for entry in annotations)
+        for entry in annotations:
+            if entry["iscrowd"]:
                 continue
-            assert photo is not None
-            written.update(
-                {k: v for k, v in (("height", height), ("width", width)) if k not in image}
-            )
-            self.boxes[photo] += self._boxes(own, image["file_name"], height, width)
-        for image_id, (first, *_) in places.items():
-            self.report(f"{self.names[first]}: the file does not list its image, {image_id!r}")
+            if (image_id := entry["image_id"]) not in image_faults:
+                self._add_box(entry, images[image_id], photo_of[image_id])
+            elif fault := image_faults[image_id]:
+                self.report(fault)
+                image_faults[image_id] = ""  # once is enough
 
-    def _boxes(self, places: list[int], name: str, height: int, width: int) -> Iterator[Box]:
-        categories = {category["id"]: index for index, category in enumerate(self.categories)}
-        for place in places:
-            entry = self.annotations[place]
-            try:
-                if (box := shapes.read_box(entry.get("bbox"))) is None:
-                    raise ValueError("has no box, or one without area")
-                if (category := read_id(entry, "category_id")) not in categories:
-                    raise ValueError(f"uses the category {category!r}, which is not listed")
-                corners = [*box[:2], box[0] + box[2], box[1] + box[3]]
-                yield Box(place, within(corners, height, width), categories[category])
-            except (ValueError, TypeError) as error:
-                self.report(f"{self.names[place]} of {name} {error}")
+    def _add_box(self, entry: Record, image: Record, photo: Path) -> None:
+        name, (x, y, width, height) = (
+            f"annotation {entry['id']} of {image['file_name']}",
+            entry["bbox"],
+        )
+        category = [category["id"] for category in self.categories].index(entry["category_id"])
+        try:
+            corners = within([x, y, x + width, y + height], image["height"], image["width"])
+            self.boxes[photo].append(Box(entry["index"], corners, category, name))
+        except ValueError as error:
+            self.report(f"{name} {error}")
 
-    def report(self, fault: str) -> None:
+    def add_masks(self, photo: Path, instances: Sequence[Record]) -> int:
+        """Put the masks of a photo's boxes into `contents`. Returns how many were not empty."""
+        for box, instance in zip(self.boxes[photo], instances, strict=True):
+            if not instance["area"]:
+                self.report(f"{box.name}: SAM found nothing")
+                continue
+            entry = self.contents["annotations"][box.index_in_file]
+            self.replaced += bool(entry.get("segmentation"))
+            entry.update(segmentation=instance["segmentation"], area=instance["area"])
+            entry.update(predicted_iou=instance["score"], iscrowd=entry.get("iscrowd", 0))
+        return sum(instance["area"] > 0 for instance in instances)
+
+    def report(self, fault: object) -> None:
         self.faults += 1
         if self.faults <= MOST_NAMED:
-            tqdm.write(f"no mask: {fault}", file=sys.stderr)
+            print(f"no mask: {fault}", file=sys.stderr)
 
 
-def _matched(images: Sequence[Record], photos: Sequence[Path]) -> dict[Any, Path]:
-    """Find each image's photo: the nearest whose path ends as its `file_name` does.
+def cut_to_boxes(result: Result, height: int, width: int) -> Result:
+    """In COCO's format a box bounds its mask."""
+    objects = result.objects
+    assert objects is not None and objects.masks is not None
+    corners = objects.boxes.double().numpy()
+    starts, ends = np.floor(corners[:, :2]), np.ceil(corners[:, 2:])
+    boxes = rle.frPyObjects(np.hstack([starts, ends - starts]), height, width) if len(ends) else []
+    masks = [
+        rle.merge(list(pair), intersect=True) for pair in zip(objects.masks, boxes, strict=True)
+    ]
+    return result._replace(objects=objects._replace(masks=masks))
 
-    Tools also write paths of other machines, so a last part that is unique on both sides will do.
+
+def _match_photos(images: Sequence[Record], photos: Sequence[Path]) -> dict[Any, Path]:
+    """Find each image's photo: the only one whose path ends as its `file_name` does.
+
+    Of several names that a path ends in, the longest has it.
     """
-    by_name, found = defaultdict[str, list[Path]](list), {}
+    endings = {image["id"]: _ending(image["file_name"]) for image in images}
+    wanted, photos_of = set(endings.values()), defaultdict[tuple[str, ...], list[Path]](list)
     for photo in photos:
-        by_name[photo.name].append(photo)
-    wanted = {image["id"]: PurePosixPath(image["file_name"]) for image in images}
-    uses = Counter(path.name for path in {*wanted.values()})
-    claims = defaultdict[Path, set[PurePosixPath]](set)
-    for path in {*wanted.values()}:
-        for photo in by_name[path.name]:
-            if photo.absolute().parts[-len(path.parts) :] == path.parts:
-                claims[photo].add(path)
-    for image_id, path in wanted.items():
-        alike = by_name[path.name]
-        own = [p for p in alike if claims[p] and max(claims[p], key=lambda c: len(c.parts)) == path]
-        own = own or alike * (uses[path.name] == 1)
-        if len(own) == 1:
-            found[image_id] = own[0]
-    return found
+        parts = photo.absolute().parts
+        tails = (parts[start:] for start in range(len(parts)))
+        if ending := next((tail for tail in tails if tail in wanted), None):
+            photos_of[ending].append(photo)
+    return {key: photos_of[end][0] for key, end in endings.items() if len(photos_of[end]) == 1}
 
 
-def _size(image: Record, photo: Path | None) -> tuple[int, int]:
+def _ending(file_name: str) -> tuple[str, ...]:
+    """Of another machine's path, only the photo's name and its folder's can be the same here."""
+    parts = PurePosixPath(file_name).parts
+    if re.match(r"/|\w+:/|\.\./", file_name):
+        return tuple(part for part in parts[1:][-2:] if part != "..")
+    return parts
+
+
+def _missing_size(image: Record, photo: Path | None) -> Mapping[str, int]:
+    """Check the size that the labels give, and give `image` the sides that they leave out."""
     if photo is None:
-        raise InputError("none of the photos has that name, or several have")
-    height, width = photo_size(photo)
-    if (listed := (image.get("width", width), image.get("height", height))) != (width, height):
+        raise InputError("none of the photos has that path, or several have")
+    size = dict(zip(("height", "width"), photo_size(photo), strict=True))
+    missing = {side: pixels for side, pixels in size.items() if side not in image}
+    image.update(missing)
+    if (image["height"], image["width"]) != (size["height"], size["width"]):
         raise InputError(
-            f"{photo} is {width} x {height} when upright, but the labels say "
-            f"{listed[0]} x {listed[1]}"
+            f"{photo} is {size['width']} x {size['height']} when upright, but the labels say "
+            f"{image['width']} x {image['height']}"
         )
-    return height, width
-
-
-class BoxRun(ResultFolder):
-    """Like `PredictionRun`, it keeps each photo's result in a log until all are done."""
-
-    def __init__(
-        self, predictor: Predictor, labels: BoxFile, out: Outputs, has_overlays: bool
-    ) -> None:
-        super().__init__(out, name_files([*labels.boxes]), predictor.tasks, has_overlays)
-        self.check()
-        self.predictor, self.labels, self.reused, self.replaced = predictor, labels, 0, 0
-        names = [category["name"] for category in labels.categories]
-        key = digest(config_digest(predictor.cfg, predictor.model), names, has_overlays)
-        self.log = ResumeLog(out.folder / UNFINISHED / "boxes.jsonl", key)
-
-    def run(self) -> None:
-        for source in progress(self.sources, unit="photo", leave=False):
-            try:
-                self._predict(source)
-            except InputError as error:
-                self.labels.report(f"the boxes of {source.path}: {error}")
-        self.write(self.log, self.labels.categories)
-        self.log.discard()
-        with suppress(OSError):  # it holds someone else's files too
-            (self.out.folder / UNFINISHED).rmdir()
-
-    def _predict(self, source: MediaFile) -> None:
-        boxes, source.hashed = self.labels.boxes[source.path], digest(source.path)
-        key = digest(source.hashed, [box[1:] for box in boxes])
-        if key in self.log:
-            self.reused += 1
-        else:
-            self.log.add(key, self._entry(as_pixels(source.path), boxes, source.path))
-        source.done.append(Picture(key, None, None))
-
-    def _entry(self, pixels: NDArray[np.uint8], boxes: list[Box], name: Path) -> Record:
-        overlay: Overlay = NoOverlay()
-        if self.has_overlays:
-            overlay = Overlay(pixels, min(max(pixels.shape[:2]), LONGEST_JPEG))
-        found = self.predictor.find_in_boxes(pixels, [box.corners for box in boxes], name)
-        pairs = (
-            zip(some.pred_masks.cpu(), some.scores.tolist(), strict=True)
-            for some in found.instances or ()
-        )
-        masks = []
-        for box, (mask, score) in zip(boxes, chain.from_iterable(pairs), strict=True):
-            (left, top), (right, bottom) = (
-                map(math.floor, box.corners[:2]),
-                map(math.ceil, box.corners[2:]),
-            )
-            # In COCO's format a box bounds its mask.
-            mask[:top] = mask[bottom:] = mask[:, :left] = mask[:, right:] = False
-            overlay.add(mask.numpy(), box.category, "", is_thing=True)
-            overlay.add_box(box.corners, box.category, self.labels.categories[box.category]["name"])
-            (runs,) = encode_masks(mask[None])
-            runs["counts"] = runs["counts"].decode()
-            masks.append(
-                {"segmentation": runs, "area": int(mask.count_nonzero()), "predicted_iou": score}
-            )
-        drawn = {"overlays": encoded_picture(overlay.draw(), "JPEG")} if self.has_overlays else {}
-        return {"masks": masks, **drawn}
-
-    def _write_annotations(self, log: Mapping[str, Record], classes: Classes) -> None:
-        labels = self.labels
-        for _, source, picture in self._numbered():
-            for box, mask in zip(labels.boxes[source.path], log[picture.key]["masks"], strict=True):
-                entry = labels.annotations[box.place]
-                if mask["area"]:
-                    self.instances += 1
-                    self.replaced += bool(entry.get("segmentation"))
-                    entry.update(mask, iscrowd=entry.get("iscrowd", 0))
-                else:
-                    labels.report(f"{labels.names[box.place]} of {source.path}: SAM found nothing")
-        self.out.write_json(self.files[0], labels.contents, indent=None)
+    return missing

@@ -6,186 +6,140 @@ folder's own files are written from there at the end, so a resumed run equals a 
 
 from __future__ import annotations
 
-import sys
-from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from tqdm import tqdm
+from functools import partial
+from typing import Any, NamedTuple
 
 from token_adapter.d2.data.coco_json import Record
+from token_adapter.d2.engine.loop import predictions
 from token_adapter.d2.engine.predictor import Predictor
-from token_adapter.d2.modeling.build import config_digest
-from token_adapter.d2.modeling.meta_arch import Found
-from token_adapter.d2.predict.annotate import annotate, only_classes
-from token_adapter.d2.predict.results import UNFINISHED, MediaFile, Picture, ResultFolder
-from token_adapter.errors import InputError
-from token_adapter.io.digest import digest, file_digest
+from token_adapter.d2.engine.prompts import prompted_input
+from token_adapter.d2.evaluation import coco_writer
+from token_adapter.d2.evaluation.drawing import draw
+from token_adapter.d2.modeling.result import Result
+from token_adapter.d2.predict.folder import UNFINISHED, MediaFile, Picture, ResultFolder
+from token_adapter.d2.predict.labelled_boxes import cut_to_boxes
+from token_adapter.errors import Failure, InputError, SkippedFiles, attempt
+from token_adapter.io.digest import file_digest
 from token_adapter.io.media import read_frames
-from token_adapter.io.overlay import NoOverlay, Overlay
-from token_adapter.io.photos import encoded_picture, segment_id_image
+from token_adapter.io.photos import encoded_picture
 from token_adapter.io.progress import progress
-from token_adapter.io.resume import ResumeLog
-from token_adapter.io.videos import Frame
-from token_adapter.io.writing import Outputs
-
-LONGEST_JPEG = 65500  # pixels
-MOST_WAITING = 2**28  # bytes of pictures read ahead, after which a batch runs as it is
-
-_Named = tuple[NDArray[np.uint8], str]
+from token_adapter.io.resume import ResumeLog, resume_key
 
 
 @dataclass(frozen=True)
 class Options:
     threshold: float | None = None
-    classes: tuple[int, ...] | None = None  # places among the model's classes; none for all
+    classes: Collection[int] | None = None  # indices of the model's classes; None for all
     stride: int = 1  # of frames, not of pages
-    has_overlays: bool = True
 
 
-class _Waiting(NamedTuple):
-    source: MediaFile
-    key: str
-    pixels: NDArray[np.uint8]
-    name: str
+class _Source(NamedTuple):
+    """A picture to run on or, without one, the fault that ended its file."""
+
+    file: MediaFile
+    picture: Picture | None
+    pixels: Any  # RGB (H, W, 3), or a Failure
+
+    def __str__(self) -> str:
+        if self.picture is None or self.picture.number is None:
+            return str(self.file.path)
+        return f"frame {self.picture.number} of {self.file.path}"
 
 
 class PredictionRun:
-    def __init__(
-        self, predictor: Predictor, options: Options, out: Outputs, sources: list[MediaFile]
-    ) -> None:
-        self.predictor, self.options, self.sources = predictor, options, sources
-        self.reused = 0
-        self.folder = ResultFolder(out, sources, predictor.tasks, options.has_overlays)
-        self.folder.check()
-        model = config_digest(predictor.cfg, predictor.model)
-        shown = options.threshold, options.classes, options.has_overlays
-        self._unfinished = out.folder / UNFINISHED
-        self.log = ResumeLog(
-            self._unfinished / "pictures.jsonl", digest(model, predictor.classes, shown)
-        )
-        self._resumed, self._is_all_read = set(self.log), False
-        self._waiting = deque[_Waiting]()  # read, and not yet in the log
+    def __init__(self, predictor: Predictor, options: Options, folder: ResultFolder) -> None:
+        self.predictor, self.options, self.folder = predictor, options, folder
+        self.skipped, self.reused = SkippedFiles(), 0
+        folder.check()
+        shown = options.threshold, options.classes, folder.has_overlays, folder.categories
+        key = resume_key(predictor.model, predictor.cfg, shown)
+        self.log = ResumeLog(folder.outputs.folder / UNFINISHED / "pictures.jsonl", key)
+        self._resumed = set(self.log)
 
     def predict(self) -> None:
         """Run on every picture that the log lacks. A file's fault is told, and the rest go on."""
-        pictures = self._pictures()
-        while not self._is_all_read:
-            try:
-                for found in self._find_all(self._while_few_wait(pictures)):
-                    self._keep(self._waiting[0], found)
-                    self._waiting.popleft()
-                    del found
-            except Exception as error:
-                if not (self._waiting and _is_one_pictures_fault(error)):
-                    raise
-            while self._waiting:  # a batch does not say which of its pictures failed
-                self._predict_alone(self._waiting.popleft())
-        for source in self.sources:
-            source.done = [picture for picture in source.done if picture.key in self.log]
+        loop, model = self.predictor.loop, self.predictor.model
+        launch = predictions(self.predictor.checked_threshold(self.options.threshold))
+        with closing(loop.run(model, self._sources(), self._load, launch)) as outcomes:
+            for source, outcome in outcomes:
+                failure: object = outcome
+                if isinstance(outcome, Result):
+                    failure = attempt(source, partial(self._keep, source, outcome), ())
+                if isinstance(failure, Failure):
+                    is_begun = any(picture.key in self.log for picture in source.file.pictures)
+                    label = "incomplete" if is_begun else "skipped"
+                    self.skipped.add(failure._replace(name=source.file.path), label)
+                del source  # before the next photo, which may be huge, is read
+        for file in self.folder.files:
+            file.pictures = [picture for picture in file.pictures if picture.key in self.log]
 
     def publish(self) -> None:
-        if any(source.done for source in self.sources):
-            self.folder.write(self.log, self.predictor.classes)
+        if any(file.pictures for file in self.folder.files):
+            self.folder.write(self.log)
             self.log.discard()
             with suppress(OSError):  # it holds someone else's files too
-                self._unfinished.rmdir()
+                (self.folder.outputs.folder / UNFINISHED).rmdir()
 
-    def _find_all(self, pictures: Iterable[_Named]) -> Iterator[Found]:
-        return self.predictor.find_all(pictures, self.options.threshold)
+    def _sources(self) -> Iterator[_Source]:
+        for file in progress(self.folder.files, unit="file", leave=False):
+            unfinished = self._unfinished(file)
+            while source := attempt(file.path, partial(next, unfinished, None)):
+                yield _Source(file, None, source) if isinstance(source, Failure) else source
+                del source
 
-    def _while_few_wait(self, pictures: Iterator[_Named]) -> Iterator[_Named]:
-        for picture in pictures:
-            is_last = sum(one.pixels.nbytes for one in self._waiting) > MOST_WAITING
-            yield picture
-            if is_last:
-                return
-        self._is_all_read = True
-
-    def _pictures(self) -> Iterator[_Named]:
-        for source in progress(self.sources, unit="file", leave=False):
-            try:
-                yield from self._pictures_of(source)
-            except InputError as error:
-                self._report(source, str(error))
-
-    def _pictures_of(self, source: MediaFile) -> Iterator[_Named]:
+    def _unfinished(self, file: MediaFile) -> Iterator[_Source]:
+        """List the file's pictures in it, and yield those that the log lacks."""
         try:
-            source.hashed = file_digest(source.path)
+            file.digest = file_digest(file.path)
         except OSError as error:
-            raise InputError(f"cannot read {source.path}: {error.strerror}") from error
-        for frame in _counted(read_frames(source.path), source.name[:20]):
-            number = frame.number or 0
-            if frame.time is not None:
-                source.end = frame.time + frame.duration
-                if number % self.options.stride:
-                    continue
-            key = f"{source.hashed} {number}"
-            picture = Picture(key, frame.number, frame.time)
-            if key in self.log:
-                self.reused += key in self._resumed  # and not a copy of a file of this run
-                source.done.append(picture)
-                continue
-            place = "" if frame.number is None else f"frame {number} of "
-            self._waiting.append(_Waiting(source, key, frame.read(), f"{place}{source.path}"))
-            source.done.append(picture)
-            yield self._waiting[-1].pixels, self._waiting[-1].name
+            raise InputError(f"cannot read {file.path}: {error.strerror}") from error
+        with progress(desc=file.name[:20], unit=" frames", leave=False, delay=2) as bar:
+            for frame in read_frames(file.path):
+                bar.update(frame.number is not None)
+                if frame.time is not None:
+                    file.end = frame.time + frame.duration
+                    if (frame.number or 0) % self.options.stride:
+                        continue
+                if file.boxes is not None and frame.number is not None:
+                    raise InputError(f"{file.path} holds several pictures, and boxes are for one")
+                picture = Picture(file.key(frame.number), frame.number, frame.time)
+                file.pictures.append(picture)
+                self.reused += picture.key in self._resumed  # and not a copy of a file of this run
+                if picture.key not in self.log:
+                    name = _Source(file, picture, None)
+                    yield name._replace(pixels=attempt(name, frame.read))
 
-    def _predict_alone(self, picture: _Waiting) -> None:
-        try:
-            self._keep(picture, next(self._find_all([(picture.pixels, picture.name)])))
-        except Exception as error:
-            if not _is_one_pictures_fault(error):
-                raise
-            height, width = picture.pixels.shape[:2]
-            too_large = f"there is not enough memory for its {width} x {height} pixels"
-            cause = error if isinstance(error, InputError) else too_large
-            self._report(picture.source, f"{picture.name}: {cause}")
+    def _load(self, source: _Source) -> Record:
+        if isinstance(source.pixels, Failure):
+            raise source.pixels.error
+        model, boxes = self.predictor.model, source.file.boxes
+        if boxes is None:
+            item = model.prepare(source.pixels)
+        else:
+            corners, classes = [box.corners for box in boxes], [box.category for box in boxes]
+            item = prompted_input(model, source.pixels, corners, classes)
+        return item | {"file_name": str(source)}
 
-    def _keep(self, picture: _Waiting, found: Found) -> None:
-        height, width = picture.pixels.shape[:2]
+    def _keep(self, source: _Source, result: Result) -> None:
+        assert source.picture is not None
+        height, width = source.pixels.shape[:2]
+        result, categories = result.clipped(height, width), self.folder.categories
         if self.options.classes is not None:
-            found = only_classes(found, self.options.classes)
-        overlay: Overlay = NoOverlay()
-        if self.options.has_overlays:
-            overlay = Overlay(picture.pixels, min(max(height, width), LONGEST_JPEG))
-        result = annotate(found, overlay, self.predictor.classes)
-        entry: Record = {
-            "size": {"height": height, "width": width},
-            "instances.json": result.instances,
-            "panoptic.json": result.segments,
-            "semantic.json": result.regions,
-        }
-        if found.panoptic is not None:
-            ids = found.panoptic[0].cpu().numpy()
-            entry["panoptic"] = encoded_picture(segment_id_image(ids), "PNG")
-        if self.options.has_overlays:
-            entry["overlays"] = encoded_picture(overlay.draw(), "JPEG")
-        self.log.add(picture.key, entry)
-
-    def _report(self, source: MediaFile, fault: str) -> None:
-        if not source.is_faulty:
-            is_begun = any(picture.number is not None for picture in source.done)
-            tqdm.write(f"{'incomplete' if is_begun else 'skipped'}: {fault}", file=sys.stderr)
-        source.is_faulty = True
-
-
-def _counted(frames: Iterator[Frame], name: str) -> Iterator[Frame]:
-    """Show a bar for a file of several pictures, once it has taken a while."""
-    with progress(desc=name, unit=" frames", leave=False, delay=2) as bar:
-        for frame in frames:
-            yield frame
-            if frame.number is not None:
-                bar.update()
-
-
-def _is_one_pictures_fault(error: Exception) -> bool:
-    """On a CPU, torch and OpenCV have no exception of their own for a lack of memory."""
-    signs = "can't allocate memory", "not enough memory", "bad_alloc", "Insufficient memory"
-    is_typed = isinstance(error, InputError | MemoryError | torch.OutOfMemoryError)
-    return is_typed or any(sign in str(error) for sign in signs)
+            result = result.with_classes(self.options.classes)
+        if source.file.boxes is not None:
+            result = cut_to_boxes(result, height, width)
+        ids = {index: category["id"] for index, category in enumerate(categories)}
+        entry: Record = {"size": {"height": height, "width": width}}
+        if result.objects is not None:
+            entry["instances.json"] = coco_writer.instance_annotations(result.objects, ids)
+        if result.segments is not None:
+            entry["panoptic.json"] = coco_writer.segment_annotations(result.segments, ids)
+            entry["panoptic"] = coco_writer.segments_png(result.segments)
+        if result.classes is not None:
+            entry["semantic.json"] = coco_writer.semantic_annotations(result.classes, ids)
+        if self.folder.has_overlays:
+            entry["overlays"] = encoded_picture(draw(result, source.pixels, categories), "JPEG")
+        self.log.add(source.picture.key, entry)

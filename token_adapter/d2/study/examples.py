@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
-from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,21 +18,20 @@ from torch import Tensor
 from token_adapter.d2.config.overrides import with_overrides
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.datasets import read_record_photo
-from token_adapter.d2.engine.evaluation import Evaluation
-from token_adapter.d2.engine.loop import Runner, batch_size, by_shape, dataset_input, record_size
-from token_adapter.d2.evaluation.annotations import Annotations, annotations_of
+from token_adapter.d2.engine.evaluation import Evaluation, by_shape
+from token_adapter.d2.engine.loop import InferenceLoop, Outcome, batch_size, predictions
 from token_adapter.d2.evaluation.scores import task_metrics
 from token_adapter.d2.modeling.build import configure_torch, load_model_or_backbone
 from token_adapter.d2.modeling.hook import without_reduction
 from token_adapter.d2.modeling.meta_arch import MetaArch, predicted_tasks
-from token_adapter.errors import InputError
+from token_adapter.d2.modeling.result import Pending, Result, totals
+from token_adapter.errors import InputError, SkippedFiles
 from token_adapter.io.photos import read_photo, readable_photos
 from token_adapter.metrics.features import Features, feature_error
 from token_adapter.metrics.metric import Metric
 from token_adapter.ops.graphs import use_graphs
-from token_adapter.ops.packing import trust_versions
+from token_adapter.ops.versions import trust_versions
 from token_adapter.ops.windows import Size
-from token_adapter.patch.apply import applied_to
 from token_adapter.study.variants import Variants
 
 KEPT_EXAMPLES = 32  # as many as a search screens on
@@ -62,18 +58,14 @@ class Examples(Sequence[Example]):
         return self._get(index)
 
     def batches(self, size: int) -> list[list[int]]:
-        """Group the places by the padded size of their inputs, `size` at most."""
-        if size == 1 or not self.model.runs_batches:
-            return [[place] for place in range(len(self))]
-        sizes, alike = [*map(record_size, self.records)], defaultdict[Any, list[int]](list)
-        for _, run in groupby(by_shape(sizes), sizes.__getitem__):
-            places = list(run)
-            alike[self.model.batch_key(self[places[0]].item)] += places
-        return [own[at : at + size] for own in alike.values() for at in range(0, len(own), size)]
+        """Return the indices that take a turn together: `size` at most, and alike in shape."""
+        size = size if self.model.runs_batches else 1
+        order = by_shape(self.records) if size > 1 else list(range(len(self)))
+        return [order[start : start + size] for start in range(0, len(order), size)]
 
     def _make(self, record: Record) -> Example:
         photo = read_record_photo(record)
-        return Example(photo, dataset_input(self.prepare, record, photo), record)
+        return Example(photo, self.prepare.of_dataset(photo, record), record)
 
 
 class Photos(Examples):
@@ -108,7 +100,8 @@ class StudyData:
     ) -> None:
         if not named and not (whole_model and cfg.DATASETS.TEST):
             raise InputError("name photos: scoring a dataset needs a whole model and DATASETS.TEST")
-        self.tasks, self.paths = predicted_tasks(cfg) * whole_model, readable_photos(named, limit)
+        self.tasks, self.skipped = predicted_tasks(cfg) if whole_model else [], SkippedFiles()
+        self.paths = readable_photos(named, limit, self.skipped)
         self.scored_against = "the unreduced model" if named else "the labels"
         limited = with_overrides(cfg, {"TEST.MAX_IMAGES": limit or cfg.TEST.MAX_IMAGES})
         self.evaluation = None if named else Evaluation(limited, cfg.DATASETS.TEST[0])
@@ -125,7 +118,7 @@ class StudyData:
 
 
 def config_variants(cfg: CfgNode, whole_model: bool = True) -> Variants:
-    """Load the config's unreduced model. Its variants take an `Example`, and give `Annotations`.
+    """Load the config's unreduced model. Its variants take an `Example`, and give its outcome.
 
     Without `whole_model`, only the backbone runs. A search builds no graphs: each candidate would.
     """
@@ -133,48 +126,45 @@ def config_variants(cfg: CfgNode, whole_model: bool = True) -> Variants:
         raise InputError("a setting's config names no MODEL.WEIGHTS")
     graphs = cfg.MODEL.COMPILE, cfg.MODEL.CUDA_GRAPHS
     plain = with_overrides(cfg, {"MODEL.COMPILE": False, "MODEL.CUDA_GRAPHS": False})
-    if cfg.MODEL.PRECISION != "int8":  # whose packed weights depend on the calibration
-        plain.MODEL.CALIBRATION = ""
+    plain.MODEL.CALIBRATION = ""
     with configure_torch(cfg):  # which then leaves the other configs of a study alone
         base = load_model_or_backbone(without_reduction(plain))
     trust_versions(base)
 
-    def in_float32(model: MetaArch) -> Any:
-        setting, calibration = applied_to(model)
-        return variants.model_in(replace(setting, precision="fp32"), calibration)
+    loop, launch = (
+        InferenceLoop(batch_size(cfg)),
+        predictions() if whole_model else _launch_features,
+    )
 
-    def run(model: MetaArch, batch: list[Record]) -> list[Any]:
-        return model(batch) if whole_model else _features(model, batch)
-
-    def call_batch(model: MetaArch, examples: list[Example]) -> list[Any]:
+    def call_batch(model: MetaArch, examples: list[Example]) -> list[Outcome]:
         with configure_torch(cfg):
-            return runner.run(model, [example.item for example in examples], run)
+            inputs = (model.prepare.at_test_scale(example.item) for example in examples)
+            return [outcome for _, outcome in loop.run(model, inputs, dict, launch)]
 
-    runner = Runner(batch_size(cfg), in_float32)
-    variants = Variants(
+    return Variants(
         base,
         lambda model, example: call_batch(model, [example])[0],
         resize=lambda example, scale: example._replace(item=base.scaled(example.item, scale)),
         importance=_importance if cfg.MODEL.WEIGHTS else None,
-        finish=lambda _, __, out: annotations_of(out) if whole_model else Annotations(features=out),
         build_graphs=lambda model: use_graphs(model, *graphs),
         call_batch=call_batch,
     )
-    return variants
 
 
 def _importance(model: MetaArch, example: Example) -> Tensor:
     return model.importance(model.prepare.at_test_scale(example.item))
 
 
-def features_of(model: MetaArch, item: Record) -> Features:
-    return _features(model, [item])[0]
+def features_of(model: MetaArch, item: Record) -> Any:
+    return InferenceLoop(1).results(model, [item], _launch_features)[0].features
 
 
-def _features(model: MetaArch, batch: list[Record]) -> list[Features]:
-    images = model.preprocess(batch).tensor
-    maps, features = model.feature_maps(images), []
-    for at, item in enumerate(batch):
+def _launch_features(model: MetaArch, batch: list[Record]) -> list[Pending]:
+    """The features stay on the device."""
+    images, pendings = model.preprocess(batch).tensor, []
+    maps = model.feature_maps(images)
+    for index, (item, total) in enumerate(zip(batch, totals(maps), strict=True)):
         height, width = (item["image"].shape[axis] / images.shape[axis] for axis in (-2, -1))
-        features.append(Features([one[at : at + 1] for one in maps], (height, width)))
-    return features
+        result = Result(features=Features([part[index, None] for part in maps], (height, width)))
+        pendings.append(Pending.ready(result, total))
+    return pendings

@@ -13,10 +13,12 @@ from detectron2.structures import Boxes, Instances
 from numpy.typing import NDArray
 from torch import Tensor
 
-from token_adapter.d2.engine.loop import Runner
-from token_adapter.d2.modeling.meta_arch import Found, MetaArch, predicted_tasks
+from token_adapter.d2.engine.loop import Input
+from token_adapter.d2.modeling.meta_arch import MetaArch, predicted_tasks
+from token_adapter.d2.modeling.result import Pending
 from token_adapter.errors import InputError
 from token_adapter.io.digest import digest
+from token_adapter.ops.versions import weights_version
 from token_adapter.patch.apply import applied_to
 
 
@@ -57,32 +59,27 @@ def checked_boxes(boxes: Any, photo: NDArray[np.uint8], name: str) -> list[list[
     return rows
 
 
-class Prompter:
+def prompted_input(
+    model: MetaArch, photo: NDArray[np.uint8], corners: list[list[float]], classes: list[int]
+) -> Input:
+    """Return the input that gives one instance per box, with the IoU that SAM expects as score."""
+    prompts = Instances(
+        photo.shape[:2],
+        gt_boxes=Boxes(torch.tensor(corners)),
+        gt_classes=torch.tensor(classes, dtype=torch.int64),
+    )
+    return model.prepare.at_test_scale(model.prepare.usual(photo)) | {"prompts": prompts}
+
+
+class EmbeddingCache:
     """Keeps the latest photo's embedding, so that further boxes on it cost only the decoder."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self._kept: tuple[object, str, dict[str, Tensor] | None] | None = None
+    def __init__(self) -> None:
+        self._latest: tuple[object, object, dict[str, Tensor] | None] | None = None
 
-    def __call__(
-        self, model: MetaArch, pixels: NDArray[np.uint8], boxes: list[list[float]], name: object
-    ) -> Found:
-        """Return one instance per box, in their order. Its score is the IoU that SAM expects."""
-        if not boxes:
-            return Found([])
-        prompts = Instances(
-            pixels.shape[:2],
-            gt_boxes=Boxes(torch.tensor(boxes)),
-            gt_classes=torch.zeros(len(boxes), dtype=torch.int64),
-        )
-        item = model.prepare.at_test_scale(model.prepare.usual(pixels))
-        item |= {"prompts": prompts, "file_name": name}
-        return self._runner.run(model, [item], self._find)[0]
-
-    def _find(self, model: MetaArch, batch: list[dict[str, Any]]) -> list[Found]:
-        (item,), applied, kept = batch, applied_to(model), self._kept
-        weights = [(p.data_ptr(), p.is_inference() or p._version) for p in model.parameters()]
-        key = digest(item["image"], weights)
-        if kept is None or kept[0] is not applied or kept[1] != key:
-            kept = self._kept = applied, key, model.embedding(item)
-        return [model.find(item | {"features": kept[2]}, 0.0)]
+    def launch(self, model: MetaArch, batch: list[Input]) -> list[Pending]:
+        (item,), applied, latest = batch, applied_to(model), self._latest
+        key = digest(item["image"]), weights_version(model.parameters())
+        if latest is None or latest[0] is not applied or latest[1] != key:
+            latest = self._latest = applied, key, model.embedding(item)
+        return model.launch([item | {"features": latest[2]}], None)
