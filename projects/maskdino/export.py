@@ -28,9 +28,13 @@ class ReadyMaskDINO(Ready):
                 "a semantic model needs MODEL.MaskDINO.TEST.SEM_SEG_POSTPROCESSING_BEFORE_INFERENCE"
                 " True for --scope ready"
             )
-        self.outputs = ["scores", "classes", "boxes", "masks"] * model.instance_on
-        self.outputs += ["segment_ids", "segment_classes"] * model.panoptic_on
-        self.outputs += ["labels"] * model.semantic_on
+        self.outputs = []
+        if model.instance_on:
+            self.outputs += ["scores", "classes", "boxes", "masks"]
+        if model.panoptic_on:
+            self.outputs += ["segment_ids", "segment_classes"]
+        if model.semantic_on:
+            self.outputs += ["labels"]
 
     def predict(self, image: Tensor, size: Any, threshold: Tensor) -> list[Tensor]:
         model, unpadded = self.model, (image.shape[1], image.shape[2])
@@ -57,9 +61,9 @@ class ReadyMaskDINO(Ready):
         scores, pairs = pairs.topk(at_most(pairs.shape[0], self.post.detections))
         if self.post.things is not None:
             scores = scores.where(self._is_thing(pairs % count), -1)
-        # A mask can only lower the score. The first goes on in any case: a loop needs something.
-        going = (scores >= threshold) | (torch.arange(scores.shape[0]) == 0)
-        scores, pairs = scores[going], pairs[going]
+        # A mask can only lower the score. The first is kept in any case: a loop needs something.
+        is_candidate = (scores >= threshold) | (torch.arange(scores.shape[0]) == 0)
+        scores, pairs = scores[is_candidate], pairs[is_candidate]
         inside, area, confidence = _in_bands(_instance_band, masks, pairs // count)
         if self.post.score_by_mask:
             share = confidence.sum(dim=0) / (area.sum(dim=0) + 1e-6)
@@ -76,13 +80,14 @@ class ReadyMaskDINO(Ready):
         queries = (is_object | (best == best.max())).nonzero()[:, 0]
         weights, classes = self.post.class_weights(logits[queries]).max(dim=1)
         owner, *counts = _in_bands(_panoptic_band, masks, queries, weights)
-        won, covered, painted = (one.sum(dim=0).double() for one in counts)
+        won, covered, painted = (count.sum(dim=0).double() for count in counts)
         kept = is_object[queries] & (painted > 0) & (won / covered >= self.post.overlap_threshold)
         # Stuff of one class joins the first segment of that class.
-        own = torch.arange(queries.shape[0])
-        joins = (own[:, None] == own) | (classes[:, None] == classes) & ~self._is_thing(classes)
+        indices = torch.arange(queries.shape[0])
+        same_stuff = (classes[:, None] == classes) & ~self._is_thing(classes)
+        joins = (indices[:, None] == indices) | same_stuff
         first = (joins & kept).int().argmax(dim=1)
-        leads = kept & (first == own)
+        leads = kept & (first == indices)
         ids = F.pad(leads.long().cumsum(dim=0)[first] * kept, (1, 0)).int()
         return [ids[owner.flatten(0, 1)[: masks.output[0]]], classes[leads]]
 
@@ -96,7 +101,7 @@ def _in_bands(band: Any, masks: Masks, queries: Tensor | slice, *more: Tensor) -
 
 
 def _instance_band(down: Tensor, logits: Tensor, across: Tensor) -> tuple[Tensor, ...]:
-    """Return the masks (n, r, W), their areas, and their summed chances."""
+    """Return the masks (n, r, W), their areas, and their summed probabilities."""
     band = down @ logits @ across
     inside = band > 0
     return inside, inside.float().sum(dim=(1, 2)), (band.sigmoid() * inside).sum(dim=(1, 2))
@@ -106,14 +111,14 @@ def _panoptic_band(
     down: Tensor, logits: Tensor, across: Tensor, weights: Tensor
 ) -> tuple[Tensor, ...]:
     """Return each pixel's query, from 1, and the pixels that each wins, covers, and does both."""
-    chances, is_row = (down @ logits @ across).sigmoid(), down.sum(dim=1, keepdim=True) > 0
-    winner = (chances * weights[:, None, None]).argmax(dim=0)
+    probabilities, is_row = (down @ logits @ across).sigmoid(), down.sum(dim=1, keepdim=True) > 0
+    winner = (probabilities * weights[:, None, None]).argmax(dim=0)
     wins = (winner == torch.arange(weights.shape[0])[:, None, None]) & is_row
-    inside = (chances >= 0.5) & is_row
-    counts = (one.float().sum(dim=(1, 2)) for one in (wins, inside, wins & inside))
+    inside = (probabilities >= 0.5) & is_row
+    counts = (mask.float().sum(dim=(1, 2)) for mask in (wins, inside, wins & inside))
     return (winner + 1) * inside.gather(0, winner[None])[0], *counts
 
 
 def _semantic_band(down: Tensor, logits: Tensor, across: Tensor, weights: Tensor) -> tuple[Tensor]:
-    chances = (down @ logits @ across).sigmoid()
-    return ((weights @ chances.flatten(1)).argmax(dim=0).view_as(chances[0]),)
+    probabilities = (down @ logits @ across).sigmoid()
+    return ((weights @ probabilities.flatten(1)).argmax(dim=0).view_as(probabilities[0]),)

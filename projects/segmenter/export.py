@@ -24,7 +24,8 @@ class ReadySegmenter(Ready):
 
     def predict(self, image: Tensor, size: Any, threshold: Tensor) -> list[Tensor]:
         model = self.model
-        window, stride = (share_of(one, self.prepare.scale) for one in (model.window, model.stride))
+        scale = self.prepare.scale
+        window, stride = share_of(model.window, scale), share_of(model.stride, scale)
         sides = sides_of(image.shape[1:])
         longest = (sides.max().double() / sides.min() * window).long()
         longest = longest.minimum(sides.max().clamp(min=LONGEST_STRIP * window))
@@ -37,7 +38,7 @@ class ReadySegmenter(Ready):
         rows, columns = (_window_lines(sides[axis], window, stride) for axis in (0, 1))
         windows = image[:, rows][..., columns].permute(1, 3, 0, 2, 4).reshape(-1, 3, window, window)
         (logits,) = for_each(
-            lambda one: [model.network().patch_logits(one[None])[0]], windows, free=False
+            lambda crop: [model.network().patch_logits(crop[None])[0]], windows, free=False
         )
         logits = (
             logits.unflatten(0, (rows.shape[0], -1)).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)

@@ -77,8 +77,8 @@ class HieraView(MixedView):
         windows = windows.reshape(-1, *window, channels)
         q, k, v = by_head(windows.flatten(1, 2), 3, self.heads)
         if stride != (1, 1):
-            asking = _pooled(windows[..., : channels // 3], stride)
-            (q,) = by_head(asking.flatten(1, 2), 1, self.heads)
+            queries = _pooled(windows[..., : channels // 3], stride)
+            (q,) = by_head(queries.flatten(1, 2), 1, self.heads)
         rows, columns = window[0] // stride[0], window[1] // stride[1]
         attended = attend(q, k, v, None, self.scale).reshape(
             -1, across, rows, columns, channels // 3

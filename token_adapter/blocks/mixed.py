@@ -46,7 +46,7 @@ class MixedView(View):
         return self.finish(tokens, self._in_windows(qkv, size, window or self.window))
 
     def on_groups(self, tokens: Tensor, size: Size, groups: Groups) -> Tensor:
-        """In a global block a group asks from its leader's place, and answers from all of its."""
+        """In a global block a group's query has its leader's position, and its key their mean."""
         qkv = self.before_attention(tokens)
         if self.window is not None:
             attended = self._in_windows(qkv, size, self.window, groups.of_token)
@@ -80,8 +80,9 @@ class MixedView(View):
     ) -> Tensor:
         if self.positions is None:
             return attend(q, k, v, key_bias, self.scale)
-        places = cells, key_codes, key_bias
-        return attend_relative(q, k, v, self.positions, size, self.scale, *places)
+        return attend_relative(
+            q, k, v, self.positions, size, self.scale, cells, key_codes, key_bias
+        )
 
     def _in_windows(
         self, qkv: Tensor, size: Size, window: Size, rows: Tensor | None = None
@@ -97,8 +98,8 @@ class MixedView(View):
             source = F.pad(rows, (0, 1), value=count)[:, windows.source]
 
         def attended() -> Iterator[Tensor]:
-            for some in source.split(WINDOWS_AT_ONCE, dim=1) if is_tuned_cpu(qkv) else [source]:
-                slots = take_rows(qkv, some.flatten(1)).view(-1, window[0] * window[1], width)
+            for sources in source.split(WINDOWS_AT_ONCE, dim=1) if is_tuned_cpu(qkv) else [source]:
+                slots = take_rows(qkv, sources.flatten(1)).view(-1, window[0] * window[1], width)
                 result = attend_in_windows(slots, self.heads, self.positions, window, self.scale)
                 yield result.reshape(batch, -1, width // 3)
 

@@ -36,16 +36,16 @@ class SpanState(NamedTuple):
     @classmethod
     def inject(cls, tokens: Tensor, site: Site) -> SpanState:
         """Start a span on `tokens` (B, P + N, C)."""
-        prefixed = int(tokens.shape[1] - site.size[0] * site.size[1])
+        prefix_length = int(tokens.shape[1] - site.size[0] * site.size[1])
         with reduction_work(), without_autocast(tokens):
-            shrunk = METHODS[site.span.method].shrink(tokens[:, prefixed:], site)
-        return cls(tokens[:, :prefixed], shrunk)
+            shrunk = METHODS[site.span.method].shrink(tokens[:, prefix_length:], site)
+        return cls(tokens[:, :prefix_length], shrunk)
 
     def through(self, block: View) -> SpanState:
-        shrunk, prefixed = self.shrunk.before(self.done), int(self.prefix.shape[1])
+        shrunk, prefix_length = self.shrunk.before(self.done), int(self.prefix.shape[1])
         tokens = shrunk.run(block, self._prefixed(shrunk.tokens))
-        shrunk = replace(shrunk, tokens=tokens[:, prefixed:])
-        return SpanState(tokens[:, :prefixed], shrunk, self.done + 1)
+        shrunk = replace(shrunk, tokens=tokens[:, prefix_length:])
+        return SpanState(tokens[:, :prefix_length], shrunk, self.done + 1)
 
     def eject(self) -> Tensor:
         """Return all the tokens, (B, P + N, C)."""

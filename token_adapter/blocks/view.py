@@ -54,8 +54,13 @@ class BlockView:
         return self._add(tokens, self.mlp(layer_norm(tokens, self.norm2, read_as=read_as)), 1)
 
     def _add(self, tokens: Tensor, update: Tensor, branch: int) -> Tensor:
-        is_ours = not branch or isinstance(self.mlp, FeedForward)
-        if is_ours and not self.drop_path and update.dtype == tokens.dtype and is_tuned_cpu(tokens):
+        is_fresh = branch == 0 or isinstance(self.mlp, FeedForward)  # so it may be overwritten
+        if (
+            is_fresh
+            and not self.drop_path
+            and update.dtype == tokens.dtype
+            and is_tuned_cpu(tokens)
+        ):
             if self.layer_scales is None:
                 return update.add_(tokens)
             return torch.addcmul(tokens, update, self.layer_scales[branch], out=update)
@@ -116,15 +121,16 @@ def in_grid_order(qkv: Tensor, cells: Tensor, others: Sequence[Tensor]) -> Tenso
     """Lay the arguments of `on_chosen` out as (B, N, 3 C). The others' queries are zero."""
     batch, count, width = length(qkv.shape[0]), length(cells.shape[1]), int(qkv.shape[2])
     if is_exporting():  # the tracer does not see a write through a view
-        rows = torch.cat(
-            [qkv, *(F.pad(one.to(qkv.dtype), (width // 3, 0)) for one in others)], dim=1
-        )
+        padded = [F.pad(other.to(qkv.dtype), (width // 3, 0)) for other in others]
+        rows = torch.cat([qkv, *padded], dim=1)
         return torch.zeros_like(rows).scatter(1, cells[..., None].expand_as(rows), rows)
     table = qkv.new_zeros(batch * count, width)
     parts = qkv, *others
-    for part, own in zip(
-        parts, cells.split([length(p.shape[1]) for p in parts], dim=1), strict=True
-    ):
-        channels = table[:, width - int(part.shape[2]) :]
-        channels.index_copy_(0, flat_index(own, batch, count), part.flatten(0, 1).to(qkv.dtype))
+    lengths = [length(part.shape[1]) for part in parts]
+    for part, part_cells in zip(parts, cells.split(lengths, dim=1), strict=True):
+        channels, index = (
+            table[:, width - int(part.shape[2]) :],
+            flat_index(part_cells, batch, count),
+        )
+        channels.index_copy_(0, index, part.flatten(0, 1).to(qkv.dtype))
     return table.view(batch, count, width)

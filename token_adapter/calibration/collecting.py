@@ -19,12 +19,12 @@ from token_adapter.ops.levels import finest_level
 from token_adapter.reduction.focus import standardise
 
 TOKENS_PER_PHOTO = 576
-MOST_KEPT = 60_000  # tokens of each block stay in memory, for the scorer
+MOST_SAMPLES = 60_000  # tokens of each block stay in memory, for the scorer
 PENALTY = 0.02
 ATTENTION_WEIGHT = 2.0  # of what important tokens attend to, beside those tokens themselves
 
 
-class _Seen(NamedTuple):
+class _Activations(NamedTuple):
     tokens: Tensor  # (B, T, C), the grid last
     size: tuple[int, int]
     call: Any = None
@@ -37,63 +37,80 @@ class Collector(ABC):
 
     def __init__(self, name: str, blocks: Sequence[nn.Module]) -> None:
         self.name, self.blocks = name, blocks
-        self._seen: list[_Seen] = []
+        self._activations: list[_Activations] = []
         self._fits = [(Regression(), Regression()) for _ in blocks]
-        self._kept: list[list[tuple[Tensor, Tensor]]] = [[] for _ in blocks]
+        self._samples: list[list[tuple[Tensor, Tensor]]] = [[] for _ in blocks]
         self._random = torch.Generator().manual_seed(0)
 
     def watch(self, context: ExitStack) -> None:
-        context.enter_context(self.blocks[0].register_forward_pre_hook(self._see, with_kwargs=True))
+        context.enter_context(
+            self.blocks[0].register_forward_pre_hook(self._record, with_kwargs=True)
+        )
         for block in self.blocks:
-            context.enter_context(block.register_forward_hook(self._see, with_kwargs=True))
+            context.enter_context(block.register_forward_hook(self._record, with_kwargs=True))
 
     def learn(self, importance: Tensor) -> None:
         """Take the maps (B, 1, h, w) of the pass that has just been seen."""
-        seen, self._seen = self._seen, []
-        if len(seen) != len(self.blocks) + 1 or len(seen[0].tokens) != len(importance):
+        activations, self._activations = self._activations, []
+        if len(activations) != len(self.blocks) + 1 or len(activations[0].tokens) != len(
+            importance
+        ):
             raise InputError(
                 "`importance` must run the model once, and return a map for each image"
             )
-        own = F.adaptive_avg_pool2d(importance.to(seen[0].tokens.device), seen[0].size).flatten(1)
-        cells = torch.randperm(own.shape[1], generator=self._random)[:TOKENS_PER_PHOTO]
-        tokens = [one.tokens[:, cells - own.shape[1]].flatten(0, 1).float() for one in seen]
-        normalised = list(map(standardise, tokens))
-        paid = torch.stack(
-            [self._paid(*pair, own) for pair in zip(self.blocks, seen, strict=False)]
+        pooled = F.adaptive_avg_pool2d(
+            importance.to(activations[0].tokens.device), activations[0].size
         )
-        for index, (ahead, change) in enumerate(self._fits):
+        importance = pooled.flatten(1)  # (B, N)
+        count = importance.shape[1]
+        cells = torch.randperm(count, generator=self._random)[:TOKENS_PER_PHOTO]
+        # Counting from the end skips any prefix tokens.
+        tokens = [state.tokens[:, cells - count].flatten(0, 1).float() for state in activations]
+        normalised = list(map(standardise, tokens))
+        inputs = zip(self.blocks, activations[:-1], strict=True)
+        attention = torch.stack(
+            [self._attention_paid(block, state, importance) for block, state in inputs]
+        )
+        for index, (to_next, change) in enumerate(self._fits):
             # A few tokens change a hundred times more than the rest, and would be all that fits.
-            gained = tokens[index + 1] - tokens[index]
-            lengths = torch.linalg.vector_norm(gained, dim=1, keepdim=True).clamp(min=1e-12)
+            update = tokens[index + 1] - tokens[index]
+            lengths = torch.linalg.vector_norm(update, dim=1, keepdim=True).clamp(min=1e-12)
             change.add(
-                normalised[index], gained, (lengths.median() / lengths).clamp(max=1).square()
+                normalised[index], update, (lengths.median() / lengths).clamp(max=1).square()
             )
             if self.selects_again and index + 1 < len(self.blocks):
-                ahead.add(normalised[index], normalised[index + 1])
-            kept = self._kept[index]
-            if (self.selects_again or not index) and sum(len(a) for a, _ in kept) < MOST_KEPT:
-                wanted = (own + ATTENTION_WEIGHT * paid[index:].mean(dim=0))[:, cells].flatten()
-                kept.append((normalised[index].half().cpu(), wanted.cpu()))
+                to_next.add(normalised[index], normalised[index + 1])
+            samples = self._samples[index]
+            if (self.selects_again or not index) and sum(
+                len(rows) for rows, _ in samples
+            ) < MOST_SAMPLES:
+                target = importance + ATTENTION_WEIGHT * attention[index:].mean(dim=0)
+                samples.append((normalised[index].half().cpu(), target[:, cells].flatten().cpu()))
 
     def solve(self) -> Iterator[tuple[str, Tensor]]:
-        for index, ((ahead, change), kept) in enumerate(zip(self._fits, self._kept, strict=True)):
+        for index, ((to_next, change), samples) in enumerate(
+            zip(self._fits, self._samples, strict=True)
+        ):
             name = f"{self.name}.{index}"
             yield from in_8_bits(f"{name}.change", change.solve(PENALTY)).items()
             if self.selects_again and index + 1 < len(self.blocks):
-                yield from in_8_bits(f"{name}.next", ahead.solve(PENALTY)).items()
-            if kept:
-                scorer = fit_scorer(*map(torch.cat, zip(*kept, strict=True)))
+                yield from in_8_bits(f"{name}.next", to_next.solve(PENALTY)).items()
+            if samples:
+                scorer = fit_scorer(*map(torch.cat, zip(*samples, strict=True)))
                 parts = scorer._replace(kinds=scorer.kinds.half())._asdict()
                 yield from ((f"{name}.{part}", values) for part, values in parts.items())
 
-    def _see(self, block: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
-        tokens = args[0] if output is None else output[0] if isinstance(output, tuple) else output
-        self._seen.append(self._read(block, tokens, args, kwargs))
+    def _record(self, block: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
+        output = output[0] if isinstance(output, tuple) else output
+        tokens = args[0] if output is None else output
+        self._activations.append(self._read(block, tokens, args, kwargs))
 
     @abstractmethod
-    def _read(self, block: nn.Module, tokens: Tensor, args: Any, kwargs: Any) -> _Seen: ...
+    def _read(self, block: nn.Module, tokens: Tensor, args: Any, kwargs: Any) -> _Activations: ...
 
-    def _paid(self, block: nn.Module, seen: _Seen, importance: Tensor) -> Tensor:
+    def _attention_paid(
+        self, block: nn.Module, activations: _Activations, importance: Tensor
+    ) -> Tensor:
         return torch.zeros_like(importance)
 
 
@@ -114,12 +131,16 @@ class BlockCollector(Collector):
     def _note_size(self, _: nn.Module, args: Any, grid: Tensor) -> None:
         self._size = int(grid.shape[2]), int(grid.shape[3])
 
-    def _read(self, block: nn.Module, tokens: Tensor, args: Any, kwargs: Any) -> _Seen:
+    def _read(self, block: nn.Module, tokens: Tensor, args: Any, kwargs: Any) -> _Activations:
         call = self.host.unpack(block, *args, **kwargs)
-        return _Seen(self.host.flatten(tokens), call.size or self._size, call)
+        return _Activations(self.host.flatten(tokens), call.size or self._size, call)
 
-    def _paid(self, block: nn.Module, seen: _Seen, importance: Tensor) -> Tensor:
-        return self.host.view(block, seen.call).attention_paid(seen.tokens, importance)
+    def _attention_paid(
+        self, block: nn.Module, activations: _Activations, importance: Tensor
+    ) -> Tensor:
+        return self.host.view(block, activations.call).attention_paid(
+            activations.tokens, importance
+        )
 
 
 class EncoderCollector(Collector):
@@ -129,7 +150,7 @@ class EncoderCollector(Collector):
         super().__init__(ENCODER, encoder.layers)
         self.host = encoder.host
 
-    def _read(self, block: nn.Module, tokens: Tensor, args: Any, kwargs: Any) -> _Seen:
+    def _read(self, block: nn.Module, tokens: Tensor, args: Any, kwargs: Any) -> _Activations:
         levels = self.host.unpack(block, *args, **kwargs).levels
         grid = finest_level(levels).grid(tokens)  # the next layer may overwrite it
-        return _Seen(grid.flatten(1, 2).clone(), (int(grid.shape[1]), int(grid.shape[2])))
+        return _Activations(grid.flatten(1, 2).clone(), (int(grid.shape[1]), int(grid.shape[2])))

@@ -66,8 +66,9 @@ class Calibration:
 
     def trimmed(self, spans: Iterable[Span], encoder: bool = False) -> Calibration:
         """Keep only what `spans` and the `encoder` need, at any ratios, for a smaller file."""
-        wanted = [f"{ENCODER}."] * encoder
-        wanted += [name for span in spans for name in self._needed(span)]
+        wanted = [name for span in spans for name in self._needed(span)]
+        if encoder:
+            wanted.append(f"{ENCODER}.")
         maps = {name: value for name, value in self.maps.items() if name.startswith(tuple(wanted))}
         return replace(self, maps=maps)
 
@@ -96,9 +97,9 @@ def load_calibration(path: str | Path) -> Calibration:
     """Read what `Calibration.save` wrote. `token-adapter://` names a packaged file."""
     from safetensors import SafetensorError, safe_open
 
-    found = locate_calibration(path)
+    file_path = locate_calibration(path)
     try:
-        with safe_open(found, "pt") as file:
+        with safe_open(file_path, "pt") as file:
             facts = json.loads((file.metadata() or {})[FORMAT])
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, KeyError, ValueError) as error:
@@ -125,13 +126,13 @@ def locate_calibration(source: str | Path) -> Path:
 
 
 def named_weights(model: nn.Module) -> dict[str, Tensor]:
-    """Blocks are named by their place, which is the same in whatever module holds the backbone."""
+    """Blocks are named by their position, which is the same whatever module holds the backbone."""
     names = {id(weight): f"{type(model).__name__}.{n}" for n, weight in model.named_parameters()}
     with suppress(UnsupportedModelError):  # an encoder can be calibrated behind a ResNet
-        for place, stack in enumerate(find_backbone(model).stages):
+        for stack_index, stack in enumerate(find_backbone(model).stages):
             for index, block in enumerate(stack):
                 for name, weight in block.named_parameters():
-                    names[id(weight)] = f"{_BLOCK}{place}.{index}.{name}"
+                    names[id(weight)] = f"{_BLOCK}{stack_index}.{index}.{name}"
     return {names[id(weight)]: weight for weight in model.parameters() if weight.numel()}
 
 
@@ -142,14 +143,13 @@ def signatures_of(model: nn.Module) -> dict[str, Tensor]:
 def signature(weight: Tensor) -> Tensor:
     """Return the rounding of the weight's type, its length, and some of its values."""
     values = weight.detach().flatten()
-    some = values[torch.arange(SAMPLES, device=values.device) * len(values) // SAMPLES].float()
+    samples = values[torch.arange(SAMPLES, device=values.device) * len(values) // SAMPLES].float()
     length = torch.linalg.vector_norm(values, dtype=torch.float32)
     # Values that were stored in a low precision have its rounding, whatever holds them now.
-    types = [
-        one for one in (torch.bfloat16, torch.float16) if torch.equal(some.to(one).float(), some)
-    ]
-    rounding = max(torch.finfo(one).eps for one in (weight.dtype, *types))
-    return torch.cat([torch.tensor([rounding]), length[None].cpu(), some.cpu()])
+    halves = torch.bfloat16, torch.float16
+    types = [dtype for dtype in halves if torch.equal(samples.to(dtype).float(), samples)]
+    rounding = max(torch.finfo(dtype).eps for dtype in (weight.dtype, *types))
+    return torch.cat([torch.tensor([rounding]), length[None].cpu(), samples.cpu()])
 
 
 def first_difference(model: nn.Module, signatures: dict[str, Tensor]) -> str | None:
@@ -162,11 +162,11 @@ def first_difference(model: nn.Module, signatures: dict[str, Tensor]) -> str | N
             if name.startswith(_BLOCK):
                 return name
         elif not weight.is_meta:
-            ours, theirs = signature(weight), signatures[name]
-            rounding = max(float(ours[0]), float(theirs[0]))
+            actual, stored = signature(weight), signatures[name]
+            rounding = max(float(actual[0]), float(stored[0]))
             # Summing in another order moves the length by more than one rounding.
-            same_length = torch.allclose(ours[1], theirs[1], max(rounding, 1e-3), 1e-7)
-            if not (same_length and torch.allclose(ours[2:], theirs[2:], rounding, 1e-7)):
+            same_length = torch.allclose(actual[1], stored[1], max(rounding, 1e-3), 1e-7)
+            if not (same_length and torch.allclose(actual[2:], stored[2:], rounding, 1e-7)):
                 return name
     return None
 

@@ -56,7 +56,7 @@ def expand(name: str, tensors: Mapping[str, Tensor]) -> Tensor:
     return torch.cat([tensors[name] * steps + diagonal.diag(), constant[None]])
 
 
-def then(first: Tensor, second: Tensor) -> Tensor:
+def compose(first: Tensor, second: Tensor) -> Tensor:
     """Return the affine map that does `first`, and then `second`."""
     product = linear(first, Dense(second[:-1].t().contiguous()))
     return torch.cat([product[:-1], product[-1:] + second[-1]])
@@ -80,10 +80,10 @@ def fit_scorer(normalised: Tensor, importance: Tensor) -> Scorer:
     kinds = GAIN * kinds * ((kinds @ covariance * kinds).sum(dim=1, keepdim=True) + 1e-12).rsqrt()
     kinds = kinds.half().float().nan_to_num(0, 0, 0)  # as the file keeps them
     scorer, fit = Scorer(kinds, -kinds @ mean - GAIN * THRESHOLD, mean), Regression()
-    for rows, wanted in zip(
+    for rows, targets in zip(
         *(t.split(ROWS_AT_ONCE) for t in (normalised, importance)), strict=True
     ):
-        fit.add(torch.cat([rows.float(), scorer.hidden(rows.float())], dim=1), wanted[:, None])
+        fit.add(torch.cat([rows.float(), scorer.hidden(rows.float())], dim=1), targets[:, None])
     return scorer._replace(weights=fit.solve(PENALTY)[:-1, 0].clone())
 
 

@@ -20,7 +20,7 @@ from token_adapter.calibration.file import (
     Calibration,
     check_weights,
 )
-from token_adapter.calibration.fitting import expand, then
+from token_adapter.calibration.fitting import compose, expand
 from token_adapter.errors import InputError
 from token_adapter.hosts.host import Host, idle_view, require
 from token_adapter.ops import int8
@@ -31,7 +31,7 @@ from token_adapter.reduction.span import Span
 
 Selections = dict[int, Selection]  # by the step of the span
 # By calibration and then by block, so that going back to a setting costs nothing.
-_made: WeakKeyDictionary[Calibration, WeakKeyDictionary[nn.Module, Any]] = WeakKeyDictionary()
+_selections: WeakKeyDictionary[Calibration, WeakKeyDictionary[nn.Module, Any]] = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -48,7 +48,7 @@ class Folded(ABC):
                 raise InputError("run a model with focus once before it is compiled or exported")
             with torch.inference_mode(False), torch.no_grad():
                 self._latest[device] = {
-                    at: self._selection(at, blocks[at:]) for at in self._steps()
+                    step: self._selection(step, blocks[step:]) for step in self._steps()
                 }
         return self._latest[device]
 
@@ -58,20 +58,20 @@ class Folded(ABC):
         weight = layer.weight
         version = 0 if weight.is_inference() else weight._version
         state = version, weight.data_ptr(), weight.dtype, weight.device, int8.is_enabled(layer)
-        made = _made.setdefault(self.calibration, WeakKeyDictionary())
-        known, selection = made.get(blocks[0], (None, None))
-        if known != state or len(selection.changes) < len(blocks):
+        cache = _selections.setdefault(self.calibration, WeakKeyDictionary())
+        cached_state, selection = cache.get(blocks[0], (None, None))
+        if cached_state != state or len(selection.changes) < len(blocks):
             check_weights(self.model, self.calibration)
             with without_autocast(weight), without_autocast(torch.empty(0)):
                 selection = self._fold(step, blocks, layer)
-            made[blocks[0]] = state, selection
+            cache[blocks[0]] = state, selection
         return selection
 
     def _steps(self) -> list[int]:
         return [0]
 
     @abstractmethod
-    def _fold(self, step: int, blocks: Sequence[nn.Module], like: nn.Linear) -> Selection: ...
+    def _fold(self, step: int, blocks: Sequence[nn.Module], template: nn.Linear) -> Selection: ...
 
 
 @dataclass(eq=False)
@@ -86,19 +86,23 @@ class FoldedSpan(Folded):
     def _steps(self) -> list[int]:
         return selection_steps(self.span)
 
-    def _fold(self, step: int, blocks: Sequence[nn.Module], like: nn.Linear) -> Selection:
+    def _fold(self, step: int, blocks: Sequence[nn.Module], template: nn.Linear) -> Selection:
         maps = self.calibration.maps
         width = len(maps[self._name(step, "change")])
-        ahead = torch.eye(width + 1, width)  # to a block's normalised input
-        gained, keys_values, changes = torch.zeros_like(ahead), [], []
+        to_input = torch.eye(width + 1, width)  # to a block's normalised input
+        total_change, keys_values, changes = torch.zeros_like(to_input), [], []
         for later, block in enumerate(blocks, start=step):
             if later > step:
-                ahead = then(ahead, expand(self._name(later - 1, "next"), maps))
-            gained = gained + then(ahead, expand(self._name(later, "change"), maps))
-            keys_values.append(_layer(then(ahead, self._keys_values(block)), like))
-            changes.append(_layer(gained, like))
+                to_input = compose(to_input, expand(self._name(later - 1, "next"), maps))
+            total_change = total_change + compose(
+                to_input, expand(self._name(later, "change"), maps)
+            )
+            keys_values.append(_layer(compose(to_input, self._keys_values(block)), template))
+            changes.append(_layer(total_change, template))
         return Selection(
-            self.calibration.scorer(self._name(step, ""), like.weight.device), keys_values, changes
+            self.calibration.scorer(self._name(step, ""), template.weight.device),
+            keys_values,
+            changes,
         )
 
     def _keys_values(self, block: nn.Module) -> Tensor:
@@ -131,12 +135,15 @@ class FoldedEncoder(Folded):
         if f"{ENCODER}.0.kinds" not in self.calibration.maps:
             raise InputError(f"the calibration does not cover ENCODER_R. Make one: {HOW}")
 
-    def _fold(self, step: int, blocks: Sequence[nn.Module], like: nn.Linear) -> Selection:
+    def _fold(self, step: int, blocks: Sequence[nn.Module], template: nn.Linear) -> Selection:
         maps = self.calibration.maps
         changes = [
-            _layer(expand(f"{ENCODER}.{index}.change", maps), like) for index in range(len(blocks))
+            _layer(expand(f"{ENCODER}.{index}.change", maps), template)
+            for index in range(len(blocks))
         ]
-        return Selection(self.calibration.scorer(f"{ENCODER}.0.", like.weight.device), [], changes)
+        return Selection(
+            self.calibration.scorer(f"{ENCODER}.0.", template.weight.device), [], changes
+        )
 
 
 def _first_layer(block: nn.Module) -> nn.Linear:
@@ -147,13 +154,13 @@ def _values(tensor: Tensor) -> Tensor:
     return torch.zeros(tensor.shape) if tensor.is_meta else tensor.detach().float().cpu()
 
 
-def _layer(affine: Tensor, like: nn.Linear) -> nn.Linear:
-    """Make a layer of the same device and precision as `like`."""
-    dtype = torch.float32 if int8.is_enabled(like) else like.weight.dtype
+def _layer(affine: Tensor, template: nn.Linear) -> nn.Linear:
+    """Make a layer of the same device and precision as `template`."""
+    dtype = torch.float32 if int8.is_enabled(template) else template.weight.dtype
     layer = nn.Linear(len(affine) - 1, affine.shape[1], device="meta")
     layer.weight, layer.bias = (
-        nn.Parameter(part.contiguous().to(like.weight.device, dtype), requires_grad=False)
+        nn.Parameter(part.contiguous().to(template.weight.device, dtype), requires_grad=False)
         for part in (affine[:-1].t(), affine[-1].clone())
     )
-    int8.enable(layer, int8.is_enabled(like))
+    int8.enable(layer, int8.is_enabled(template))
     return layer

@@ -21,7 +21,7 @@ PRECISIONS = {
     "fp16": torch.float16,
     "int8": torch.int8,
 }
-_UNROUNDED = "token_adapter_unrounded"  # a cast layer's own parameters, on the CPU
+_UNROUNDED = "token_adapter_unrounded"  # a cast layer's original parameters, on the CPU
 _COMPACT = "token_adapter_compact"
 
 
@@ -37,7 +37,7 @@ def check_precision(parts: Iterable[nn.Module], dtype: torch.dtype) -> None:
 def set_precision(
     model: nn.Module, dtype: torch.dtype, parts: Sequence[nn.Module] | None = None
 ) -> None:
-    """Give `dtype` to the layers of `parts`, or of all, and the others their own weights back.
+    """Give `dtype` to the layers of `parts`, or of all, and the others their original weights.
 
     With int8 the weights stay, and `linear` quantises a copy when it first needs one.
     """
@@ -55,7 +55,7 @@ def set_precision(
 
 @contextmanager
 def unrounded(model: nn.Module) -> Iterator[None]:
-    """Give `model` its own weights for a while, to load or to save them."""
+    """Give `model` its original weights for a while, to load or to save them."""
     require_whole(model)
     cast = {layer: layer.weight.dtype for layer in _layers([model]) if _UNROUNDED in vars(layer)}
     for layer in cast:
@@ -68,7 +68,8 @@ def unrounded(model: nn.Module) -> Iterator[None]:
 
 
 def unrounded_tensors(model: nn.Module) -> list[Tensor]:
-    return [one for layer in model.modules() for one in vars(layer).get(_UNROUNDED, {}).values()]
+    originals = (vars(layer).get(_UNROUNDED, {}) for layer in model.modules())
+    return [tensor for by_name in originals for tensor in by_name.values()]
 
 
 def compact(model: nn.Module, blocks: Iterable[nn.Module] = ()) -> None:
@@ -80,11 +81,11 @@ def compact(model: nn.Module, blocks: Iterable[nn.Module] = ()) -> None:
     trust_versions(model)
     if any(layer.weight.dtype == torch.float16 for layer in _layers([model])):
         return  # an input that overflows runs again on the unrounded weights
-    whole = set(_layers(blocks))
+    halved = set(_layers(blocks))
     for layer in _layers([model]):
         if _UNROUNDED in vars(layer):
             vars(layer)[_UNROUNDED] = {}
-        elif int8.is_enabled(layer) and layer in whole:
+        elif int8.is_enabled(layer) and layer in halved:
             layer.weight.data = layer.weight.data.bfloat16()
     vars(model)[_COMPACT] = True
 
@@ -100,9 +101,9 @@ def _layers(parts: Iterable[nn.Module]) -> list[nn.Linear | nn.Conv2d]:
 
 
 def _cast(layer: nn.Module, dtype: torch.dtype) -> None:
-    own = dict(layer.named_parameters(recurse=False))
-    vars(layer)[_UNROUNDED] = {name: parameter.data.cpu() for name, parameter in own.items()}
-    for parameter in own.values():
+    parameters = dict(layer.named_parameters(recurse=False))
+    vars(layer)[_UNROUNDED] = {name: parameter.data.cpu() for name, parameter in parameters.items()}
+    for parameter in parameters.values():
         parameter.data = parameter.data.to(dtype)
 
 

@@ -31,10 +31,13 @@ class RelativePositions(NamedTuple):
         if cells is None:
             cells = torch.arange(size[0] * size[1], device=q.device)[None]
         terms = []
-        for table, lines, own in zip(self, size, (cells // size[1], cells % size[1]), strict=True):
+        coordinates = cells // size[1], cells % size[1]
+        for table, lines, query_lines in zip(self, size, coordinates, strict=True):
             if table.shape[0] != 2 * lines - 1:
                 table = F.interpolate(table.t()[None].float(), 2 * lines - 1, mode="linear")[0].t()
-            distances = own[:, None, :, None] + torch.arange(lines - 1, -1, -1, device=q.device)
+            distances = query_lines[:, None, :, None] + torch.arange(
+                lines - 1, -1, -1, device=q.device
+            )
             products = q @ table.t().to(q.dtype)
             terms.append(products.gather(3, distances.expand(*q.shape[:3], -1)))
         return terms[0], terms[1]

@@ -33,7 +33,7 @@ class Members(NamedTuple):
     """The n tokens of m consecutive groups, listed group by group."""
 
     tokens: Tensor  # (n,): rows of the whole table
-    group: Tensor  # (n,): each one's group, from 0 to m - 1
+    group: Tensor  # (n,): each token's group, from 0 to m - 1
     starts: Tensor  # (m,): where each group begins
     shares: Tensor  # (n,): one over the size of its group
 
@@ -54,6 +54,6 @@ def list_members(of_token: Tensor, most_groups: int) -> list[Members]:
     runs = []
     for first in range(0, len(sizes), step):
         edges = bounds[first : first + step + 1]
-        own = slice(int(edges[0]), int(edges[-1]))
-        runs.append(Members(tokens[own], group[own] - first, edges[:-1] - own.start, shares[own]))
+        run = slice(int(edges[0]), int(edges[-1]))
+        runs.append(Members(tokens[run], group[run] - first, edges[:-1] - run.start, shares[run]))
     return runs

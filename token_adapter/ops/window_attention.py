@@ -55,9 +55,10 @@ class WindowAttention:
         batch, count, width = qkv.shape
         total, bias = torch.zeros(batch * count, width // 3), self.position_bias()
         for part in grid_parts(self.tiling, max(1, GROUPED_PART_SLOTS // batch)):
-            own = groups[:, part.tokens]
-            attended = self.within(part.windows, take_rows(qkv, own), bias)
-            total.index_add_(0, flat_index(own, batch, count), attended.flatten(0, 1).float())
+            part_groups = groups[:, part.tokens]
+            attended = self.within(part.windows, take_rows(qkv, part_groups), bias)
+            rows = flat_index(part_groups, batch, count)
+            total.index_add_(0, rows, attended.flatten(0, 1).float())
         return total.view(batch, count, -1)
 
     def with_pytorch(self, qkv: Tensor, groups: Tensor | None) -> Tensor:
@@ -146,8 +147,8 @@ def probe_kernel(
 class RunAttention:
     """One block's attention on a CPU, given its position `bias` (heads, S, S) and `padding` (3 C,).
 
-    It reads its tokens where they lie. Padding asks no query. Its keys and values are all alike, so
-    one stands for them, with a bias that gives it their summed weight.
+    It reads its tokens where they lie. Padding has no query. Its keys and values are all alike, so
+    a single key stands for them, with a bias that gives it their summed weight.
     """
 
     def __init__(self, bias: Tensor, padding: Tensor | None, scale: float | None) -> None:
@@ -181,8 +182,10 @@ class RunAttention:
         rows = self.bias.index_select(1, tokens)
         if run.mask is not None:
             rows += run.mask[tokens]
-        own, padded = (rows.gather(2, slots.expand(*rows.shape[:2], -1)) for slots in run.filled)
+        of_tokens, of_padding = (
+            rows.gather(2, slots.expand(*rows.shape[:2], -1)) for slots in run.filled
+        )
         # This is logsumexp, which is ten times slower where masked weights are denormal.
-        most = padded.amax(dim=2, keepdim=True)
-        summed = padded.sub_(most).clamp_(min=-80).exp_().sum(dim=2, keepdim=True)
-        return torch.cat([own, summed.log_().add_(most)], dim=2)
+        largest = of_padding.amax(dim=2, keepdim=True)
+        summed = of_padding.sub_(largest).clamp_(min=-80).exp_().sum(dim=2, keepdim=True)
+        return torch.cat([of_tokens, summed.log_().add_(largest)], dim=2)

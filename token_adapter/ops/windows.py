@@ -65,9 +65,9 @@ def whole_grid(tiling: Tiling, device: torch.device) -> Windows:
 def any_grid(tiling: Tiling, device: torch.device) -> Windows:
     """Like `whole_grid`, for one image whose sizes are free: one run, with a mask per window."""
     lines, wrapped = [_lines(tiling, axis, device) for axis in (0, 1)], []
-    for own, shift in zip(lines, tiling.shift, strict=True):
-        places = torch.arange(own.numel(), device=device)
-        wrapped.append((places >= own.numel() - shift).long().view_as(own))
+    for axis_lines, shift in zip(lines, tiling.shift, strict=True):
+        positions = torch.arange(axis_lines.numel(), device=device)
+        wrapped.append((positions >= axis_lines.numel() - shift).long().view_as(axis_lines))
     source, mask = _sources(lines[0], lines[1], tiling.grid), None
     if any(tiling.shift):
         region = (2 * wrapped[0][:, None, :, None] + wrapped[1][None, :, None, :]).view_as(source)
@@ -105,12 +105,12 @@ def grid_parts(tiling: Tiling, slots_per_part: int) -> tuple[Part, ...]:
     return tuple(_part(runs, tokens) for runs in parts.values())
 
 
-def _alike_windows(whole: Windows) -> list[tuple[Run, Tensor]]:
+def _alike_windows(windows: Windows) -> list[tuple[Run, Tensor]]:
     """Sort the windows into runs with the same mask and padding. Lists each with its sources."""
     runs: list[tuple[Run, Tensor]] = []
-    sources = whole.source.split([run.windows for run in whole.runs])
-    for run, source in zip(whole.runs, sources, strict=True):
-        real = source < len(whole.slot)
+    sources = windows.source.split([run.windows for run in windows.runs])
+    for run, source in zip(windows.runs, sources, strict=True):
+        real = source < len(windows.slot)
         while len(source):
             same = (real == real[0]).all(dim=1)
             filled = (
@@ -162,5 +162,5 @@ def relative_position_index(window: Size, device: torch.device) -> Tensor:
     """Return the row of the position-bias table for each pair of slots, (S, S)."""
     height, width = window
     rows, columns = torch.arange(height, device=device), torch.arange(width, device=device)
-    place = (rows[:, None] * (2 * width - 1) + columns).flatten()
-    return place[:, None] - place + (height - 1) * (2 * width - 1) + width - 1
+    offsets = (rows[:, None] * (2 * width - 1) + columns).flatten()
+    return offsets[:, None] - offsets + (height - 1) * (2 * width - 1) + width - 1

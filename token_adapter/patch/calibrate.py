@@ -33,7 +33,7 @@ def calibrate(
     """Fit, with no labels and no gradients, what every span of `stage` needs.
 
     `importance` takes one of `inputs`, runs the model on it once, and maps how much of the result
-    depends on each place: (h, w) or (B, h, w), 0 or more, over the whole of the backbone's input.
+    depends on each pixel: (h, w) or (B, h, w), 0 or more, over the whole of the backbone's input.
     By default it is the model's own method of that name.
     """
     importance = importance or getattr(model, "importance", None)
@@ -41,23 +41,25 @@ def calibrate(
         raise InputError(
             f"say what in the output of {type(model).__name__} matters: pass importance"
         )
-    photos, found = 0, False
+    photos, has_importance = 0, False
     with ExitStack() as context:
         backbone = context.enter_context(_unreduced(model))
-        stacks = _collectors(model, backbone, [stage] if isinstance(stage, int) else stage, context)
-        for one in inputs:
-            maps = plain(importance(one)).float()
+        collectors = _collectors(
+            model, backbone, [stage] if isinstance(stage, int) else stage, context
+        )
+        for item in inputs:
+            maps = plain(importance(item)).float()
             if maps.dim() not in (2, 3) or not (maps.isfinite().all() and maps.min() >= 0):
                 raise InputError("an importance is a map (h, w) of finite values, 0 or more")
             maps = maps.reshape(-1, 1, *maps.shape[-2:])
-            photos, found = photos + len(maps), found or bool(maps.any())
-            for stack in stacks:
-                stack.learn(maps)
-    if not found:
+            photos, has_importance = photos + len(maps), has_importance or bool(maps.any())
+            for collector in collectors:
+                collector.learn(maps)
+    if not has_importance:
         raise InputError(f"the model finds nothing in these {photos} photos: calibrate on others")
     if photos < FEWEST_PHOTOS:
         logger.warning("calibrated on %d photos; %d to 100 lose less", photos, FEWEST_PHOTOS)
-    fitted = {name: value for stack in stacks for name, value in stack.solve()}
+    fitted = {name: value for collector in collectors for name, value in collector.solve()}
     if not all(value.isfinite().all() for value in fitted.values()):
         raise InputError("the model's features are not finite: calibrate in fp32")
     signatures = signatures_of(model)
@@ -81,17 +83,19 @@ def _unreduced(model: nn.Module) -> Iterator[Backbone | None]:
 def _collectors(
     model: nn.Module, backbone: Backbone | None, stages: Iterable[int], context: ExitStack
 ) -> list[Collector]:
-    stacks: list[Collector] = []
+    collectors: list[Collector] = []
     if backbone is not None:
-        places = {
-            backbone.host.layout.stack_index(stage): backbone.stack(stage) for stage in stages
-        }
-        stacks += [BlockCollector(f"stack{at}", blocks, backbone) for at, blocks in places.items()]
+        layout = backbone.host.layout
+        by_index = {layout.stack_index(stage): backbone.stack(stage) for stage in stages}
+        for index, blocks in by_index.items():
+            collectors.append(BlockCollector(f"stack{index}", blocks, backbone))
     encoders = find_encoders(model)
-    stacks += [EncoderCollector(encoder) for encoder in encoders if not encoder.host.is_interleaved]
-    for stack in stacks:
-        stack.watch(context)
-    return stacks
+    collectors += [
+        EncoderCollector(encoder) for encoder in encoders if not encoder.host.is_interleaved
+    ]
+    for collector in collectors:
+        collector.watch(context)
+    return collectors
 
 
 def random_calibration(

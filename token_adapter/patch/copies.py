@@ -15,14 +15,14 @@ def twin(model: Model, castable: bool = False) -> Model:
     """Copy the modules, but share the tensors, and with them their packed copies.
 
     Nothing then has to be switched between passes, so nothing is prepared or compiled twice.
-    Only a `castable` twin, which packs its own, may get another precision than the model's.
+    Only a `castable` twin, which packs its own copies, may get another precision than the model's.
     """
     shared = (*model.parameters(), *model.buffers(), *unrounded_tensors(model))
-    memo: dict[int, Any] = {id(one): one for one in shared}
+    memo: dict[int, Any] = {id(tensor): tensor for tensor in shared}
     if castable:
-        memo |= {id(one): nn.Parameter(one.data, one.requires_grad) for one in model.parameters()}
-        for one in model.parameters():
-            vars(memo[id(one)]).update(vars(one))
+        for parameter in model.parameters():
+            memo[id(parameter)] = nn.Parameter(parameter.data, parameter.requires_grad)
+            vars(memo[id(parameter)]).update(vars(parameter))
     return copy.deepcopy(model, memo)
 
 
@@ -30,4 +30,5 @@ def meta_copy(model: Model) -> Model:
     """Copy the modules onto the meta device, where tensors have shapes and no values."""
     shapes: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
     shapes |= {id(p): nn.Parameter(p.to("meta"), p.requires_grad) for p in model.parameters()}
-    return copy.deepcopy(model, shapes | {id(one): one for one in unrounded_tensors(model)})
+    shapes |= {id(tensor): tensor for tensor in unrounded_tensors(model)}
+    return copy.deepcopy(model, shapes)

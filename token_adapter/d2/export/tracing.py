@@ -36,7 +36,7 @@ _FILTERS: dict[str, dict[str, Any]] = {  # Pillow's, and then OpenCV's
 _bodies: list[tuple[Callable[..., Any], tuple[Tensor, ...], bool]] = []
 
 
-class _Module(nn.Module):
+class _FunctionModule(nn.Module):
     """Weights that a function reaches by itself become the graph's constants."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -44,11 +44,11 @@ class _Module(nn.Module):
         self.functions = [function]
 
     def forward(self, *inputs: Tensor) -> Any:
-        with _SpeltOut():
+        with _FreeSizeOperations():
             return self.functions[0](*inputs)
 
 
-class _SpeltOut(TorchFunctionMode):
+class _FreeSizeOperations(TorchFunctionMode):
     """The exporter would fix the sizes behind the two reshapes, and truncate `//`."""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -77,13 +77,13 @@ def trace(
     """Return the ONNX model. If sizes are `free`, it takes inputs of any size."""
     import onnx
 
-    axes = {name: list(range(one.dim())) for name, one in inputs.items()} if free else None
+    axes = {name: list(range(value.dim())) for name, value in inputs.items()} if free else None
     file: Any = io.BytesIO()
     with torch.no_grad(), warnings.catch_warnings(), free_sizes(free):
         warnings.simplefilter("ignore")  # about fixed sizes, which the export's check would find
         try:
             torch.onnx.export(
-                _Module(function).eval(),
+                _FunctionModule(function).eval(),
                 tuple(inputs.values()),
                 file,
                 input_names=list(inputs),
@@ -96,25 +96,32 @@ def trace(
         finally:
             bodies, _bodies[:] = list(_bodies), []
     model = onnx.load_from_string(file.getvalue())
-    for node in [one for one in model.graph.node if one.op_type == _LOOP]:
-        body, arguments, is_free = bodies[node.attribute[0].i]
-        named = {f"argument{place}": one for place, one in enumerate(arguments)}
-        graph = onnx.compose.add_prefix(trace(body, named, free=is_free), f"{node.name}/").graph
-        outer = {f"{node.name}/{own}": name for own, name in zip(named, node.input, strict=True)}
-        shared = [
-            onnx.helper.make_node("Identity", [outer[v.name]], [v.name]) for v in graph.input[1:]
-        ]
-        del graph.input[1:]
-        for one in shared:
-            graph.node.insert(0, one)
-        for value in graph.output:  # the tracer guesses their sizes
-            value.type.tensor_type.ClearField("shape")
-        scan = onnx.helper.make_node(
-            "Scan", node.input[:1], node.output, body=graph, num_scan_inputs=1
-        )
-        node.CopyFrom(scan)
+    for node in model.graph.node:
+        if node.op_type == _LOOP:
+            node.CopyFrom(_scan_node(node, *bodies[node.attribute[0].i]))
     del model.opset_import[1:]
     return model
+
+
+def _scan_node(
+    placeholder: Any, body: Callable[..., Any], arguments: Sequence[Tensor], free: bool
+) -> Any:
+    """Return ONNX's loop over the first input of `placeholder`. Its body reads the others."""
+    import onnx
+
+    inputs = {f"argument{index}": argument for index, argument in enumerate(arguments)}
+    graph = onnx.compose.add_prefix(trace(body, inputs, free=free), f"{placeholder.name}/").graph
+    prefixed = (f"{placeholder.name}/{name}" for name in inputs)
+    outer_names = dict(zip(prefixed, placeholder.input, strict=True))
+    for shared in graph.input[1:]:
+        link = onnx.helper.make_node("Identity", [outer_names[shared.name]], [shared.name])
+        graph.node.insert(0, link)
+    del graph.input[1:]
+    for value in graph.output:  # the tracer guesses their sizes
+        value.type.tensor_type.ClearField("shape")
+    return onnx.helper.make_node(
+        "Scan", placeholder.input[:1], placeholder.output, body=graph, num_scan_inputs=1
+    )
 
 
 def for_each(
@@ -125,8 +132,8 @@ def for_each(
     Unless `free`, the pieces have one size, which the function may rely on.
     """
     with untraced():
-        _bodies.append((function, tuple(one.clone() for one in (pieces[0], *shared)), free))
-        results = [torch.stack([one] * len(pieces)) for one in function(pieces[0], *shared)]
+        _bodies.append((function, tuple(value.clone() for value in (pieces[0], *shared)), free))
+        results = [torch.stack([part] * len(pieces)) for part in function(pieces[0], *shared)]
     return _ForEach.apply(len(_bodies) - 1, results, pieces, *shared)
 
 
@@ -139,12 +146,12 @@ class _ForEach(torch.autograd.Function):
 
     @staticmethod
     def symbolic(graph: Any, body: int, results: list[Tensor], *inputs: Any) -> Any:
-        made = graph.op(f"token_adapter::{_LOOP}", *inputs, body_i=body, outputs=len(results))
-        for value, result in zip(made if len(results) > 1 else [made], results, strict=True):
+        outputs = graph.op(f"token_adapter::{_LOOP}", *inputs, body_i=body, outputs=len(results))
+        for value, result in zip(outputs if len(results) > 1 else [outputs], results, strict=True):
             value.setType(
                 inputs[0].type().with_dtype(result.dtype).with_sizes([None] * result.dim())
             )
-        return made
+        return outputs
 
 
 def in_bands(
@@ -159,7 +166,7 @@ def in_bands(
 
 
 def sides_of(size: Any) -> Tensor:
-    return torch.stack([one if isinstance(one, Tensor) else torch.tensor(one) for one in size])
+    return torch.stack([side if isinstance(side, Tensor) else torch.tensor(side) for side in size])
 
 
 def resize(image: Tensor, size: Sequence[Any], mode: str) -> Tensor:

@@ -39,7 +39,7 @@ def _locate(
     ROLLS_FIRST: tl.constexpr,
     GROUPED: tl.constexpr,
 ) -> tl.tuple:
-    """Return each slot's table row, whether it holds a token, its shift region and its place."""
+    """Return each slot's table row, whether it holds a token, its shift region and bias offset."""
     across = tl.cdiv(width, WINDOW_W)
     padded_h, padded_w = tl.cdiv(height, WINDOW_H) * WINDOW_H, across * WINDOW_W
     y = tl.program_id(0) // across * WINDOW_H + slots // WINDOW_W
@@ -91,7 +91,7 @@ def window_attention_kernel(
     padding_v = tl.load(padding + 2 * CHANNELS + channel, mask=has_channel, other=0.0)
 
     queries = tl.program_id(1) // HEADS * BLOCK_Q + tl.arange(0, BLOCK_Q)
-    q_row, q_real, q_region, q_place = _locate(
+    q_row, q_real, q_region, q_offset = _locate(
         queries, groups, height, width, shift_y, shift_x, WINDOW_H, WINDOW_W, ROLLS_FIRST, GROUPED
     )
     q_mask = q_real[:, None] & has_channel
@@ -102,7 +102,7 @@ def window_attention_kernel(
     attended = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
     for start in range(0, SLOTS, BLOCK_K):
         keys = start + tl.arange(0, BLOCK_K)
-        k_row, k_real, k_region, k_place = _locate(
+        k_row, k_real, k_region, k_offset = _locate(
             keys, groups, height, width, shift_y, shift_x, WINDOW_H, WINDOW_W, ROLLS_FIRST, GROUPED
         )
         first, k_mask = (
@@ -113,7 +113,7 @@ def window_attention_kernel(
         v = tl.where(k_mask, tl.load(first + 2 * CHANNELS, mask=k_mask, other=0.0), padding_v)
 
         is_slot = (keys < SLOTS)[None, :]
-        entry = head * TABLE + TABLE // 2 + q_place[:, None] - k_place[None, :]
+        entry = head * TABLE + TABLE // 2 + q_offset[:, None] - k_offset[None, :]
         bias = tl.load(bias_table + entry, mask=(queries < SLOTS)[:, None] & is_slot, other=0.0)
         logits = tl.dot(q, tl.trans(k), input_precision=PRODUCTS) * scale + bias.to(tl.float32)
         logits += tl.where(q_region[:, None] == k_region[None, :], 0.0, -100.0)
@@ -138,7 +138,7 @@ def window_attention_kernel(
 
 def constants(heads: int, depth: int, window: list[int], rolls_first: bool, grouped: bool) -> dict:
     slots = window[0] * window[1]
-    whole = max(16, triton.next_power_of_2(slots))
+    padded_slots = max(16, triton.next_power_of_2(slots))
     return {
         "HEADS": heads,
         "DEPTH": depth,
@@ -146,8 +146,10 @@ def constants(heads: int, depth: int, window: list[int], rolls_first: bool, grou
         "WINDOW_W": window[1],
         "ROLLS_FIRST": rolls_first,
         "GROUPED": grouped,
-        "BLOCK_Q": min(64, whole),
-        "BLOCK_K": whole if slots <= 64 else 32,  # 144 slots fill blocks of 32 better than of 64
+        "BLOCK_Q": min(64, padded_slots),
+        "BLOCK_K": padded_slots
+        if slots <= 64
+        else 32,  # 144 slots fill blocks of 32 better than of 64
         "BLOCK_D": max(16, triton.next_power_of_2(depth)),
     }
 
