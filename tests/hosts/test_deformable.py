@@ -129,6 +129,16 @@ def test_hooks_run_in_the_librarys_code_unless_that_would_drop_the_setting(caplo
         outputs(token_adapter.apply(model, encoder_r=0.5))
 
 
+def test_a_kernel_that_the_library_installed_is_no_hook(caplog):
+    model = grounding_dino()
+    expected = outputs(model)
+    for name, module in model.named_modules():
+        if name.endswith("_attn.attn"):
+            module.forward = lambda *_: pytest.fail("our sampling runs in its place")
+    close(outputs(token_adapter.apply(model)), expected)
+    assert "own code" not in caplog.text
+
+
 @pytest.mark.parametrize("precision, bound", [("int8", 0.1), ("bf16", 0.05), ("fp16", 0.01)])
 @pytest.mark.parametrize("name", ["Mask2Former on a ResNet", "Grounding DINO"])
 def test_a_lower_precision_reaches_the_encoder(name, precision, bound):

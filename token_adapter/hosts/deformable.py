@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -124,7 +125,8 @@ class Mask2Former(EncoderHost):
         return (tokens,)
 
     def attend(self, attention: Any, *args: Any, **kwargs: Any) -> Any:
-        honour_hooks(self.check_attention(attention))
+        _honour_attention_hooks(self.check_attention(attention))
+        defer_to_compiled_op(attention)
         arguments = named_arguments(attention, args, kwargs)
         refuse_attentions(attention, arguments.get("output_attentions") or has_hooks(attention))
         queries, tokens = arguments["hidden_states"], arguments["encoder_hidden_states"]
@@ -222,7 +224,8 @@ class Checkout(EncoderHost):
         return _call(layer, tokens, positions, references, levels, arguments.get("padding_mask"))
 
     def attend(self, attention: Any, *args: Any, **kwargs: Any) -> Any:
-        honour_hooks(self.check_attention(attention))
+        _honour_attention_hooks(self.check_attention(attention))
+        defer_to_compiled_op(attention)
         arguments = named_arguments(attention, args, kwargs)
         queries, tokens = arguments["query"], arguments["input_flatten"]
         levels = stack_levels(arguments["input_spatial_shapes"].tolist())
@@ -250,6 +253,30 @@ def argument_names(module: nn.Module) -> list[str]:
 
 def named_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
     return {**dict(zip(argument_names(module), args, strict=False)), **kwargs}
+
+
+def honour_layer_hooks(layer: Any) -> None:
+    """Refuse another library's layer if code that a user put inside it would not run."""
+    attention = layer.self_attn
+    honour_hooks(layer, attention)
+    is_plain = not has_hooks(attention) and "forward" not in vars(attention)
+    require(is_plain, layer, "a hook on its self_attn would not run")
+    _honour_attention_hooks(attention)
+
+
+def _honour_attention_hooks(attention: Any) -> None:
+    """transformers may have put a kernel of its own in `attn`, which only samples."""
+    samplers = [attention.attn] if hasattr(attention, "attn") else []
+    honour_hooks(attention, *samplers)
+    require(not any(map(has_hooks, samplers)), attention, "a hook on its attn would not run")
+
+
+def defer_to_compiled_op(attention: Any) -> None:
+    """With gradients we sample by `grid_sample`, which on a GPU is slower than a compiled op."""
+    has_op = hasattr(sys.modules.get("MultiScaleDeformableAttention"), "ms_deform_attn_backward")
+    has_op = "forward" in vars(attention.attn) if hasattr(attention, "attn") else has_op
+    is_slower = has_op and torch.is_grad_enabled() and attention.value_proj.weight.is_cuda
+    require(not is_slower, attention, "with gradients, its compiled op is faster")
 
 
 def _call(

@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from token_adapter.blocks.hooks import honour_hooks
 from token_adapter.blocks.queries import FocusedQueries, MergedQueries
 from token_adapter.calibration.file import HOW, Calibration
 from token_adapter.calibration.folding import Folded, FoldedEncoder
 from token_adapter.errors import InputError, UnsupportedModelError
-from token_adapter.hosts.deformable import EncoderHost
+from token_adapter.hosts.deformable import EncoderHost, defer_to_compiled_op, honour_layer_hooks
 from token_adapter.hosts.discovery import (
     encoder_layers,
     find_encoders,
@@ -49,7 +48,9 @@ class EncoderLayerForward(Shadow):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             if self.host.library != "token_adapter":
-                honour_hooks(self.module)
+                honour_layer_hooks(self.module)
+                if self.is_exact:
+                    defer_to_compiled_op(self.module.self_attn)
             view, call = self.host.view(self.module), self.host.unpack(self.module, *args, **kwargs)
         except UnsupportedModelError as reason:
             if not self.is_exact:
