@@ -23,6 +23,7 @@ from token_adapter.ops import backend, int8
 from token_adapter.ops.linear import Joined, convolve, linear, two_layers
 from token_adapter.ops.precision import compact, set_precision
 from token_adapter.ops.quantised import rotate
+from token_adapter.ops.versions import weights_version
 from token_adapter.patch.copies import twin
 from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 
@@ -247,8 +248,14 @@ def test_every_linear_layer_of_a_hosts_blocks_runs_in_int8(name, monkeypatch):
     build, run, size = SWINS[name] if name in SWINS else (*VITS[name], (112, 224))
     run = run or (lambda model, images: model.forward_features(images))
     model, images, read = shake(build()), torch.randn(1, 3, *size), set()
-    expected, checksum = run(model, images), int8.checksum
-    monkeypatch.setattr(int8, "checksum", lambda w: read.add(id(w)) or checksum(w))
+    expected = run(model, images)
+
+    def noting_version(weights):
+        weights = list(weights)
+        read.update(map(id, weights))
+        return weights_version(weights)
+
+    monkeypatch.setattr(int8, "weights_version", noting_version)
     apply(model, precision="int8")
     assert 1e-4 < error(run(model, images), expected) < 0.15
     blocks = find_backbone(model).stack(1)

@@ -16,7 +16,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from token_adapter.errors import InputError
 from token_adapter.ops import backend
-from token_adapter.ops.packing import checksum
 from token_adapter.ops.quantised import (
     GROUP,
     LEAST_STEP,
@@ -25,9 +24,10 @@ from token_adapter.ops.quantised import (
     rotate,
     round_weight,
 )
+from token_adapter.ops.versions import weights_version
 
 _MARK = "token_adapter_int8"  # an attribute, so that it survives copying and pickling
-# From a weight to its int8 copy and its checksum. Models that share weights share their copies.
+# From a weight to its int8 copy and its version. Models that share weights share their copies.
 _copies = WeakIdKeyDictionary()
 
 
@@ -66,11 +66,11 @@ def quantised(layer: Any, after_relu: bool = False) -> QuantisedWeight | None:
     parts = _parts(layer)
     if not (is_marked(layer) and _may_run(parts[0])):
         return None
-    current = torch.cat([checksum(part.weight) for part in parts])
-    copy, known = _copies.get(parts[0].weight, (None, None))
-    if copy is None or copy.after_relu != after_relu or not torch.equal(known, current):
+    version = weights_version(part.weight for part in parts), after_relu
+    copy, copied_version = _copies.get(parts[0].weight, (None, None))
+    if copied_version != version:
         copy = QuantisedWeight(_in_bfloat16_steps(layer.weight), after_relu)
-        _copies[parts[0].weight] = copy, current
+        _copies[parts[0].weight] = copy, version
     return copy
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from token_adapter.errors import InputError
 from token_adapter.ops import int8
-from token_adapter.ops.packing import trust_versions
+from token_adapter.ops.versions import trust_versions
 
 PRECISIONS = {
     "fp32": torch.float32,
