@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from token_adapter.cli.console import print_table
+from token_adapter.io.spreadsheets import csv_bytes
 from token_adapter.measure.environment import describe_environment
-from token_adapter.study.reports import format_csv
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -18,6 +18,5 @@ def save_results(name: str, rows: Sequence[Mapping[str, Any]], device: str = "cp
     environment = describe_environment(device)
     machine = {"processor": environment["hardware"], "torch": environment["torch"]}
     RESULTS.mkdir(exist_ok=True)
-    text = format_csv([{**row, **machine} for row in rows])
-    (RESULTS / f"{name}.csv").write_text(text, encoding="utf-8")
+    (RESULTS / f"{name}.csv").write_bytes(csv_bytes([{**row, **machine} for row in rows]))
     print_table(rows)

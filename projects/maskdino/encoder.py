@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from token_adapter.blocks.encoder import EncoderCall, EncoderView, PassCache
-from token_adapter.blocks.modules import MergesQueries
 from token_adapter.blocks.view import FeedForward
 from token_adapter.ops.levels import Levels
 from token_adapter.projects.maskdino.layers import DeformableAttention, sine_embedding
@@ -46,7 +45,7 @@ class EncoderLayer(nn.Module):
         return self.view().on_all(call)
 
 
-class DeformableEncoder(MergesQueries):
+class DeformableEncoder(nn.Module):
     def __init__(
         self, width: int, hidden: int, heads: int, levels: int, depth: int, dropout: float
     ) -> None:

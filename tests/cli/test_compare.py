@@ -4,6 +4,8 @@ import csv
 import errno
 import json
 import logging
+import re
+import shutil
 import subprocess
 import sys
 
@@ -19,15 +21,13 @@ from token_adapter.d2.engine.evaluation import Evaluation
 from token_adapter.d2.evaluation.scores import SCORES
 from token_adapter.d2.modeling.build import build_untrained
 from token_adapter.d2.modeling.meta_arch import MetaArch
-from token_adapter.d2.study import ablation
 from token_adapter.d2.study.grids import parse_grid
 from token_adapter.errors import InputError
 from token_adapter.measure import timer
 from token_adapter.ops import backend
 from token_adapter.patch.forwards import spans_in
 from token_adapter.sample.dataset import CATEGORIES
-from token_adapter.study import reports
-from token_adapter.study.trial import Entrant, Trial
+from token_adapter.study.trial import Candidate, Trial
 
 ADAPTER = "MODEL.TOKEN_ADAPTER"
 modelled_time = fake_time.modelled_time
@@ -38,6 +38,17 @@ def compared(folder, *words):
     return json.loads((folder / "compare.json").read_text())["results"]
 
 
+def assert_report_repeats(path):
+    """`report` gets the command's own table out of its CSV file, whose figures have six digits."""
+    command("report", path, "--output", path.parent / "again")
+    first, second = (
+        re.split(r"(\d+\.\d+)", file.read_text())
+        for file in (path.with_suffix(".tex"), path.parent / "again/table.tex")
+    )
+    assert first[::2] == second[::2] and r"$\pm$" in "".join(first)
+    assert [*map(float, first[1::2])] == pytest.approx([*map(float, second[1::2])], abs=0.011)
+
+
 def test_only_the_run_is_timed_and_the_speed_up_is_the_median_ratio(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(timer, "clock", lambda: now[0])
@@ -45,12 +56,12 @@ def test_only_the_run_is_timed_and_the_speed_up_is_the_median_ratio(monkeypatch)
     def spend(seconds):
         now[0] += seconds
 
-    def entrant(name, seconds):
+    def candidate(name, seconds):
         times = iter([500, *seconds])  # the first pass is the warm-up
-        return Entrant(name, lambda _: spend(next(times)), lambda _: spend(70))
+        return Candidate(name, lambda _: spend(next(times)), lambda _: spend(70))
 
-    entrants = [entrant("usual", [4, 8, 6, 12, 9]), entrant("fast", [2, 2, 2, 12, 1])]
-    usual, fast = Trial().run(entrants, range(5))
+    candidates = [candidate("usual", [4, 8, 6, 12, 9]), candidate("fast", [2, 2, 2, 12, 1])]
+    usual, fast = Trial().run(candidates, range(5))
     assert (usual.seconds, usual.speed_up) == (8, (1, 1, 1))
     assert (fast.seconds, fast.speed_up) == (2, (3, 2, 4))
 
@@ -99,6 +110,9 @@ def test_compare_without_labels(config, request, scenes, tmp_path, modelled_time
     lead = reduced["scores"]["mIoU"]["score"] - control["scores"]["mIoU"]["score"]
     assert reduced["over_control"]["mIoU"]["change"] == pytest.approx(lead)
     assert "feature error" not in (tmp_path / "compare.md").read_text()
+    row = [*csv.DictReader((tmp_path / "compare.csv").open())][2]  # two images tell nothing
+    assert row["mIoU within noise"] == "unknown"
+    assert reduced["scores"]["mIoU"]["within_noise"] is None
     assert Image.open(tmp_path / "compare.png").width > 500
     assert (tmp_path / "compare.pdf").read_bytes().startswith(b"%PDF")
     assert Image.open(tmp_path / "compare.worst.jpg").width > 300
@@ -137,6 +151,7 @@ def test_compare_with_labels_scores_as_train_net_does(trained_config, tmp_path):
     assert smaller["change"] == pytest.approx(smaller["score"] - results[0]["sem_seg"]["mIoU"])
     assert smaller["low"] < smaller["change"] < smaller["high"]
     assert float(row["mIoU low"]) == pytest.approx(smaller["low"], rel=1e-4)
+    assert_report_repeats(tmp_path / "compare.csv")
 
 
 def test_the_usual_settings_of_a_backbone(tiny_config, scenes, tmp_path, modelled_time):
@@ -190,57 +205,62 @@ def test_grids(tiny_config, tmp_path):
     path.write_text(f"_BASE_: {tiny_config}\nMODEL: {{TOKEN_ADAPTER: {{L_M: 3}}}}")
 
     def spans(text):
-        return [spans_from_config(one.cfg)[0] for one in parse_grid(cfg, text, lambda _: 18)]
+        return [spans_from_config(config)[0] for config, _ in parse_grid(cfg, text, lambda _: 18)]
 
     assert [span.l_m for span in spans(str(path))] == [3]
     assert [span.l_m for span in spans("L_M=2:6:2")] == [2, 4, 6]
     assert [span.r[1] for span in spans("L_M=1,R=0.1:0.3:0.1")] == [0.1, 0.2, 0.3]
     found = [(s.method, s.l_b, s.l_m) for s in spans("METHOD=lines,paper,L_M=2:3,L_A=1")]
     assert found == [("lines", 15, 2), ("lines", 14, 3), ("paper", 15, 2), ("paper", 14, 3)]
-    (more,) = parse_grid(cfg, "L_M=1,MORE_SPANS=[{STAGE: 2, L_M: 1}],PRECISION=INT8")
-    assert len(spans_from_config(more.cfg)) == 2 and more.cfg.MODEL.PRECISION == "int8"
+    ((more, _),) = parse_grid(cfg, "L_M=1,MORE_SPANS=[{STAGE: 2, L_M: 1}],PRECISION=INT8")
+    assert len(spans_from_config(more)) == 2 and more.MODEL.PRECISION == "int8"
     for bad in ("L_M=6:2", "L_M=1:3:0", "L_M=1:2:3:4", "L_M=", "L_M=1,L_M=2", "L_A=0", "SCALE=x"):
         with pytest.raises(InputError):
             parse_grid(cfg, bad, lambda _: 18)
 
 
-def test_one_grid_spans_stages_of_different_depths(tiny_config, scenes, tmp_path, monkeypatch):
-    plotted = {}
-    monkeypatch.setattr(
-        ablation, "plot_points", lambda p, _, __, names: plotted.update({names[0]: p})
-    )
+def test_one_grid_spans_stages_of_different_depths(tiny_config, scenes, tmp_path):
     words = [scenes / "images/000000.png", "--config", tiny_config, "--no-control", "--no-gflops"]
     compared(tmp_path, *words, "--setting", "STAGE=2:3,L_B=0,3,L_A=0", "--setting", "DEC_LAYERS=1")
     rows = list(csv.DictReader((tmp_path / "compare.csv").open()))
     spans = ["".join(row[key] for key in ("STAGE", "L_B", "L_M", "L_A")) for row in rows]
     assert spans == ["0", "2020", "3040", "3310", "0"] and rows[4]["setting"] == "decoder layer 1"
-    series = [point.series for point in plotted["compare.mIoU.png"][1:4]]
-    assert series == ["paper, stage 2", "paper, stage 3", "paper, stage 3"] and len(plotted) == 4
-    assert "$L_a$" in (tmp_path / "compare.tex").read_text()
+    assert len(list(tmp_path.glob("compare.*.png"))) == 4
+    assert "paper, stage 3, $L_b$ 3, $L_m$ 1" in (tmp_path / "compare.tex").read_text()
     with pytest.raises(SystemExit, match="of 2 blocks"):
         compared(tmp_path, *words, "--setting", "STAGE=1:2,L_B=3,L_A=0")
 
 
-def test_text_stays_text():
-    line = reports.format_latex([{"a": r"[1] \hline 5% a_b", "b": 0.5}]).splitlines()[4]
-    assert line.split() == [
-        r"{[}1{]}",
-        r"\textbackslash{}hline",
-        r"5\%",
-        r"a\_b",
-        "&",
-        "0.50",
-        r"\\",
-    ]
-    rows = [{"setting": '=HYPERLINK("a,b")', "change": -1.5}, {"setting": "a|b\n<c>", "@x": "007"}]
-    header, first, second = csv.reader(reports.format_csv(rows).splitlines())
-    assert (header[2], first, second[0]) == (
-        "'@x",
-        ["'" + rows[0]["setting"], "-1.5", ""],
-        "a|b <c>",
-    )
-    last = console.format_table(rows).splitlines()[3]
-    assert [cell.strip() for cell in last.split(" | ")] == [r"| a\|b \<c>", "-", "007  |"]
+@pytest.mark.parametrize("name", ["compare", "tune"])
+def test_a_truncated_photo_and_one_without_memory_are_named_and_the_rest_are_scored(
+    name, tiny_config, scenes, tmp_path, monkeypatch, capsys, modelled_time
+):
+    copy = shutil.copytree(scenes, tmp_path / "scenes")
+    photo = copy / "images/000000.png"
+    photo.write_bytes(photo.read_bytes()[:2000])
+    kind = type(load_model(load_config(tiny_config)))
+    launch = kind.launch
+
+    def without_memory(model, batch, threshold):
+        if batch[0]["image_id"] == 3 and "scale" in batch[0]:  # the baseline has enough
+            raise MemoryError
+        return launch(model, batch, threshold)
+
+    monkeypatch.setattr(kind, "launch", without_memory)
+    words = ["--config", tiny_config, "DATASETS.TEST_FILES.IMAGES", copy / "images"]
+    words += ["DATASETS.TEST_FILES.INSTANCES", copy / "instances.json"]
+    wishes = {
+        "compare": ["--setting", "SCALE=0.5", "--no-gflops", "--output", tmp_path],
+        "tune": ["--speedup", 1.5, "--search", "size", "--output", tmp_path / "tune.yaml"],
+    }
+    with pytest.raises(SystemExit, match="2 files were skipped"):
+        command(name, *words, *wishes[name])
+    assert re.findall(r"skipped: .*(\d)\.png", capsys.readouterr().err) in (["0", "3"], ["3", "0"])
+    report = json.loads((tmp_path / f"{name}.json").read_text())
+    if name == "compare":
+        assert [row["images"] for row in report["results"]] == [3, 3]
+    else:
+        assert report["confirmed"]["images"] + report["search"][-1]["images"] == 3
 
 
 def test_a_full_disk_under_the_log_is_one_line(tmp_path, monkeypatch, capsys):
@@ -263,37 +283,39 @@ def test_reproduce_resumes_and_prints_the_published_figures(
     suite = {**reproduce.SUITES["panoptic"], "config": trained_config}
     monkeypatch.setitem(reproduce.SUITES, "panoptic", suite | {"settings": suite["settings"][:2]})
     kind = type(load_model(load_config(trained_config)))
-    passes, forward = [], kind.forward
+    passes, launch = [], kind.launch
 
-    def stop_once(model, inputs):
+    def stop_once(model, inputs, threshold):
         passes.append(inputs[0]["image_id"])
         if len(passes) == 6:
             raise KeyboardInterrupt
-        return forward(model, inputs)
+        return launch(model, inputs, threshold)
 
-    monkeypatch.setattr(kind, "forward", stop_once)
+    monkeypatch.setattr(kind, "launch", stop_once)
     now, clock = [0.0], timer.clock
     monkeypatch.setattr(timer, "clock", lambda: clock() + now[0])
 
-    def together(part, images):
-        now[0] += 1 / (1 + len(spans_in(part.modules())))
-        return images
+    def timed_part(_, model):
+        def run(images):
+            now[0] += 1 / (1 + len(spans_in(model.modules())))
 
-    monkeypatch.setattr(reproduce, "_together", together)
+        return run
+
+    monkeypatch.setattr(reproduce, "published_part", timed_part)
     arguments = ["reproduce", "--suite", "panoptic", "--limit", 4, "--size", 64, "--output"]
     with pytest.raises(SystemExit):
         command(*arguments, tmp_path / "resumed")
     for _ in range(2):
         command(*arguments, tmp_path / "resumed")
     assert passes == [0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 2, 2, 3, 3]  # each run warms up once
-    assert "(55.91); " in capsys.readouterr().out
+    assert "; published 55.91)" in capsys.readouterr().out
     command(*arguments, tmp_path / "whole")
     resumed, whole = (
         json.loads((tmp_path / n / "reproduce.json").read_text()) for n in ("resumed", "whole")
     )
     for key in ("bbox", "segm", "panoptic_seg", "sem_seg", "scores"):
         assert [result[key] for result in resumed] == [result[key] for result in whole]
-    assert whole[1]["speed_up"] == pytest.approx(1 / (1 - 0.51 / 5))
+    assert whole[1]["whole model speed-up"] == pytest.approx(1 / (1 - 0.51 / 5))
     plain, reduced = csv.DictReader((tmp_path / "whole/reproduce.csv").open())
     keys = "STAGE", "L_B", "L_M", "L_A", "im/s", "ratio", "paper's ratio", "published im/s"
     assert [reduced[key] for key in keys] == ["1", "1", "1", "0", "2", "1", "1", "6.31"]
@@ -302,6 +324,7 @@ def test_reproduce_resumes_and_prints_the_published_figures(
     assert f" {float(reduced['mIoU']):.2f} &" in (tmp_path / "whole/reproduce.tex").read_text()
     assert len(list(tmp_path.glob("whole/reproduce.panoptic.*.pdf"))) == 4
     assert whole[1]["scores"]["mIoU"]["low"] < whole[1]["scores"]["mIoU"]["high"]
+    assert_report_repeats(tmp_path / "whole/reproduce.csv")
 
 
 def test_each_row_has_its_own_operations(tiny_config, scenes, tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ from token_adapter.d2.predict.labelled_boxes import BoxFile
 from token_adapter.d2.study.examples import config_variants
 from token_adapter.io.writing import Outputs
 from token_adapter.sample.scenes import draw_scene
-from token_adapter.study.candidates import AXES, Candidates
+from token_adapter.study.candidates import AXES, SearchSpace
 from token_adapter.study.inputs import Feeder
 
 BOXES = [[5, 8, 60, 40], [30, 2, 100, 70], [0, 0, 9, 9], [70, 50, 90, 72]]
@@ -281,7 +281,7 @@ def test_a_search_tries_the_zoom_where_there_are_prompts(folder):
         ("owl", AXES, {False}),
     ):
         variants = config_variants(load_config(folder / f"{name}.yaml", ["MODEL.CLASSES", ["cat"]]))
-        settings = Candidates(variants, 3, axes, []).smaller_inputs(variants.base)
+        settings = SearchSpace(variants, 3, axes, []).smaller_inputs(variants.base)
         assert {one.zoom for one in settings} == expected
 
 

@@ -6,6 +6,7 @@ import shlex
 from itertools import product
 from pathlib import Path
 
+import onnx
 import pytest
 import timm
 import torch
@@ -13,9 +14,10 @@ import torch
 from tests.support import fake_time, hub_models
 from tests.support.helpers import ROOT, command, shake
 from token_adapter import InputError, study
+from token_adapter.cli import export
 from token_adapter.d2 import load_config, load_model
 from token_adapter.d2.modeling.meta_arch import MetaArch
-from token_adapter.io.photos import read_photo
+from token_adapter.io.photos import PACKAGED_PHOTOS, read_photo
 from token_adapter.measure import timer
 from token_adapter.metrics.changes import object_changes
 from token_adapter.ops import int8
@@ -89,6 +91,7 @@ def test_a_budget_gets_nearly_the_fastest_setting_that_keeps_it(tune, budget):
     assert tuned.confirmed.speed_up.median == pytest.approx(1 / seconds)
     assert tuned.confirmed.scores["score"].change == pytest.approx(-loss)
     assert not tuned.warnings
+    assert len(tuned.tried) > len(tuned.frontier) > 0
 
     # Only the winner meets the images that are kept aside, and few meet many of the others.
     others = [
@@ -177,7 +180,9 @@ def test_shared_blocks_run_once_and_change_neither_outputs_nor_times(monkeypatch
         with monkeypatch.context() as patch:
             patch.setattr(timer, "clock", iter(range(999)).__next__)
             alone = study.compare(model, inputs, choices, [total])[1:]
-        assert [trial.result_of(one, [0, 1]).scores for one in choices] == [r.scores for r in alone]
+        assert [trial.measurement_of(one, [0, 1]).scores for one in choices] == [
+            r.scores for r in alone
+        ]
 
 
 @pytest.fixture
@@ -327,6 +332,49 @@ def test_a_search_that_ran_out_of_time_says_what_it_did_not_reach(
     assert "No verdict" in printed and "best answer" not in printed and "Confirmed" not in printed
     assert "before any setting of fewer tokens" in report["warnings"][0]
     assert not report["is_searched"] and not report["is_confirmed"]
+
+
+def test_the_verdict_travels_until_the_setting_or_the_weights_change(
+    tiny_segmenter, scenes, tmp_path, small_search, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    wish = ["--max-drop", 100, "--methods", "lines", "--time-limit", 0.001, "--output", "t.yaml"]
+    command("tune", scenes / "images", "--config", tiny_segmenter, *wish)
+    verdict = load_config("t.yaml").MODEL.TUNED.VERDICT
+    assert verdict.startswith("No verdict, as time ran out") and "too few" in verdict
+    capsys.readouterr()
+    command("save-model", "--config", "t.yaml", "--output", "shipped")
+    assert verdict in capsys.readouterr().out
+    command("export", "--config", "shipped", "--scope", "backbone", "--output", "m.onnx")
+    assert verdict in capsys.readouterr().out
+    about = {entry.key: json.loads(entry.value) for entry in onnx.load("m.onnx").metadata_props}
+    assert about["verdict"] == verdict
+
+    weights = load_model(load_config("shipped")).state_dict()
+    torch.save({"model": {name: 2 * tensor for name, tensor in weights.items()}}, "other.pth")
+    for change in (["INPUT.SCALE_TEST", 0.33], ["MODEL.WEIGHTS", "other.pth"]):
+        command("save-model", "--config", "t.yaml", "--output", "changed", *change)
+        assert "verdict is left out" in capsys.readouterr().out
+        assert load_config("changed").MODEL.TUNED.VERDICT == ""
+
+
+def test_export_checks_on_the_test_photos_where_there_are_any(
+    tiny_segmenter, tiny_config, scenes, tmp_path, monkeypatch, capsys
+):
+    checked = []
+
+    def stop(predictor, threshold, photos, path):
+        checked.append({photo.parent for photo in photos})
+        raise InputError("far enough")
+
+    monkeypatch.setattr(export, "export_ready", stop)
+    for config in (tiny_config, tiny_segmenter):  # the second one's ADE20K is absent
+        with pytest.raises(SystemExit, match="far enough"):
+            command(
+                "export", "--config", config, "--scope", "ready", "--output", tmp_path / "m.onnx"
+            )
+    assert checked == [{scenes / "images"}, {PACKAGED_PHOTOS}]
+    assert "Checking on the packaged photos, as " in capsys.readouterr().out
 
 
 def test_a_burst_counts_against_a_setting_whatever_its_score(monkeypatch):

@@ -130,10 +130,6 @@ class VitBlock(nn.Module):
         return vit.run_block(tokens, self.view())
 
 
-class MergesQueries(nn.Module):
-    """Our deformable encoder."""
-
-
 class StopsEarly(nn.Module):
     """A decoder that was trained to predict after each of its layers. `apply` says after which."""
 

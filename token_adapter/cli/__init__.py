@@ -16,9 +16,10 @@ COMMANDS = {
     "visualize": "draw which tokens are merged in a photo",
     "benchmark": "time a config, unreduced beside reduced; needs no data or weights",
     "compare": "measure the speed and the damage of several settings",
-    "calibrate": "learn what focus and int8 need from unlabelled photos",
+    "calibrate": "learn what focus needs from unlabelled photos",
     "tune": "find the fastest setting within a loss of score, or the best at a speed",
     "reproduce": "run the published settings, and print measured beside published",
+    "report": "write the paper's table and plots from runs.csv, compare.csv or reproduce.csv",
     "save-model": "write a model folder: weights, class names, setting and calibration",
     "export": "write ONNX: a ready model, the bare network or its backbone",
     "gpu-check": "check the GPU kernels, and time them beside timm and grid_sample",
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     name = parser.parse_args(arguments[:1]).command
     with short_errors():
         # Imported late: a command that needs only torch must work without Detectron2.
-        if name != "gpu-check":
+        if name not in ("gpu-check", "report"):
             import_module("token_adapter.d2")  # says how to get Detectron2
         command = import_module(f"token_adapter.cli.{name.replace('-', '_')}")
         parser = argparse.ArgumentParser(f"token-adapter {name}", description=COMMANDS[name])

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
-from itertools import chain
-from operator import or_
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -14,26 +12,26 @@ from detectron2.config import CfgNode
 
 from token_adapter.cli.arguments import add_photo_arguments, load_command
 from token_adapter.cli.console import format_table, logging_to
-from token_adapter.d2.data.classes import class_names
-from token_adapter.d2.data.coco_json import Record
+from token_adapter.cli.report import plot_names, write_report
 from token_adapter.d2.engine.loop import batch_size
-from token_adapter.d2.evaluation.scores import SCORES, changes_metric, headline
+from token_adapter.d2.evaluation.scores import changes_metric, headline
 from token_adapter.d2.modeling.build import load_model
-from token_adapter.d2.study.ablation import paper_rows, plot_by_stage, plot_files, setting_columns
-from token_adapter.d2.study.comparison import Comparison, Row, shown_metrics
+from token_adapter.d2.modeling.classes import class_names
+from token_adapter.d2.study.comparison import Comparison, has_network
 from token_adapter.d2.study.examples import Photos, StudyData
-from token_adapter.d2.study.grids import parse_grid, stack_depth, usual_contenders
+from token_adapter.d2.study.grids import parse_grid, stack_depth, usual_configs
 from token_adapter.errors import InputError
 from token_adapter.io.photos import readable_photos
+from token_adapter.io.spreadsheets import csv_bytes
 from token_adapter.io.writing import Outputs
 from token_adapter.measure.environment import describe_environment
-from token_adapter.metrics.features import FEATURE_ERROR
-from token_adapter.study import reports
-from token_adapter.study.trial import Result
+from token_adapter.study.reports import OBJECTS_LEGEND, as_json, object_rows, show_change
+from token_adapter.study.rows import as_row
+from token_adapter.study.table import shown_scores
+from token_adapter.study.trial import Measurement
 
-FORMAT, SHEET = 2, "compare.worst.jpg"
+FORMAT, SHEET = 3, "compare.worst.jpg"
 FILES = [f"compare.{suffix}" for suffix in ("md", "json", "csv", "tex", "png", "pdf")]
-PLOTS = plot_files("compare", [*SCORES, FEATURE_ERROR])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,68 +66,72 @@ def run(args: argparse.Namespace) -> None:
     if args.peer and not whole_model:
         raise InputError("--peer needs a whole model")
     with Outputs(args.output, inputs) as outputs, logging_to(args.output / "log.txt"):
-        outputs.check(*FILES, SHEET, *chain(*PLOTS.values()))
         data = StudyData(cfg, named, args.limit, whole_model)
+        outputs.check(*FILES, SHEET, *plot_names("compare", (m.name for m in data.metrics())))
         metric = headline(data.metrics(), args.metric).name
-        comparison = Comparison(cfg, whole_model)
-        _add_contenders(comparison, cfg, args, overrides)
-        model, members = comparison.unreduced, comparison.members
-        has_files = any(one.model and one.model.is_sealed for one in members)
+        comparison = Comparison(cfg, whole_model, data.skipped)
+        _add_candidates(comparison, cfg, args, overrides)
+        model, candidates = comparison.unreduced, comparison.candidates
+        has_files = any(candidate.model and candidate.model.is_sealed for candidate in candidates)
         if has_files and (args.size or not whole_model):
             raise InputError("an ONNX file runs whole, on the photo: leave --size and --scope out")
         examples = data.examples(model, args.size, keeps_size=has_files)
-        sizes = [one.cfg.INPUT for one in members if one.cfg]
-        scales = {one.SCALE_TEST for one in sizes if one.ZOOM == cfg.INPUT.ZOOM}
-        if not args.no_control and len(scales) == 1 and members[0].is_open:
+        sizes = [candidate.cfg.INPUT for candidate in candidates if candidate.cfg]
+        scales = {size.SCALE_TEST for size in sizes if size.ZOOM == cfg.INPUT.ZOOM}
+        if not args.no_control and len(scales) == 1 and not model.is_sealed:
             comparison.add_controls(examples)
         threshold = model.usual_threshold if args.threshold is None else args.threshold
         if data.evaluation:
             changes = changes_metric(data.tasks, threshold)
             rows = comparison.with_labels(data.evaluation, more=changes)
         else:
-            others = readable_photos([args.statistics] if args.statistics else [])
+            others = readable_photos(
+                [args.statistics] if args.statistics else [], None, data.skipped
+            )
             rows = comparison.without_labels(examples, threshold, Photos(model, others, args.size))
         report = {
             "format": FORMAT,
             "scope": "model" if whole_model else "backbone",
             "precision": cfg.MODEL.PRECISION,
             "environment": describe_environment(cfg.MODEL.DEVICE),
-            "images": len(examples),
+            "images": rows[0].images,
             "batch": batch_size(cfg),
             "scored_against": data.scored_against,
             "classes": class_names(cfg),
         }
-        columns = [setting_columns(one.cfg, one.model) for one in members]
-        text = _save(outputs, report, rows, columns, metric)
-        _plot(outputs, [row.result for row in rows], columns, metric, data.scored_against)
+        _save_figures(outputs, report, rows)
+        if not args.no_gflops:  # after saving, so that a model that cannot be counted loses nothing
+            rows = comparison.with_gflops(rows)
+            _save_figures(outputs, report, rows)
+        appendix = _appendix(rows, report["classes"])
+        text = write_report(outputs, "compare", "compare", {"": rows}, appendix)
+        for name in plot_names("compare", [metric]):
+            outputs.write_bytes(f"compare{Path(name).suffix}", (args.output / name).read_bytes())
         outputs.remove(SHEET)
-        if has_sheet := whole_model and len(rows) > 1:
+        written = list(FILES)
+        if whole_model and len(rows) > 1:
             with outputs.writing(SHEET) as scratch:
                 comparison.worst_sheet(metric, threshold).save(scratch, quality=90)
-        if not args.no_gflops:  # last, so that a model that cannot be counted loses no result
-            text = _save(
-                outputs, report, comparison.with_gflops(rows, examples[0]), columns, metric
-            )
-    saved = ", ".join(FILES + [SHEET] * has_sheet)
-    print(f"{text}\nSaved {saved} and a plot per score in {args.output}")
+            written.append(SHEET)
+    print(f"{text}\nSaved {', '.join(written)} and a plot per score in {args.output}")
+    data.skipped.check()
 
 
-def _add_contenders(
+def _add_candidates(
     comparison: Comparison, cfg: CfgNode, args: argparse.Namespace, overrides: Sequence[str]
 ) -> None:
-    def depth(own: CfgNode) -> int:
-        return stack_depth(own, comparison.variants(own).model)
+    def depth(config: CfgNode) -> int:
+        return stack_depth(config, comparison.variants(config).model)
 
-    chosen = [one for text in args.setting for one in parse_grid(cfg, text, depth, overrides)]
-    if not (chosen or args.peer or comparison.members[0].is_open):
+    grids = [parse_grid(cfg, text, depth, overrides) for text in args.setting]
+    for grid in grids:
+        for config, note in grid:
+            comparison.add(config, note)
+    if not grids and has_network(comparison.candidates[0]):
+        for config in usual_configs(cfg, comparison.unreduced):
+            comparison.add(config)
+    elif not (grids or args.peer):
         raise InputError("name what to hold the ONNX file against, as --setting")
-    usual = (
-        usual_contenders(cfg, comparison.unreduced)
-        if comparison.members[0].is_open and not chosen
-        else []
-    )
-    for contender in chosen + usual:
-        comparison.add(contender)
     if len({name.rpartition(":")[2] for name in args.peer}) < len(args.peer):
         raise InputError("the functions of --peer need different names")
     for name in args.peer:
@@ -137,51 +139,25 @@ def _add_contenders(
             make = resolve_name(name)
         except (ImportError, AttributeError, ValueError) as error:
             raise InputError(f"--peer {name}: {error}. Name its file with --import") from error
-        # It gets a copy of its own, which it may change.
+        # A peer gets a separate model, which it may change.
         comparison.add_peer(name.rpartition(":")[2], make(load_model(comparison.cfg)))
 
 
-def _save(
-    outputs: Outputs,
-    report: dict[str, Any],
-    rows: Sequence[Row],
-    columns: Sequence[Record],
-    metric: str,
-) -> str:
-    """Write the files, and return the table with its heading and legend."""
-    results = [row.result for row in rows]
-    table, sheet = reports.table_rows(results, shown_metrics(results[0])), []
-    speeds = [{"GFLOPs": row.gflops, "im/s": 1 / row.result.seconds} for row in rows]
-    scores = [{n: one.scores[n].score for n in shown_metrics(one)} for one in results]
-    printed = paper_rows(results, columns, [*map(or_, scores, speeds)])
-    for row, shown, own, speed in zip(rows, table, columns, speeds, strict=True):
-        sheet.append(reports.csv_row(row.result) | {"GFLOPs": row.gflops, "control": row.control})
-        sheet[-1] |= reports.csv_changes(row.over_control, " over control") | own | speed
-        if row.gflops is not None:
-            shown["GFLOPs"] = row.gflops
-        if row.control:
-            change = reports.show_change(row.over_control[metric])
-            shown[f"{metric} over the smaller input"] = f"{change} ({row.control})"
-    text = (
-        f"{report['scope']}, {report['precision']}, on {report['environment']['hardware']}; "
-        f"{report['images']} images, scored against {report['scored_against']}\n\n"
-        f"{format_table(table)}\n\n{reports.LEGEND}\n"
-    )
-    if objects := reports.object_rows(results[1:], report["classes"]):
-        text += f"\n{format_table(objects)}\n\n{reports.OBJECTS_LEGEND}\n"
-    listed = [row.as_json(report["classes"]) for row in rows]
-    outputs.write_json("compare.json", report | {"results": listed})
-    outputs.write_text("compare.md", f"{text}\n{format_table(printed)}\n")
-    outputs.write_text("compare.tex", reports.format_latex(printed))
-    outputs.write_text("compare.csv", reports.format_csv(sheet))
+def _save_figures(outputs: Outputs, report: dict[str, Any], rows: Sequence[Measurement]) -> None:
+    results = [as_json(row, report["classes"]) for row in rows]
+    outputs.write_json("compare.json", report | {"results": results})
+    outputs.write_bytes("compare.csv", csv_bytes(list(map(as_row, rows))))
+
+
+def _appendix(rows: Sequence[Measurement], classes: Sequence[str]) -> str:
+    """Return the tables of each row's lead over its control, and of the objects that it changed."""
+    leads = [
+        {"setting": row.name, "lead over": row.control}
+        | {score: show_change(row.over_control[score]) for score in shown_scores(rows)}
+        for row in rows
+        if row.control
+    ]
+    text = f"\n{format_table(leads)}\n" if leads else ""
+    if objects := object_rows(rows[1:], classes):
+        text += f"\n{format_table(objects)}\n\n{OBJECTS_LEGEND}\n"
     return text
-
-
-def _plot(
-    outputs: Outputs, results: list[Result], columns: Sequence[Record], metric: str, against: str
-) -> None:
-    files = {score: PLOTS[score] for score in shown_metrics(results[0])}
-    files[metric] = [*files.get(metric, ()), "compare.png", "compare.pdf"]
-    for name in {*chain(*PLOTS.values())} - {*chain(*files.values())}:  # of an earlier comparison
-        outputs.remove(name)
-    plot_by_stage(outputs, files, results, columns, f"{{}}, against {against}")

@@ -10,18 +10,18 @@ from pathlib import Path
 from PIL import Image
 
 from token_adapter.cli.arguments import add_config_arguments, load_command
-from token_adapter.cli.console import logging_to, print_table
+from token_adapter.cli.console import logging_to
+from token_adapter.cli.report import format_markdown
 from token_adapter.d2.engine.evaluation import Evaluation
 from token_adapter.d2.engine.loop import InferenceLoop, predictions
 from token_adapter.d2.evaluation.drawing import draw
 from token_adapter.d2.study.comparison import Comparison
 from token_adapter.d2.study.examples import Example, Examples
-from token_adapter.d2.study.grids import Contender, last_blocks, stack_depth
+from token_adapter.d2.study.grids import last_blocks, stack_depth
 from token_adapter.io.overlay import Overlay
 from token_adapter.io.sheets import contact_sheet
 from token_adapter.io.writing import Outputs
-from token_adapter.measure.environment import describe_environment
-from token_adapter.study.reports import LEGEND, table_rows
+from token_adapter.study.reports import as_json
 
 PICTURED_SCENES, PANEL_SIDE = 3, 400
 RESULTS, PICTURE = "results.json", "side_by_side.png"
@@ -51,26 +51,22 @@ def run(args: argparse.Namespace) -> None:
         evaluation, comparison = Evaluation(cfg, cfg.DATASETS.TEST[0]), Comparison(cfg)
         depth = stack_depth(cfg, comparison.unreduced)
         for method in ("paper", "adaptive"):
-            comparison.add(Contender(last_blocks(comparison.cfg, depth, depth, METHOD=method)))
+            comparison.add(last_blocks(comparison.cfg, depth, depth, METHOD=method))
         scenes = Examples(comparison.unreduced, evaluation.records[:PICTURED_SCENES])
-        rows = comparison.with_gflops(comparison.with_labels(evaluation), scenes[0])
-        outputs.write_json(RESULTS, [row.as_json() for row in rows])
+        rows = comparison.with_gflops(comparison.with_labels(evaluation))
+        outputs.write_json(RESULTS, list(map(as_json, rows)))
         with outputs.writing(PICTURE) as scratch:
             contact_sheet([_panels(comparison, scene) for scene in scenes]).save(scratch)
 
-    table = table_rows([row.result for row in rows])
-    print_table([shown | {"GFLOPs": row.gflops} for shown, row in zip(table, rows, strict=True)])
-    hardware = describe_environment(cfg.MODEL.DEVICE)["hardware"]
-    print(
-        f"{LEGEND}\n{len(evaluation.records)} scenes, in turns, on {hardware}; GFLOPs on the first."
-        f"\nPicture: {args.output / PICTURE}\n\n{FOR_REAL}"
-    )
+    print(f"\n{format_markdown(rows)}\nPicture: {args.output / PICTURE}\n\n{FOR_REAL}")
+    comparison.skipped.check()
 
 
 def _panels(comparison: Comparison, scene: Example) -> dict[str, Image.Image]:
     panels = {"scene": Overlay(scene.photo, PANEL_SIDE).draw()}
-    for entrant, _, model in comparison.members:
-        item, launch = entrant.prepare(scene).item, predictions(SHOWN_SCORE)
+    for candidate in comparison.candidates:
+        model = candidate.model
+        item, launch = candidate.prepare(scene).item, predictions(SHOWN_SCORE)
         (result,) = InferenceLoop(1).results(model, [item], launch)
-        panels[entrant.name] = draw(result, scene.photo, model.classes.categories, PANEL_SIDE)
+        panels[candidate.name] = draw(result, scene.photo, model.classes.categories, PANEL_SIDE)
     return panels

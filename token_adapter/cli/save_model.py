@@ -8,6 +8,7 @@ from pathlib import Path
 from token_adapter.cli.arguments import add_config_arguments, load_command
 from token_adapter.d2.modeling.build import load_model
 from token_adapter.d2.modeling.model_folder import check_model_folder, save_model_folder
+from token_adapter.d2.modeling.verdict import describe_verdict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    cfg, _, _, inputs = load_command(args)
+    cfg, _, _, inputs = load_command(args, is_final=True)
     check_model_folder(args.output, inputs)
-    save_model_folder(load_model(cfg), cfg, args.output)
+    model = load_model(cfg)
+    save_model_folder(model, cfg, args.output)
+    print(describe_verdict(cfg, model))
     print(f"Saved {args.output}. Every command takes it as --config.")

@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> None:
                 outputs.write_text(_config_name(outputs, True), cfg.dump())
             _report(outputs, results)
             if runs:
-                runs.append(cfg, model, results)
+                runs.append(cfg, model, results, evaluations)
             for evaluation in evaluations:
                 evaluation.discard()
             require_expected(cfg, results[0])

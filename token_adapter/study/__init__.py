@@ -4,14 +4,17 @@ from token_adapter.metrics.ap import Objects, average_precision
 from token_adapter.metrics.iou import mean_iou
 from token_adapter.metrics.metric import Metric, mean_of
 from token_adapter.study.modules import compare, tune
-from token_adapter.study.trial import Entrant, Result
+from token_adapter.study.trial import Candidate, Measurement
 from token_adapter.study.tune import Tuned
 
+Entrant = Candidate  # as the manual of 0.2.0 calls it
+
 __all__ = [
+    "Candidate",
     "Entrant",
+    "Measurement",
     "Metric",
     "Objects",
-    "Result",
     "Tuned",
     "average_precision",
     "compare",

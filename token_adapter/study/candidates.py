@@ -6,8 +6,8 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from token_adapter.blocks.modules import MergesQueries, StopsEarly
-from token_adapter.hosts.discovery import find_backbone
+from token_adapter.blocks.modules import StopsEarly
+from token_adapter.hosts.discovery import backbone_of, encoder_layers, has_foreign_parts
 from token_adapter.reduction.methods import is_calibrated
 from token_adapter.reduction.span import Span
 from token_adapter.setting import Setting
@@ -25,26 +25,25 @@ RATIO_STEP, LARGEST_RATIO, SCALE_STEP = 0.06, 0.85, 0.07
 BLOCKS_PER_SELECTION, CALIBRATED_SHARE = 2.4, 0.55
 
 
-class Candidates:
+class SearchSpace:
     """Spans are searched in `stage`. An empty list of `methods`, and so on, leaves an axis out."""
 
     def __init__(
         self, variants: Variants, stage: int, axes: Collection[str], methods: Sequence[str]
     ) -> None:
-        self.base, self.stage, self.backbone = variants.base, stage, find_backbone(variants.model)
-        self.variants, self.tuned = (
-            variants,
-            replace(self.base, every_block=self.backbone.host.library != "token_adapter"),
-        )
-        self.depth = len(self.backbone.stack(stage))
-        self.methods = list(methods) if "tokens" in axes else []
+        model, self.variants = variants.model, variants
+        self.base, self.stage, backbone = variants.base, stage, backbone_of(model)
+        self.stages = backbone.stages if backbone else []  # a ResNet has no tokens
+        # The same model on our exact operations.
+        self.exact = replace(self.base, every_block=has_foreign_parts(model))
+        self.depth = len(backbone.stack(stage)) if backbone else 0
+        self.methods = list(methods) if "tokens" in axes and backbone else []
         shares = SCALES if "size" in axes and variants.resize else ()
         self.scales = [round(self.base.scale * share, 4) for share in shares]
-        can_zoom = "zoom" in axes and hasattr(variants.model, "set_zoom")
+        can_zoom = "zoom" in axes and hasattr(model, "set_zoom")
         self.zooms = [True, False] if can_zoom else [self.base.zoom]
-        has_encoder = any(isinstance(part, MergesQueries) for part in variants.model.modules())
-        self.encoder_ratios = ENCODER_RATIOS if "encoder" in axes and has_encoder else ()
-        depths = [one.depth for one in variants.model.modules() if isinstance(one, StopsEarly)]
+        self.encoder_ratios = ENCODER_RATIOS if "encoder" in axes and encoder_layers(model) else ()
+        depths = [module.depth for module in model.modules() if isinstance(module, StopsEarly)]
         counts = {math.ceil(share * depth) % depth for share in DECODER_SHARES for depth in depths}
         self.decoder_layers = sorted(counts - {0}) if "decoder" in axes else []
         self.precisions = variants.other_precisions() if "precision" in axes else []
@@ -53,14 +52,14 @@ class Candidates:
         """Return the sizes, largest first: zoomed where that is possible, and then as they are."""
         return [replace(base, scale=s, zoom=zoom) for zoom in self.zooms for s in self.scales]
 
-    def first(self, base: Setting, share: float = 1.0) -> list[Setting]:
+    def grid(self, base: Setting, share: float = 1.0) -> list[Setting]:
         """Return about `share` of the grid for each method."""
         count = max(2, round(share * len(GRID)))
-        grid = [GRID[(7 + 4 * index) % len(GRID)] for index in range(count)]  # evenly thinned
+        points = [GRID[(7 + 4 * index) % len(GRID)] for index in range(count)]  # evenly thinned
         spans = (
             self._span(method, min(round(start * self.depth), self.depth - 1), ratio)
             for method in self.methods
-            for start, ratio in grid
+            for start, ratio in points
         )
         settings = [replace(base, spans=(span,)) for span in dict.fromkeys(spans)]
         settings += [replace(base, encoder_r=ratio) for ratio in self.encoder_ratios]
@@ -76,27 +75,28 @@ class Candidates:
 
     def near(self, setting: Setting) -> list[Setting]:
         """Change one thing at a time, or trade the span's length against its ratio."""
-        found = [replace(setting, encoder_r=ratio) for ratio in self.encoder_ratios]
-        found += [replace(setting, encoder_r=0.0)]
-        found += [replace(setting, dec_layers=count) for count in (0, *self.decoder_layers)]
-        found += [replace(setting, zoom=zoom) for zoom in self.zooms if setting.scale < 1]
+        near = [replace(setting, encoder_r=ratio) for ratio in (*self.encoder_ratios, 0.0)]
+        near += [replace(setting, dec_layers=count) for count in (0, *self.decoder_layers)]
+        near += [replace(setting, zoom=zoom) for zoom in self.zooms if setting.scale < 1]
         for step in (-SCALE_STEP, SCALE_STEP) if self.scales else ():
             scale = round(min(self.base.scale, max(self.scales[-1], setting.scale + step)), 4)
-            found.append(replace(setting, scale=scale))
+            near.append(replace(setting, scale=scale))
         if setting.spans and self.methods:
-            span, *others = setting.spans
-            found += [replace(setting, spans=(one, *others)) for one in self._near_span(span)]
-            found += [replace(setting, spans=(span, one)) for one in self._in_next_stage(span)]
+            first, *others = setting.spans
+            near += [replace(setting, spans=(span, *others)) for span in self._near_span(first)]
+            near += [replace(setting, spans=(first, span)) for span in self._in_next_stage(first)]
         else:
             late = (self._span(name, 2 * self.depth // 3, 0.45) for name in self.methods)
-            found += [replace(setting, spans=(span,)) for span in late]
-        return self.covered(one for one in dict.fromkeys(found) if one != setting)
+            near += [replace(setting, spans=(span,)) for span in late]
+        return self.covered(other for other in dict.fromkeys(near) if other != setting)
 
     def covered(self, settings: Iterable[Setting]) -> list[Setting]:
         """Leave out those for which there is no calibration, or only a trimmed one."""
-        known = self.variants.calibration
+        calibration = self.variants.calibration
         return [
-            one for one in settings if not one.needs_calibration or (known and known.covers(one))
+            setting
+            for setting in settings
+            if not setting.needs_calibration or (calibration and calibration.covers(setting))
         ]
 
     def _near_span(self, span: Span) -> Iterator[Span]:
@@ -118,8 +118,7 @@ class Candidates:
             yield replace(span, restore="plain" if span.restore == "fitted" else "fitted")
 
     def _in_next_stage(self, span: Span) -> Iterator[Span]:
-        stages = self.backbone.stages
-        if 1 < len(stages) > span.stage:
+        if span.stage < len(self.stages):
             uncalibrated = [name for name in self.methods if not is_calibrated(name)]
             for method in [span.method] if span.method in uncalibrated else uncalibrated[:1]:
-                yield Span(method, span.stage + 1, 0, len(stages[span.stage]))
+                yield Span(method, span.stage + 1, 0, len(self.stages[span.stage]))

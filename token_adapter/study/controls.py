@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from itertools import count, cycle, islice, pairwise
 from typing import Any
 
-from token_adapter.study.trial import Entrant, Result, Trial
+from token_adapter.setting import SMALLER_INPUT
+from token_adapter.study.trial import Candidate, Measurement, Trial
 
 ANCHORS, SMALLEST_SCALE = (0.85, 0.7, 0.5), 0.2
 PILOT_PASSES = 3
@@ -14,21 +15,21 @@ ALIKE, COMPARABLE = 1.04, 1.1  # ratios of time: to share a control, and to be h
 
 
 def equal_time_scales(
-    entrants: Sequence[Entrant],
-    smaller: Callable[[float], Entrant],
+    candidates: Sequence[Candidate],
+    smaller: Callable[[float], Candidate],
     batches: Sequence[Sequence[Any]],
 ) -> list[float]:
-    """Time a few passes, and return the scales at which the first entrant is as fast as the others.
+    """Time a few passes, and return the scales that make the first candidate as fast as each other.
 
-    `smaller(scale)` is the first entrant on an input with that share of each side.
+    `smaller(scale)` is the first candidate on an input with that share of each side.
     """
-    numbers = count()
-    numbered = ({next(numbers): one for one in own} for own in islice(cycle(batches), PILOT_PASSES))
-    pilot = Trial().run_batches([*entrants, *map(smaller, ANCHORS)], numbered)
-    times = [1 / result.speed_up.median for result in pilot]
-    curve = list(zip((1.0, *ANCHORS), (1.0, *times[len(entrants) :]), strict=True))
+    numbers, passes = count(), islice(cycle(batches), PILOT_PASSES)
+    numbered = ({next(numbers): source for source in batch} for batch in passes)
+    pilot = Trial().run_batches([*candidates, *map(smaller, ANCHORS)], numbered)
+    times = [1 / row.speed_up.median for row in pilot]
+    curve = list(zip((1.0, *ANCHORS), (1.0, *times[len(candidates) :]), strict=True))
     targets = [1.0]
-    for time in sorted(times[1 : len(entrants)], reverse=True):
+    for time in sorted(times[1 : len(candidates)], reverse=True):
         if time * ALIKE <= targets[-1]:
             targets.append(time)
     scales = [scale for time in targets[1:] if (scale := _scale_for(time, curve))]
@@ -45,12 +46,15 @@ def _scale_for(time: float, curve: Sequence[tuple[float, float]]) -> float | Non
     return round(max(area, SMALLEST_SCALE**2) ** 0.5, 2)
 
 
-def control_of(index: int, results: Sequence[Result], controls: Sequence[int]) -> int | None:
-    """Return the one of `controls` that took about as long as `results[index]`, if any did."""
+def control_of(index: int, rows: Sequence[Measurement]) -> int | None:
+    """Return the index of the smaller input that took about as long as `rows[index]`, if any."""
 
-    def apart(control: int) -> float:
-        ratio = results[control].speed_up.median / results[index].speed_up.median
+    def time_ratio(control: int) -> float:
+        ratio = rows[control].speed_up.median / rows[index].speed_up.median
         return max(ratio, 1 / ratio)
 
-    near = [control for control in controls if apart(control) <= COMPARABLE]
-    return min(near, key=apart, default=None) if index and index not in controls else None
+    controls = [control for control, row in enumerate(rows) if row.family == SMALLER_INPUT]
+    if index == 0 or index in controls:
+        return None
+    near = [control for control in controls if time_ratio(control) <= COMPARABLE]
+    return min(near, key=time_ratio, default=None)

@@ -11,14 +11,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from token_adapter.errors import InputError
-from token_adapter.io.digest import digest, model_digest
-from token_adapter.io.resume import ResumeLog
+from token_adapter.io.resume import ResumeLog, resume_key
 from token_adapter.measure.environment import describe_environment
 from token_adapter.metrics.metric import Metric
 from token_adapter.setting import CONFIG_KEYS, Setting
 from token_adapter.study.candidates import AXES
 from token_adapter.study.screening import Progress, Screening, logged
-from token_adapter.study.trial import Entrant, Result, Trial
+from token_adapter.study.trial import Candidate, Measurement, Trial
 from token_adapter.study.tune import Goal, Tuned, find_setting
 from token_adapter.study.variants import Variants
 
@@ -28,26 +27,28 @@ logger = logging.getLogger(__name__)
 def compare(
     model: nn.Module,
     inputs: Iterable[Any],
-    settings: Iterable[Mapping[str, Any] | Setting | Entrant],
+    settings: Iterable[Mapping[str, Any] | Setting | Candidate],
     metrics: Sequence[Metric] = (),
     label: Callable[[Any], Any] | None = None,
     call: Callable[[Any, Any], Any] | None = None,
     resize: Callable[[Any, float], Any] | None = None,
     calibration: Any = None,
-) -> list[Result]:
+) -> list[Measurement]:
     """Run the unreduced model and each setting in turns. `model` is left as it is.
 
-    A setting has the arguments of `apply`, and may have a `precision` and a `scale`; an `Entrant`
+    A setting has the arguments of `apply`, and may have a `precision` and a `scale`; a `Candidate`
     is any other code. `call(model, input)` gives an output, `resize(input, scale)` a smaller
     input, and `label(input)` the truth. Without labels, the truth is the unreduced output.
     """
     variants = Variants.of_module(model, call, resize)
     variants.calibration = calibration
-    entrants = [
-        one if isinstance(one, Entrant) else variants.entrant(_setting(one, variants.base))
-        for one in (variants.base, *settings)
+    candidates = [
+        given
+        if isinstance(given, Candidate)
+        else variants.candidate(_setting(given, variants.base))
+        for given in (variants.base, *settings)
     ]
-    return Trial(metrics).run(entrants, inputs, label)
+    return Trial(metrics).run(candidates, inputs, label)
 
 
 def _setting(given: Mapping[str, Any] | Setting, base: Setting) -> Setting:
@@ -88,9 +89,9 @@ def tune(
     variants, log = Variants.of_module(model, call, resize, importance), None
     if resume:
         data = iter(inputs), map(label, inputs) if label else ()
-        where = describe_environment(next(model.parameters()).device)["hardware"]
-        facts = metric.name, stage, where, str(model)
-        log = ResumeLog(Path(resume), digest(facts, model_digest(model), data))
+        hardware = describe_environment(next(model.parameters()).device)["hardware"]
+        facts = metric.name, stage, hardware, str(model)
+        log = ResumeLog(Path(resume), resume_key(model, None, facts, data))
     tuned = find_setting(Screening(variants, inputs, metric, label, log, progress), goal, stage)
     for warning in tuned.warnings:
         logger.warning("%s", warning)

@@ -1,74 +1,68 @@
-"""Speed against a score, one series per method."""
+"""A score against the speed-up."""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from token_adapter.io.writing import Outputs
 from token_adapter.setting import SMALLER_INPUT, UNREDUCED
-from token_adapter.study.trial import Result
+from token_adapter.study.reports import wrap_name
+from token_adapter.study.trial import Measurement
 
-_MARKERS: dict[str, dict[str, Any]] = {
-    UNREDUCED: {"marker": "*", "color": "black", "markersize": 11},
-    SMALLER_INPUT: {"marker": "s", "color": "grey", "linestyle": "--"},
-}
-
-
-class Point(NamedTuple):
-    series: str
-    label: str
-    speed_up: tuple[float, float, float]  # the value, then its bar's ends
-    score: tuple[float, float, float]
-
-    @classmethod
-    def of(cls, result: Result, metric: str) -> Point:
-        """The vertical bar is the interval of the change, drawn around the score."""
-        own = result.scores[metric]
-        margin = own.margin if math.isfinite(own.margin) else 0
-        bar = own.score, own.score - margin, own.score + margin
-        label = result.name.removeprefix(f"{result.family}, ") * (result.name != result.family)
-        return cls(result.family, label, result.speed_up, bar)
+MARKERS, LABEL_WIDTH = "os^Dv<>PXph", 52
+_COLOURS = {UNREDUCED: "black", SMALLER_INPUT: "grey"}
+_OTHER_COLOURS = [f"C{index}" for index in (0, 1, 2, 3, 4, 5, 6, 8, 9)]  # C7 is grey
 
 
-def plot_points(
-    points: Sequence[Point], score: str, outputs: Outputs, names: Sequence[str]
+def plot_score(
+    rows: Sequence[Measurement], score: str, label: str, outputs: Outputs, names: Sequence[str]
 ) -> None:
-    """Save one plot under each name, in the format of its suffix."""
+    """Save the plot under each name, in the format of its suffix.
+
+    The legend names each row, since labels beside the points would collide near 1x. A vertical
+    bar is the interval of the change, drawn around the score.
+    """
     from matplotlib import rc_context  # the rest of a study needs only torch
     from matplotlib.figure import Figure
 
+    rows = [r for r in rows if score in r.scores and math.isfinite(r.speed_up.median)]
+    labels = ["\n".join(wrap_name(row.name, LABEL_WIDTH)) for row in rows]
+    height = max(3.6, 0.5 + sum(0.2 + 0.14 * text.count("\n") for text in labels))
     # Names stay text, even with a $, and journals refuse Type 3 fonts.
     with rc_context({"text.parse_math": False, "pdf.fonttype": 42}):
-        figure = Figure(figsize=(8, 5), layout="constrained")
-        axes = figure.add_subplot(xlabel="measured speed-up", ylabel=score)
-        series = list(dict.fromkeys(point.series for point in points))
+        figure = Figure(figsize=(8.5, height), layout="constrained")
+        axes = figure.add_subplot(xlabel="measured speed-up", ylabel=label)
         handles = []
-        for name in series:
-            own = sorted((p for p in points if p.series == name), key=lambda p: p.speed_up)
-            (x, across), (y, down) = (
-                (
-                    [v for v, _, _ in bars],
-                    [[v - a for v, a, _ in bars], [b - v for v, _, b in bars]],
-                )
-                for bars in ([p.speed_up for p in own], [p.score for p in own])
-            )
-            style = {"marker": "o", "linestyle": "none", **_MARKERS.get(name, {})}
-            handles.append(axes.errorbar(x, y, down, across, elinewidth=0.7, capsize=2, **style))
-        middle = sum(axes.get_xlim()) / 2
-        for rank, point in enumerate(sorted(points, key=lambda p: p.speed_up)):
-            side = 1 if point.speed_up[0] < middle else -1
-            axes.annotate(
-                point.label,
-                (point.speed_up[0], point.score[0]),
-                (5 * side, -9 if rank % 2 else 4),
-                textcoords="offset points",
-                horizontalalignment="left" if side > 0 else "right",
-                fontsize=6,
-            ).set_in_layout(False)
+        for row, style in zip(rows, _styles(rows), strict=True):
+            (median, low, high), change = row.speed_up, row.scores[score]
+            across = [[median - low], [high - median]]
+            down = change.margin if math.isfinite(change.margin) else 0
+            bars = axes.errorbar(median, change.score, down, across, elinewidth=0.7, **style)
+            handles.append(bars[0])
+        controls = [row for row in rows if row.family in _COLOURS]
+        curve = sorted((row.speed_up.median, row.scores[score].score) for row in controls)
+        if any(row.family == SMALLER_INPUT for row in rows):
+            axes.plot(*zip(*curve, strict=True), color="grey", linestyle="--", linewidth=1)
         axes.grid(alpha=0.3)
-        axes.legend(handles, series, fontsize=8)
+        figure.legend(handles, labels, loc="outside right upper", fontsize=8, frameon=False)
         for name in names:
             with outputs.writing(name) as scratch:
                 figure.savefig(scratch, dpi=150)
+
+
+def _styles(rows: Sequence[Measurement]) -> list[dict[str, Any]]:
+    """A family in one stage has a colour, and each row of a colour has its own marker."""
+    colours, seen, styles = dict[object, str](), Counter[str](), []
+    for row in rows:
+        series = row.family, row.columns.get("STAGE")
+        if row.family not in _COLOURS:
+            colours.setdefault(series, _OTHER_COLOURS[len(colours) % len(_OTHER_COLOURS)])
+        colour = _COLOURS.get(row.family) or colours[series]
+        lap, marker = divmod(seen[colour], len(MARKERS))
+        fill = ("full", "none", "left", "top")[lap % 4]
+        styles.append({"color": colour, "marker": MARKERS[marker], "fillstyle": fill, "ls": ""})
+        seen[colour] += 1
+    return styles

@@ -16,14 +16,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from token_adapter.hosts.discovery import find_backbone
+from token_adapter.errors import InputError, SkippedFiles
+from token_adapter.hosts.discovery import backbone_of
 from token_adapter.io.resume import ResumeLog
 from token_adapter.measure import timer
 from token_adapter.metrics.changes import CHANGES, is_burst
 from token_adapter.metrics.intervals import FEWEST_IMAGES, speed_up
 from token_adapter.metrics.metric import Metric
 from token_adapter.setting import Setting
-from token_adapter.study.trial import Entrant, Pass, Result, Trial
+from token_adapter.study.trial import Candidate, Measurement, Trial
 from token_adapter.study.variants import Variants
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def logged(images: Sequence[int], text: str) -> Iterable[int]:
 
 
 class Screening(Trial):
-    """A trial that grows as a search asks. Images are places in `inputs`."""
+    """A trial that grows as a search asks. Images are indices into `inputs`."""
 
     def __init__(
         self,
@@ -52,27 +53,25 @@ class Screening(Trial):
         progress: Progress = logged,
         changes: Metric | None = None,
         batches: Iterable[Sequence[int]] = (),
+        skipped: SkippedFiles | None = None,
     ) -> None:
         """`changes` is `object_changes`, for a model that finds objects.
 
         The images of each of `batches` always run together, so that their times can be compared.
         """
         fidelity = [replace(metric, name=_FIDELITY, ignores_labels=True)] if label else []
-        super().__init__([metric, *fidelity, *filter(None, [changes])], log)
+        super().__init__([metric, *fidelity, *filter(None, [changes])], log, skipped)
         self.variants, self.inputs, self.metric, self.label = variants, inputs, metric, label
-        self.base, self.progress = variants.base, progress
+        self.base, self.progress, self.reported = variants.base, progress, [metric.name]
         self._batch_of = {image: tuple(batch) for batch in batches for image in batch}
         self.screened: Sequence[int] = ()  # with labels, these are held against both truths
         self.deadline, self.ran_out = math.inf, False
         self.running = self.base  # in the latest pass
         self._sign = -1 if metric.higher_is_better else 1
         self._unreduced: dict[int, dict[str, Any]] = {}  # the truths that its outputs give
+        self._failed: set[int] = set()
         self._shared = SharedBlocks()
-        self._entrants: dict[Setting, Entrant] = {}
-
-    @property
-    def shown(self) -> list[str]:
-        return [self.metric.name]
+        self._candidates: dict[Setting, Candidate] = {}
 
     def key(self, setting: Setting) -> str:
         calibration = self.variants.calibration_for(setting)
@@ -86,61 +85,78 @@ class Screening(Trial):
     def in_time(self, settings: Sequence[Setting], images: Sequence[int]) -> list[Setting]:
         """Return as many of `settings` as can see `images` before the deadline, or else one."""
         seconds = self.median_seconds(images)
-        room = (self.deadline - timer.clock()) / (seconds * len(images))
-        self.ran_out |= room < len(settings)
-        return list(settings[: int(max(1, min(room, len(settings))))])
+        affordable = (self.deadline - timer.clock()) / (seconds * len(images))
+        self.ran_out |= affordable < len(settings)
+        return list(settings[: int(max(1, min(affordable, len(settings))))])
 
     def measure(self, settings: Sequence[Setting], images: Sequence[int], text: str) -> list[int]:
-        """Return the images that all of `settings` have now seen: all, unless time ran out."""
+        """Return the images that all of `settings` have now seen: all that ran in time."""
         # Those that share their blocks follow each other.
-        others = sorted(
-            settings, key=lambda one: (one.precision, -one.scale, one.zoom, one.reduces)
-        )
-        passes = {one: self.passes[self.key(one)] for one in (self.base, *others)}
-        self._entrants = {one: self._entrants[one] for one in passes if one in self._entrants}
-        left = [image for image in images if not all(image in own for own in passes.values())]
+        others = sorted(settings, key=lambda s: (s.precision, -s.scale, s.zoom, s.reduces))
+        passes = {setting: self.passes[self.key(setting)] for setting in (self.base, *others)}
+        self._candidates = {s: self._candidates[s] for s in passes if s in self._candidates}
+
+        def is_done(image: int) -> bool:
+            return all(image in by_image for by_image in passes.values())
+
+        left = [image for image in images if not is_done(image) and image not in self._failed]
         for done, image in enumerate(self.progress(left, text) if left else ()):
             if len(images) - len(left) + done >= FEWEST_IMAGES and self.is_late():
                 break
-            if all(image in own for own in passes.values()):  # it came with an earlier batch
+            if is_done(image) or image in self._failed:  # it came with an earlier batch
                 continue
             batch = self._batch(image)
-            labels = {at: self.label(source) for at, source in batch.items()} if self.label else {}
+            labels = {index: self.label(batch[index]) for index in batch} if self.label else {}
             self._shared.new_image()
-            for setting, own in passes.items():
+            for setting, by_image in passes.items():
                 # After resuming, the unreduced model's predictions have to be made again.
-                lacks_truth = any(self._without_labels(at) for at in batch - self._unreduced.keys())
-                if not batch.keys() <= own.keys() or lacks_truth:
+                lacks_truth = any(map(self._label_free_metrics, batch - self._unreduced.keys()))
+                if not batch.keys() <= by_image.keys() or lacks_truth:
                     self._run(setting, batch, labels)
-        return [image for image in images if all(image in own for own in passes.values())]
+                    batch = {index: batch[index] for index in batch if index not in self._failed}
+        if not (seen := list(filter(is_done, images))):
+            raise InputError(f"{text}: none of its {len(images)} images can be run")
+        return seen
 
     def _batch(self, image: int) -> dict[int, Any]:
-        return {at: self.inputs[at] for at in self._batch_of.get(image, [image])}
+        images = self._batch_of.get(image, [image])
+        batch = self.load(self.inputs, (index for index in images if index not in self._failed))
+        self._failed.update(set(images) - batch.keys())
+        return batch
 
-    def _without_labels(self, image: int) -> list[Metric]:
+    def _label_free_metrics(self, image: int) -> list[Metric]:
         """List the metrics that hold this image against the unreduced model."""
-        metrics = [one for one in self.metrics.values() if one.ignores_labels or not self.label]
-        return [one for one in metrics if one.name != _FIDELITY or image in self.screened]
+        return [
+            metric
+            for metric in self.metrics.values()
+            if (metric.ignores_labels or not self.label)
+            and (metric.name != _FIDELITY or image in self.screened)
+        ]
 
     def _run(self, setting: Setting, batch: Mapping[int, Any], labels: Mapping[int, Any]) -> None:
-        if setting not in self._entrants:
+        if setting not in self._candidates:
             model = self.variants.model_in(setting)
             self._shared.install(model, setting)
-            entrant = self._entrants[setting] = self.variants.entrant(setting, model)
+            candidate = self._candidates[setting] = self.variants.candidate(setting, model)
             # The first pass of a precision packs its weights. Medians absorb what else is slow.
-            entrant.is_cold = not setting.reduces and setting.scale == self.base.scale
-        self.running = setting
+            candidate.needs_warm_up = not setting.reduces and setting.scale == self.base.scale
+        self.running, key = setting, self.key(setting)
         self._shared.new_pass(setting)
-        outputs, key = self._entrants[setting].timed_batch([*batch.values()]), self.key(setting)
+        outputs = self._candidates[setting].timed_batch([*batch.values()])
         saved = self._shared.seconds_saved / len(batch)
         for image, (output, seconds) in zip(batch, outputs, strict=True):
+            if self.is_failure(output):
+                self._failed.add(image)
+                continue
             if setting == self.base:
-                metrics = self._without_labels(image)
-                self._unreduced[image] = {one.name: one.as_truth(output) for one in metrics}
+                metrics = self._label_free_metrics(image)
+                self._unreduced[image] = {
+                    metric.name: metric.as_truth(output) for metric in metrics
+                }
             if image not in self.passes[key]:
                 truths = {self.metric.name: labels[image]} if labels else {}
-                tallies = self.tally(output, truths | self._unreduced.get(image, {}))
-                self.record(key, image, Pass(seconds + saved, tallies))
+                truths |= self._unreduced.get(image, {})
+                self.record(key, image, seconds + saved, output, truths)
 
     def median_seconds(self, images: Sequence[int]) -> float:
         """Run the unreduced model on `images`, and return its time."""
@@ -148,7 +164,7 @@ class Screening(Trial):
         return median(self.seconds(self.key(self.base), seen))
 
     def speed(self, setting: Setting, images: Sequence[int]) -> float:
-        before, after = (self.seconds(self.key(one), images) for one in (self.base, setting))
+        before, after = (self.seconds(self.key(s), images) for s in (self.base, setting))
         return speed_up(before, after).median
 
     def damage(self, setting: Setting, images: Sequence[int]) -> float:
@@ -156,7 +172,7 @@ class Screening(Trial):
 
         Where there are none, the labels have to do.
         """
-        for name in [_FIDELITY] * bool(self.label) + [self.metric.name]:
+        for name in (_FIDELITY, self.metric.name) if self.label else (self.metric.name,):
             tallies = self.tallies(self.key(setting), name, images)
             score = float(self.metric.score(tallies, torch.ones(1, len(images))))
             if not math.isnan(score):
@@ -175,20 +191,22 @@ class Screening(Trial):
         bursts = sum(map(is_burst, self.tallies(self.key(setting), CHANGES, images)))
         return bursts > MOST_BURSTS * len(images)
 
-    def result_of(self, setting: Setting, images: Sequence[int]) -> Result:
+    def measurement_of(self, setting: Setting, images: Sequence[int]) -> Measurement:
         names = setting.name_beside(self.base), setting.family_beside(self.base)
-        return self.result(*names, self.key(setting), self.key(self.base), images)
+        return self.measurement(*names, self.key(setting), self.key(self.base), images)
 
-    def timed_afresh(self, setting: Setting, images: Sequence[int]) -> Result:
+    def timed_afresh(self, setting: Setting, images: Sequence[int]) -> Measurement:
         """Time whole passes in turns: a search's times are pieced together, and may be old."""
-        entrants = [self.variants.entrant(one) for one in dict.fromkeys((self.base, setting))]
+        candidates = list(map(self.variants.candidate, dict.fromkeys((self.base, setting))))
         shown = self.progress(images, f"Timing {setting.name}")
         numbers = count()  # an image may come twice
-        batches = ({next(numbers): one for one in self._batch(at).values()} for at in shown)
-        return Trial().run_batches(entrants, batches)[-1]
+        batches = (
+            {next(numbers): source for source in self._batch(image).values()} for image in shown
+        )
+        return Trial(skipped=self.skipped).run_batches(candidates, batches)[-1]
 
 
-class _Kept(NamedTuple):
+class _BlockOutput(NamedTuple):
     output: Any
     seconds: float
     versions: list[int]
@@ -198,32 +216,32 @@ class SharedBlocks:
     """Holds one image's outputs of the leading blocks, for one precision and input size."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[object, ...], _Kept] = {}
+        self._outputs: dict[tuple[object, ...], _BlockOutput] = {}
         self._calls = Counter[int]()  # a sliding window calls each block several times
         self.seconds_saved = 0.0  # in this pass
 
     def install(self, module: nn.Module, setting: Setting) -> None:
-        """Change `module`, which has `setting` applied, to read and write what is kept here."""
-        if not setting.reduces:  # its time is what the others are held against
+        """Change `module`, which has `setting` applied, to read and write the outputs kept here."""
+        # The time of an unreduced setting is what the others are held against.
+        if not setting.reduces or (backbone := backbone_of(module)) is None:
             return
-        backbone = find_backbone(module)
         firsts = {backbone.stack(span.stage)[span.l_b] for span in setting.spans}
-        for place, block in enumerate(block for stage in backbone.stages for block in stage):
+        for index, block in enumerate(block for stage in backbone.stages for block in stage):
             if block in firsts:
                 break
-            block.forward = partial(self._forward, block.forward, setting, place)
+            block.forward = partial(self._forward, block.forward, setting, index)
 
     def new_image(self) -> None:
-        self._kept.clear()
+        self._outputs.clear()
 
     def new_pass(self, setting: Setting) -> None:
         """What another precision or size left is dropped, and so is all of it after an edit."""
         if any(
             key[:3] != (setting.precision, setting.scale, setting.zoom)
-            or _versions(kept.output) != kept.versions
-            for key, kept in self._kept.items()
+            or _versions(saved.output) != saved.versions
+            for key, saved in self._outputs.items()
         ):
-            self._kept.clear()
+            self._outputs.clear()
         self._calls.clear()
         self.seconds_saved = 0.0
 
@@ -231,19 +249,19 @@ class SharedBlocks:
         self,
         forward: Callable[..., Any],
         setting: Setting,
-        place: int,
+        index: int,
         /,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        self._calls[place] += 1
-        key = setting.precision, setting.scale, setting.zoom, place, self._calls[place]
-        if key in self._kept:
-            self.seconds_saved += self._kept[key].seconds
+        self._calls[index] += 1
+        key = setting.precision, setting.scale, setting.zoom, index, self._calls[index]
+        if key in self._outputs:
+            self.seconds_saved += self._outputs[key].seconds
         else:
             output, seconds = timer.timed(partial(forward, *args, **kwargs))
-            self._kept[key] = _Kept(output, seconds, _versions(output))
-        return self._kept[key].output
+            self._outputs[key] = _BlockOutput(output, seconds, _versions(output))
+        return self._outputs[key].output
 
 
 def _versions(output: Any) -> list[int]:

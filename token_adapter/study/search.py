@@ -14,7 +14,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from token_adapter.setting import Setting
-from token_adapter.study.candidates import Candidates
+from token_adapter.study.candidates import SearchSpace
 from token_adapter.study.screening import Screening
 
 logger = logging.getLogger(__name__)
@@ -31,9 +31,9 @@ class Search:
     """`effort`, up to 1, thins the candidates and the images when time is short."""
 
     def __init__(
-        self, trial: Screening, candidates: Candidates, images: Sequence[int], effort: float = 1.0
+        self, trial: Screening, space: SearchSpace, images: Sequence[int], effort: float = 1.0
     ) -> None:
-        self.trial, self.candidates, self.images, self.effort = trial, candidates, images, effort
+        self.trial, self.space, self.images, self.effort = trial, space, images, effort
         self.base = trial.base
         self.rounds = [
             (images[: max(3, round(count * effort))], max(3, round(kept * effort)))
@@ -45,8 +45,8 @@ class Search:
     def measure(
         self, settings: Sequence[Setting], images: Sequence[int], verb: str
     ) -> Sequence[int]:
-        what = settings[0].name if len(settings) == 1 else f"{len(settings)} settings"
-        images = self.trial.measure(settings, images, f"{verb} {what}")
+        subject = settings[0].name if len(settings) == 1 else f"{len(settings)} settings"
+        images = self.trial.measure(settings, images, f"{verb} {subject}")
         for setting in settings:
             self.seen[setting] = max(self.seen.get(setting, ()), images, key=len)
         return images
@@ -61,7 +61,8 @@ class Search:
 
     def damages(self, settings: Sequence[Setting]) -> dict[Setting, float]:
         """Measure all on the screening images that all have seen."""
-        images = min([self.rounds[-1][0], *(self.seen[setting] for setting in settings)], key=len)
+        common = set(self.rounds[-1][0]).intersection(*(self.seen[s] for s in settings))
+        images = [image for image in self.rounds[-1][0] if image in common]
         return {setting: self.trial.damage(setting, images) for setting in settings}
 
     def race(self, settings: Sequence[Setting]) -> list[Setting]:
@@ -77,19 +78,18 @@ class Search:
         raise NotImplementedError
 
     def frontier(self, settings: Sequence[Setting]) -> list[Setting]:
-        """Return those that no faster one beats, slowest first."""
-        found: list[Setting] = []
+        """Return those that no faster setting beats, slowest first."""
+        frontier: list[Setting] = []
         damages = self.damages(settings)
         for setting in sorted(settings, key=self.speed, reverse=True):
-            if not found or damages[setting] < damages[found[-1]]:
-                found.append(setting)
-        return found[::-1]
+            if not frontier or damages[setting] < damages[frontier[-1]]:
+                frontier.append(setting)
+        return frontier[::-1]
 
     def precisions(self) -> list[Setting]:
         """Return those that gain, fastest first. Of two about as fast, the gentler leads."""
-        tuned = self.candidates.tuned  # the same model on our operations, if it is not already
-        settings = [tuned] * (tuned != self.base)
-        settings += [replace(tuned, precision=name) for name in self.candidates.precisions]
+        settings = [self.space.exact] if self.space.exact != self.base else []
+        settings += [replace(self.space.exact, precision=name) for name in self.space.precisions]
         while settings:
             try:
                 self.measure(settings, self.rounds[1][0], "Screening")
@@ -102,7 +102,7 @@ class Search:
         settings = [setting for setting in settings if self.speed(setting) > WORTHWHILE]
         self.scored += settings
         damages, fastest = self.damages(settings), max(map(self.speed, settings), default=1.0)
-        return sorted(settings, key=lambda c: (-min(self.speed(c), fastest / 1.1), damages[c]))
+        return sorted(settings, key=lambda s: (-min(self.speed(s), fastest / 1.1), damages[s]))
 
 
 class WithinBudget(Search):
@@ -111,13 +111,13 @@ class WithinBudget(Search):
     def run(self, budget: float, enough: float, suggested: Sequence[Setting]) -> list[Setting]:
         """Return the winner, and then what to fall back on."""
         self.budget, self.enough, precisions = budget, enough * WORTHWHILE, self.precisions()
-        exact = [one for one in precisions if one.precision == self.base.precision]
-        precisions = [one for one in exact if self.speed(one) >= self.enough] + precisions
+        exact = [setting for setting in precisions if setting.precision == self.base.precision]
+        precisions = [
+            setting for setting in exact if self.speed(setting) >= self.enough
+        ] + precisions
         self.best = next(filter(self._leaves_room, precisions), self.base)
-        base, accepted = (
-            replace(self.candidates.tuned, precision=self.best.precision),
-            [*exact, self.best],
-        )
+        base = replace(self.space.exact, precision=self.best.precision)
+        accepted = [*exact, self.best]
         if self._is_done():
             return list(dict.fromkeys([*accepted[::-1], self.base]))
         pool = [*on_base(suggested, base), *self._grid(base)]
@@ -131,9 +131,11 @@ class WithinBudget(Search):
                     self.best = setting
         for _ in range(REFINEMENTS):
             earlier = self.best
-            beyond = [one for one in frontier if self.speed(one) > self.speed(earlier)]
-            pool = [one for near in (earlier, *beyond[:1]) for one in self.candidates.near(near)]
-            frontier = self._climb([one for one in pool if one not in self.seen], accepted)
+            beyond = [setting for setting in frontier if self.speed(setting) > self.speed(earlier)]
+            pool = [setting for near in (earlier, *beyond[:1]) for setting in self.space.near(near)]
+            frontier = self._climb(
+                [setting for setting in pool if setting not in self.seen], accepted
+            )
             if self.best == earlier:
                 break
         return list(dict.fromkeys([*accepted[::-1], self.base]))
@@ -145,23 +147,27 @@ class WithinBudget(Search):
         """A third of the images will do if it loses little: what is built on it is scored too."""
         self.measure([precision], self._scoring_images()[0], "Scoring")
         drop, _ = self.trial.drop(precision, self.seen[precision])
-        is_calm = not self.trial.has_bursts(precision, self.seen[precision])
-        return (is_calm and drop <= self.budget / 2) or self.keeps_budget(precision)
+        has_bursts = self.trial.has_bursts(precision, self.seen[precision])
+        return (not has_bursts and drop <= self.budget / 2) or self.keeps_budget(precision)
 
     def _grid(self, base: Setting) -> list[Setting]:
         """Probe each method at a few points. One that is always far behind gets no more."""
-        probes, grid = (self.candidates.first(base, share) for share in (PROBED, self.effort))
-        if len(self.candidates.methods) < 2 or self.trial.is_late():
+        probes, grid = (self.space.grid(base, share) for share in (PROBED, self.effort))
+        if len(self.space.methods) < 2 or self.trial.is_late():
             return grid
         self.measure(probes, self.rounds[0][0], "Screening")
         leading = self.frontier(probes)
-        leading += self.frontier([one for one in probes if one not in leading])[1:-1]
-        families = {one.family_beside(self.base) for one in leading}
-        return [one for one in grid if one.family_beside(self.base) in families or not one.spans]
+        leading += self.frontier([setting for setting in probes if setting not in leading])[1:-1]
+        families = {setting.family_beside(self.base) for setting in leading}
+        return [
+            setting
+            for setting in grid
+            if setting.family_beside(self.base) in families or not setting.spans
+        ]
 
     def _smaller_inputs(self, base: Setting) -> list[Setting]:
         """They skip the race: a smaller input changes predictions more than it harms them."""
-        settings = [] if self._is_done() else self.candidates.smaller_inputs(base)
+        settings = [] if self._is_done() else self.space.smaller_inputs(base)
         if settings:
             self.measure(settings, self.rounds[0][0], "Screening")
         return settings
@@ -171,26 +177,28 @@ class WithinBudget(Search):
         frontier = [] if self._is_done() else self.frontier(self.race(pool))
         left = frontier
         while left and not self._is_done():
-            fast = [place for place, one in enumerate(left) if self.speed(one) >= self.enough]
+            fast = [
+                index for index, setting in enumerate(left) if self.speed(setting) >= self.enough
+            ]
             middle = fast[0] if fast else len(left) // 2
             if self.keeps_budget(left[middle]):
                 self.best = left[middle]
                 accepted.append(self.best)
                 least = self.speed(self.best) * WORTH_SCORING
-                left = [one for one in left[middle + 1 :] if self.speed(one) > least]
+                left = [setting for setting in left[middle + 1 :] if self.speed(setting) > least]
             else:
                 left = left[:middle]
         return frontier
 
     def promising(self, settings: Sequence[Setting], kept: int) -> list[Setting]:
         least = self.speed(self.best) * WORTH_SCORING
-        left = [one for one in settings if self.speed(one) > least]
-        found: list[Setting] = []
-        while left and len(found) < kept:
+        left = [setting for setting in settings if self.speed(setting) > least]
+        survivors: list[Setting] = []
+        while left and len(survivors) < kept:
             layer = self.frontier(left)
-            found += [one for one in layer if not self._is_ruled_out(one)]
-            left = [one for one in left if one not in layer]
-        return found
+            survivors += [setting for setting in layer if not self._is_ruled_out(setting)]
+            left = [setting for setting in left if setting not in layer]
+        return survivors
 
     def _is_ruled_out(self, setting: Setting) -> bool:
         if len(self.seen[setting]) < SURE_IMAGES:
@@ -207,8 +215,8 @@ class WithinBudget(Search):
             return False
         self.measure([setting], images, "Scoring")
         drop, margin = self.trial.drop(setting, self.seen[setting])
-        is_calm = not self.trial.has_bursts(setting, self.seen[setting])
-        return is_calm and drop + min(margin / 2, self.budget / 2) <= self.budget
+        has_bursts = self.trial.has_bursts(setting, self.seen[setting])
+        return not has_bursts and drop + min(margin / 2, self.budget / 2) <= self.budget
 
 
 class AtSpeed(Search):
@@ -220,36 +228,46 @@ class AtSpeed(Search):
         pool, smaller = list[Setting](), list[Setting]()
         for base in (self.base, *self.precisions()[:1]):
             if self.speed(base) < target:
-                pool += [*on_base(suggested, base), *self.candidates.first(base, self.effort)]
-                smaller += self.candidates.smaller_inputs(base)
+                pool += [*on_base(suggested, base), *self.space.grid(base, self.effort)]
+                smaller += self.space.smaller_inputs(base)
         if smaller:
             self.measure(smaller, self.rounds[0][0], "Screening")
-        reaching = [one for one in (*self.scored, *smaller) if self.speed(one) >= target]
+        reaching = [
+            setting for setting in (*self.scored, *smaller) if self.speed(setting) >= target
+        ]
         # The gentlest of each kind is scored whatever the race says, as `WithinBudget` explains.
-        controls = [*{one.family_beside(self.base): one for one in reaching[::-1]}.values()]
+        controls = [
+            *{setting.family_beside(self.base): setting for setting in reaching[::-1]}.values()
+        ]
         lasting = self.race(pool)
         for _ in range(REFINEMENTS):
             fastest = sorted(self.seen, key=self.speed)[-1:]
-            near = [one for best in lasting[:2] or fastest for one in self.candidates.near(best)]
+            near = [setting for best in lasting[:2] or fastest for setting in self.space.near(best)]
             if not self.trial.is_late():
-                lasting = self.race([*lasting, *(one for one in near if one not in self.seen)])
+                lasting = self.race(
+                    [*lasting, *(setting for setting in near if setting not in self.seen)]
+                )
 
         finalists = list(dict.fromkeys([*lasting[:FINALISTS], *controls]))
         if finalists:
             self.scored += finalists
             images = self.measure(finalists, self._scoring_images()[1], "Scoring")
-            finalists.sort(key=lambda one: _or_zero(self.trial.drop(one, images)[0]))
-            finalists.sort(key=lambda one: self.trial.has_bursts(one, images))
-        spare = [one for one in self.seen if self.speed(one) >= target and one not in finalists]
+            finalists.sort(key=lambda setting: _or_zero(self.trial.drop(setting, images)[0]))
+            finalists.sort(key=lambda setting: self.trial.has_bursts(setting, images))
+        spare = [
+            setting
+            for setting in self.seen
+            if self.speed(setting) >= target and setting not in finalists
+        ]
         return finalists + sorted(spare, key=self.damages(spare).__getitem__)
 
     def promising(self, settings: Sequence[Setting], kept: int) -> list[Setting]:
-        enough = [one for one in settings if self.speed(one) >= self.target]
+        enough = [setting for setting in settings if self.speed(setting) >= self.target]
         return sorted(enough, key=self.damages(enough).__getitem__)[:kept]
 
 
 def on_base(settings: Sequence[Setting], base: Setting) -> list[Setting]:
-    return [replace(one, precision=base.precision) for one in settings if one.reduces]
+    return [replace(setting, precision=base.precision) for setting in settings if setting.reduces]
 
 
 def _or_zero(value: float) -> float:

@@ -1,4 +1,4 @@
-"""Running several settings over the same inputs, in turns, for their speed and their scores."""
+"""Running several candidates over the same inputs, in turns, for their speed and their scores."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from token_adapter.errors import InputError
+from token_adapter.errors import Failure, InputError, SkippedFiles, attempt
 from token_adapter.io.resume import ResumeLog
 from token_adapter.measure import timer
 from token_adapter.metrics.changes import (
@@ -27,19 +27,21 @@ from token_adapter.metrics.metric import Metric, Tally, same, tallies_from_json,
 
 
 @dataclass(eq=False)
-class Entrant:
-    """One way from an input to an output: `finish(ready, run(ready := prepare(input)))`.
+class Candidate:
+    """A way from an input to an output: `prepare` it, `run` that, and `finish` the result.
 
-    Only `run` is timed. If `is_cold`, it gets an untimed pass first.
+    Only `run` is timed.
     """
 
     name: str
     run: Callable[[Any], Any]
     prepare: Callable[[Any], Any] = same
-    finish: Callable[[Any, Any], Any] = lambda ready, output: output
+    finish: Callable[[Any, Any], Any] = lambda prepared, output: output
     family: str = ""  # its series in a plot
-    is_cold: bool = True
-    run_batch: Callable[[list[Any]], list[Any]] | None = None  # `run`, for several at once
+    needs_warm_up: bool = True
+    run_batch: Callable[[list[Any]], list[Any]] | None = None  # `run`, for several inputs at once
+    model: Any = None  # other people's code has no model or config of ours
+    cfg: Any = None
 
     def timed(self, source: Any) -> tuple[Any, float]:
         """Return the output for one input, and the seconds that `run` took."""
@@ -47,25 +49,35 @@ class Entrant:
 
     @torch.no_grad()
     def timed_batch(self, sources: Sequence[Any]) -> list[tuple[Any, float]]:
-        """The same for several, each of which has an equal share of the time."""
-        run = self.run_batch or (lambda batch: [*map(self.run, batch)])
-        if self.is_cold:
-            run([*map(self.prepare, sources)])
-            self.is_cold = False
-        ready = [*map(self.prepare, sources)]
-        outputs, seconds = timer.timed(partial(run, ready))
-        return [(output, seconds / len(ready)) for output in map(self.finish, ready, outputs)]
+        """The same for several inputs, each of which has an equal share of the time."""
+        run = self.run_batch or (lambda batch: list(map(self.run, batch)))
+        if self.needs_warm_up:
+            run(list(map(self.prepare, sources)))
+            self.needs_warm_up = False
+        prepared = list(map(self.prepare, sources))
+        outputs, seconds = timer.timed(partial(run, prepared))
+        finished = [
+            output if isinstance(output, Failure) else self.finish(source, output)
+            for source, output in zip(prepared, outputs, strict=True)
+        ]
+        return [(output, seconds / len(sources)) for output in finished]
 
 
-class Result(NamedTuple):
-    """An entrant beside the unreduced model."""
+class Measurement(NamedTuple):
+    """A candidate beside the baseline: a row of a table, and a point of a plot."""
 
     name: str
     family: str
-    seconds: float  # the median
+    images: int
+    seconds: float  # per image
     speed_up: Spread
     scores: dict[str, Change]  # by metric
     objects: ObjectChanges | None = None
+    gflops: float | None = None
+    control: str | None = None  # the smaller input that took about as long
+    over_control: Mapping[str, Change] = {}
+    columns: Mapping[str, Any] = {}  # the rest of its CSV row: keys, dataset, published figures
+    details: Mapping[str, Any] = {}  # the rest of its JSON
 
 
 class Pass(NamedTuple):
@@ -74,70 +86,101 @@ class Pass(NamedTuple):
 
 
 class Trial:
-    """What several contenders, each under a key, made of the same images, which go by number.
+    """The passes of several candidates, each under a key, over the same numbered images.
 
     All are resampled alike, which pairs them. With a `log`, an interrupted trial goes on.
+    An image for which a candidate returns a `Failure` is left out for all, and goes to `skipped`.
     """
 
-    def __init__(self, metrics: Sequence[Metric] = (), log: ResumeLog | None = None) -> None:
+    def __init__(
+        self,
+        metrics: Sequence[Metric] = (),
+        log: ResumeLog | None = None,
+        skipped: SkippedFiles | None = None,
+    ) -> None:
         self.metrics, self.log = {metric.name: metric for metric in metrics}, log
+        self.skipped, self.images = skipped or SkippedFiles(), list[int]()  # of the latest run
+        self.reported = [name for name in self.metrics if name != CHANGES]
         self.passes = defaultdict[str, dict[int, Pass]](dict)
         self._resampled: dict[tuple[str, str, tuple[int, ...]], Tensor] = {}
         for key, image, seconds, tallies in log.values() if log else ():
             self.passes[key][image] = Pass(seconds, tallies_from_json(tallies))
 
-    def record(self, key: str, image: int, one: Pass) -> None:
-        self.passes[key][image] = one
+    def load(self, inputs: Sequence[Any], images: Iterable[int]) -> dict[int, Any]:
+        """Return these of `inputs`, which may be read only now, without those that fail."""
+        sources = {
+            image: attempt(f"image {image}", partial(inputs.__getitem__, image)) for image in images
+        }
+        return {image: source for image, source in sources.items() if not self.is_failure(source)}
+
+    def is_failure(self, output: Any) -> bool:
+        if isinstance(output, Failure):
+            self.skipped.add(output)
+        return isinstance(output, Failure)
+
+    def record(
+        self, key: str, image: int, seconds: float, output: Any, truths: Mapping[str, Any]
+    ) -> None:
+        """Tally `output` against the truth of each metric in `truths`."""
+        tallies = {name: self.metrics[name].match(output, truth) for name, truth in truths.items()}
+        self.passes[key][image] = Pass(seconds, tallies)
         if self.log is not None:
-            self.log.add(f"{image} {key}", [key, image, one.seconds, tallies_to_json(one.tallies)])
+            self.log.add(f"{image} {key}", [key, image, seconds, tallies_to_json(tallies)])
 
     def run(
         self,
-        entrants: Sequence[Entrant],
+        candidates: Sequence[Candidate],
         inputs: Iterable[Any],
         label: Callable[[Any], Any] | None = None,
-    ) -> list[Result]:
-        """Hold the entrants, whose keys are their places, against the first, the unreduced model.
+    ) -> list[Measurement]:
+        """Hold the candidates, whose keys are their indices, against the first.
 
-        `label(input)` is an input's truth. Without it, the first entrant's output is.
+        `label(input)` is an input's truth. Without it, the first candidate's output is.
         """
-        return self.run_batches(entrants, ({at: one} for at, one in enumerate(inputs)), label)
+        batches = ({image: source} for image, source in enumerate(inputs))
+        return self.run_batches(candidates, batches, label)
 
     def run_batches(
         self,
-        entrants: Sequence[Entrant],
+        candidates: Sequence[Candidate],
         batches: Iterable[Mapping[int, Any]],
         label: Callable[[Any], Any] | None = None,
-    ) -> list[Result]:
-        """The same, for inputs that go together, each under its number."""
-        count, images = len(entrants), list[int]()
+    ) -> list[Measurement]:
+        """The same, for inputs that are timed together, each under its number."""
+        count, images = len(candidates), list[int]()
         for number, batch in enumerate(batches):
             images += batch
-            if all(batch.keys() <= self.passes[str(place)].keys() for place in range(count)):
+            if all(batch.keys() <= self.passes[str(index)].keys() for index in range(count)):
                 continue
             # A new image size costs its first user extra, so the turns rotate.
             order = [(number + turn) % count for turn in range(count)]
-            outputs = {place: entrants[place].timed_batch([*batch.values()]) for place in order}
-            for at, (image, source) in enumerate(batch.items()):
-                truths = self.truths(label and label(source), outputs[0][at][0], label is not None)
-                for place, own in outputs.items():
-                    self.record(str(place), image, Pass(own[at][1], self.tally(own[at][0], truths)))
-        images.sort()
+            timed = {index: candidates[index].timed_batch([*batch.values()]) for index in order}
+            for position, (image, source) in enumerate(batch.items()):
+                if any(self.is_failure(outputs[position][0]) for outputs in timed.values()):
+                    images.remove(image)
+                    continue
+                truths = self._truths(source, timed[0][position][0], label)
+                for index in order:
+                    output, seconds = timed[index][position]
+                    self.record(str(index), image, seconds, output, truths)
         if not images:
-            raise InputError("a trial needs at least one input")
+            raise InputError("a trial needs at least one input that can be run")
+        self.images = sorted(images)
         return [
-            self.result(one.name, one.family or one.name, str(place), "0", images)
-            for place, one in enumerate(entrants)
+            self.measurement(candidate.name, candidate.family, str(index), "0", self.images)
+            for index, candidate in enumerate(candidates)
         ]
 
-    def truths(self, labels: Any, unreduced: Any, has_labels: bool) -> dict[str, Any]:
+    def _truths(
+        self, source: Any, baseline_output: Any, label: Callable[[Any], Any] | None
+    ) -> dict[str, Any]:
+        labels = label(source) if label else None
         return {
-            name: labels if has_labels and not one.ignores_labels else one.as_truth(unreduced)
-            for name, one in self.metrics.items()
+            name: labels
+            if label and not metric.ignores_labels
+            else metric.as_truth(baseline_output)
+            for name, metric in self.metrics.items()
         }
-
-    def tally(self, output: Any, truths: Mapping[str, Any]) -> dict[str, Tally]:
-        return {name: self.metrics[name].match(output, truth) for name, truth in truths.items()}
 
     def tallies(self, key: str, metric: str, images: Iterable[int]) -> list[Tally]:
         return [self.passes[key][image].tallies[metric] for image in images]
@@ -145,38 +188,42 @@ class Trial:
     def seconds(self, key: str, images: Iterable[int]) -> list[float]:
         return [self.passes[key][image].seconds for image in images]
 
-    def change(self, key: str, against: str, metric: str, images: Sequence[int]) -> Change:
-        own, other = (self._scores(one, metric, tuple(images)) for one in (key, against))
-        return paired_change(own, other, len(images))
+    def change(self, key: str, baseline: str, metric: str, images: Sequence[int]) -> Change:
+        after, before = (self._scores(name, metric, tuple(images)) for name in (key, baseline))
+        return paired_change(after, before, len(images))
 
-    def result(
-        self, name: str, family: str, key: str, against: str, images: Sequence[int]
-    ) -> Result:
-        seconds = self.seconds(key, images)
-        speed = speed_up(self.seconds(against, images), seconds)
-        scores = {metric: self.change(key, against, metric, images) for metric in self.shown}
-        changes = self.tallies(key, CHANGES, images) if CHANGES in self.metrics else None
-        objects = summarise_changes(changes) if changes else None
-        return Result(name, family, median(seconds), speed, scores, objects)
+    def changes(self, key: str, baseline: str, images: Sequence[int]) -> dict[str, Change]:
+        return {metric: self.change(key, baseline, metric, images) for metric in self.reported}
 
-    def worst_images(self, key: str, against: str, metric: str, images: Sequence[int]) -> list[int]:
+    def measurement(
+        self, name: str, family: str, key: str, baseline: str, images: Sequence[int]
+    ) -> Measurement:
+        seconds, objects = self.seconds(key, images), None
+        speed = speed_up(self.seconds(baseline, images), seconds)
+        if CHANGES in self.metrics:
+            objects = summarise_changes(self.tallies(key, CHANGES, images))
+        scores = self.changes(key, baseline, images)
+        return Measurement(
+            name, family or name, len(images), median(seconds), speed, scores, objects
+        )
+
+    def worst_images(
+        self, key: str, baseline: str, metric: str, images: Sequence[int]
+    ) -> list[int]:
         """Sort `images`: bursts first, then by the objects changed, and then by `metric` alone."""
-        own, once = self.metrics[metric], torch.ones(1, 1)
+        score, once = self.metrics[metric].score, torch.ones(1, 1)
+        sign = -1 if self.metrics[metric].higher_is_better else 1
 
         def harm(image: int) -> tuple[float, ...]:
-            tallies, before = (self.passes[one][image].tallies for one in (key, against))
-            change = own.score([tallies[metric]], once) - own.score([before[metric]], once)
-            drop = float(change.nan_to_num()) * (-1 if own.higher_is_better else 1)
-            if CHANGES not in tallies:
+            after, before = (self.passes[name][image].tallies for name in (key, baseline))
+            change = score([after[metric]], once) - score([before[metric]], once)
+            drop = sign * float(change.nan_to_num())
+            if CHANGES not in after:
                 return (drop,)
-            return is_burst(tallies[CHANGES]), sum(fate_counts(tallies[CHANGES])[1:]), drop
+            _, lost, gained = fate_counts(after[CHANGES])
+            return is_burst(after[CHANGES]), lost + gained, drop
 
         return sorted(images, key=harm, reverse=True)
-
-    @property
-    def shown(self) -> list[str]:
-        """The metrics of a result."""
-        return [name for name in self.metrics if name != CHANGES]
 
     def _scores(self, key: str, metric: str, images: tuple[int, ...]) -> Tensor:
         if (key, metric, images) not in self._resampled:

@@ -16,10 +16,10 @@ from token_adapter.measure import timer
 from token_adapter.patch.apply import Model, apply_setting
 from token_adapter.reduction.methods import METHODS, is_calibrated
 from token_adapter.setting import Setting
-from token_adapter.study.candidates import AXES, Candidates
+from token_adapter.study.candidates import AXES, SearchSpace
 from token_adapter.study.screening import Screening
 from token_adapter.study.search import ROUNDS, AtSpeed, Search, WithinBudget
-from token_adapter.study.trial import Result
+from token_adapter.study.trial import Measurement
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Goal:
     left_out: Collection[str] = ()  # axes and precisions that the model cannot have
 
     def __post_init__(self) -> None:
-        speeds = 2 - [self.speedup, self.latency_ms].count(None)
+        speeds = sum(speed is not None for speed in (self.speedup, self.latency_ms))
         if speeds > 1 or (not speeds and self.max_drop is None):
             raise InputError("give --max-drop, or one of --speedup and --latency-ms")
         if self.max_drop is not None and not 0 <= self.max_drop < math.inf:
@@ -55,12 +55,12 @@ class Goal:
             if unknown := [name for name in given if name not in known]:
                 raise InputError(f"{unknown[0]!r} is not one of {', '.join(known)}")
 
-    def is_fast_enough(self, timed: Result) -> bool:
+    def is_fast_enough(self, timed: Measurement) -> bool:
         if self.latency_ms:
             return 1000 * timed.seconds <= self.latency_ms
         return timed.speed_up.median >= (self.speedup or 1)
 
-    def refuse(self, best: Result, condition: str = "") -> NoReturn:
+    def refuse(self, best: Measurement, condition: str = "") -> NoReturn:
         asked = f"{self.speedup:g}x" if self.speedup else f"{self.latency_ms:g} ms"
         raise InputError(
             f"{asked} is out of reach here: the fastest setting{condition} gives "
@@ -72,13 +72,17 @@ class Goal:
 class Tuned:
     choice: Setting
     calibration: Calibration | None  # what that setting needs
-    confirmed: Result  # its score on images that the search did not see, and its time in turns
-    images: int  # that it was confirmed on
-    frontier: list[tuple[Result, int]]  # what lasted in the search, and on how many images
+    confirmed: Measurement  # its score on images that the search did not see, and its time in turns
+    frontier: list[Measurement]  # what lasted in the search, slowest first
+    tried: list[Measurement]  # all that it ran, in that order
     warnings: list[str]
     is_searched: bool = True  # else time ran out, and `choice` is only the best so far
     is_confirmed: bool = True  # else the unseen images were too few to tell
     worst: Sequence[int] = ()  # those images, the most harmed first
+
+    @property
+    def images(self) -> int:
+        return self.confirmed.images
 
     def apply(self, model: Model) -> Model:
         """Give `model` the setting, in place. Scaling its inputs by `choice.scale` is up to you."""
@@ -107,21 +111,21 @@ def find_setting(
     _require_a_score(trial, searched)
 
     methods = list(goal.methods or METHODS)
-    candidates = Candidates(trial.variants, stage, {*goal.axes} - {*goal.left_out}, methods)
-    candidates.precisions = [one for one in candidates.precisions if one not in goal.left_out]
-    calibrated = [name for name in candidates.methods if is_calibrated(name)]
-    if trial.variants.calibration is None and (calibrated or "int8" in candidates.precisions):
+    space = SearchSpace(trial.variants, stage, {*goal.axes} - {*goal.left_out}, methods)
+    space.precisions = [name for name in space.precisions if name not in goal.left_out]
+    calibrated = [name for name in space.methods if is_calibrated(name)]
+    if trial.variants.calibration is None and calibrated:
         # The last images, which the screening reaches least. Their labels play no part.
         count = 8 * math.ceil(CALIBRATION_IMAGES * effort / 8)
-        if (failure := _calibrate(trial, searched[-count:], stage)) and calibrated:
+        if failure := _calibrate(trial, searched[-count:], stage):
             warnings.append(f"{' and '.join(calibrated)} was not tried: {failure}")
-            candidates.methods = [name for name in candidates.methods if name not in calibrated]
+            space.methods = [name for name in space.methods if name not in calibrated]
     suggested = [
-        one
-        for one in candidates.covered(suggested)
-        if all(span.method in candidates.methods for span in one.spans)
-        and (not one.encoder_r or candidates.encoder_ratios)
-        and (not one.dec_layers or candidates.decoder_layers)
+        setting
+        for setting in space.covered(suggested)
+        if all(span.method in space.methods for span in setting.spans)
+        and (not setting.encoder_r or space.encoder_ratios)
+        and (not setting.dec_layers or space.decoder_layers)
     ]
 
     confirming = unseen or searched
@@ -131,7 +135,7 @@ def find_setting(
         needed = 1000 * trial.median_seconds(searched[:TIMED_IMAGES]) / goal.latency_ms
     search: Search
     if goal.max_drop is not None:
-        search = WithinBudget(trial, candidates, searched, effort)
+        search = WithinBudget(trial, space, searched, effort)
         ranked = search.run(goal.max_drop, needed, suggested)
         is_searched, trial.deadline = not trial.ran_out, start + limit
         choice, timed, used = _first_in_budget(trial, goal, ranked, confirming, timed_on, warnings)
@@ -141,20 +145,23 @@ def find_setting(
                 timed, f" that loses at most {goal.max_drop:g} of {trial.metric.name}{in_time}"
             )
     else:
-        search = AtSpeed(trial, candidates, searched, effort)
+        search = AtSpeed(trial, space, searched, effort)
         ranked = search.run(needed, suggested) if needed > 1 else [trial.base]
         is_searched, trial.deadline = not trial.ran_out, start + limit
         choice, timed = _first_fast_enough(search, goal, ranked, timed_on)
         used = trial.measure([choice], confirming, f"Confirming {choice.name}")
-        warnings += [f"{choice.name} adds bursts of objects"] * trial.has_bursts(choice, used)
+        if trial.has_bursts(choice, used):
+            warnings.append(f"{choice.name} adds bursts of objects")
 
-    confirmed = trial.result_of(choice, used)._replace(
+    confirmed = trial.measurement_of(choice, used)._replace(
         seconds=timed.seconds, speed_up=timed.speed_up
     )
     doubts = _doubts(trial, goal, choice, used, bool(unseen))
-    warnings += ([] if is_searched else [_unreached(search)]) + doubts
+    if not is_searched:
+        warnings.append(_unreached(search))
+    warnings += doubts
     lasting = sorted(dict.fromkeys(search.scored), key=search.speed)
-    frontier = [(trial.result_of(one, search.seen[one]), len(search.seen[one])) for one in lasting]
+    tried = {setting: trial.measurement_of(setting, seen) for setting, seen in search.seen.items()}
     calibration = trial.variants.calibration_for(choice)
     calibration = calibration and calibration.for_setting(choice)
     worst = trial.worst_images(trial.key(choice), trial.key(trial.base), trial.metric.name, used)
@@ -162,8 +169,8 @@ def find_setting(
         choice,
         calibration,
         confirmed,
-        len(used),
-        frontier,
+        [tried[setting] for setting in lasting],
+        list(tried.values()),
         warnings,
         is_searched,
         not doubts,
@@ -173,16 +180,17 @@ def find_setting(
 
 def _unreached(search: Search) -> str:
     """Say which kinds of setting a search that ran out of time never scored."""
-    candidates, scored = search.candidates, search.scored
+    space, scored = search.space, search.scored
     kinds = {
-        "fewer tokens": candidates.methods and not any(one.spans for one in scored),
-        "the encoder": candidates.encoder_ratios and not any(one.encoder_r for one in scored),
-        "the decoder": candidates.decoder_layers and not any(one.dec_layers for one in scored),
-        "a smaller input": candidates.scales
-        and all(one.scale == search.base.scale for one in scored),
+        "fewer tokens": space.methods and not any(setting.spans for setting in scored),
+        "the encoder": space.encoder_ratios and not any(setting.encoder_r for setting in scored),
+        "the decoder": space.decoder_layers and not any(setting.dec_layers for setting in scored),
+        "a smaller input": space.scales
+        and all(setting.scale == search.base.scale for setting in scored),
     }
     missed = " or ".join(name for name, is_missed in kinds.items() if is_missed)
-    return f"time ran out before {f'any setting of {missed} was scored' if missed else 'the end'}"
+    milestone = f"any setting of {missed} was scored" if missed else "the end"
+    return f"time ran out before {milestone}"
 
 
 def _require_a_score(trial: Screening, images: Sequence[int]) -> None:
@@ -198,7 +206,8 @@ def _calibrate(trial: Screening, images: Sequence[int], stage: int) -> str | Non
     """Return the reason if it fails."""
 
     def inputs() -> Iterator[Any]:
-        yield from (trial.inputs[image] for image in trial.progress(images, "Calibrating"))
+        for image in trial.progress(images, "Calibrating"):
+            yield from trial.load(trial.inputs, [image]).values()
 
     try:
         trial.variants.calibrate(inputs(), stage)
@@ -214,7 +223,7 @@ def _first_in_budget(
     images: Sequence[int],
     timed_on: Sequence[int],
     warnings: list[str],
-) -> tuple[Setting, Result, Sequence[int]]:
+) -> tuple[Setting, Measurement, Sequence[int]]:
     for choice in ranked:
         timed = trial.timed_afresh(choice, timed_on)
         if choice != trial.base and timed.speed_up.median < FASTER:
@@ -232,10 +241,10 @@ def _first_in_budget(
 
 def _first_fast_enough(
     search: Search, goal: Goal, ranked: Sequence[Setting], timed_on: Sequence[int]
-) -> tuple[Setting, Result]:
+) -> tuple[Setting, Measurement]:
     """After one that falls short, only those that seemed faster than it are worth timing."""
     fastest = max(search.seen, key=search.speed, default=search.base)
-    least, tried = 0.0, list[Result]()
+    least, tried = 0.0, list[Measurement]()
     for choice in dict.fromkeys([*ranked, fastest]):
         if search.speed(choice) > least and (len(tried) < MOST_TIMED or choice == fastest):
             tried.append(search.trial.timed_afresh(choice, timed_on))

@@ -12,14 +12,13 @@ from torch import Tensor, nn
 
 from token_adapter.calibration.file import Calibration
 from token_adapter.errors import InputError
-from token_adapter.hosts.discovery import find_backbone
-from token_adapter.metrics.metric import same
+from token_adapter.hosts.discovery import backbone_of, encoder_layers
 from token_adapter.ops import backend
 from token_adapter.patch.apply import applied_to, apply_setting, setting_of
 from token_adapter.patch.calibrate import calibrate
 from token_adapter.patch.copies import twin
 from token_adapter.setting import Setting
-from token_adapter.study.trial import Entrant
+from token_adapter.study.trial import Candidate
 
 
 @dataclass(eq=False)
@@ -52,8 +51,8 @@ class Variants:
             raise InputError("the model is in training mode: call model.eval() first")
         base = Setting(precision=setting_of(model).precision, every_block=True)
         importance = importance or getattr(type(model), "importance", None)
-        own = apply_setting(twin(model), base)
-        return cls(own, call or (lambda model, source: model(source)), resize, importance)
+        unreduced = apply_setting(twin(model), base)
+        return cls(unreduced, call or (lambda model, source: model(source)), resize, importance)
 
     def model_in(self, setting: Setting, calibration: Calibration | None = None) -> nn.Module:
         """Return a new twin of the model, with `setting` applied."""
@@ -63,24 +62,25 @@ class Variants:
         model = twin(self._by_precision[setting.precision])
         return apply_setting(model, setting, calibration or self.calibration_for(setting))
 
-    def entrant(self, setting: Setting, model: nn.Module | None = None) -> Entrant:
+    def candidate(self, setting: Setting, model: nn.Module | None = None) -> Candidate:
         """Without its `model`, the setting runs as it would be shipped."""
         if model is None:
             model = self.model_in(setting)
             if self.build_graphs:
                 self.build_graphs(model)
         name, family = setting.name_beside(self.base), setting.family_beside(self.base)
-        entrant = Entrant(
-            name, partial(self.call, model), same, partial(self.finish, model), family
-        )
-        entrant.run_batch = self.call_batch and partial(self.call_batch, model)
+        run, finish = partial(self.call, model), partial(self.finish, model)
+        candidate = Candidate(name, run, finish=finish, family=family, model=model)
+        candidate.run_batch = self.call_batch and partial(self.call_batch, model)
         if setting.scale != 1:
             if (resize := self.resize) is None:
                 raise InputError(
                     "a smaller input needs resize=, a function of an input and a scale"
                 )
-            entrant.prepare = lambda source: resize(source, setting.scale)
-        return entrant
+            candidate.prepare = lambda source: resize(source, setting.scale)
+        return candidate
+
+    entrant = candidate
 
     def calibrate(self, inputs: Iterable[Any], stage: int) -> None:
         if self.importance is None:
@@ -89,13 +89,15 @@ class Variants:
         self.calibration = calibrate(model, inputs, partial(self.importance, model), stage)
 
     def calibration_for(self, setting: Setting) -> Calibration | None:
-        if setting.needs_calibration or setting.precision == "int8":
+        if setting.needs_calibration:
             return self.calibration or applied_to(self.model).calibration
         return None
 
     def other_precisions(self) -> list[str]:
         """List the precisions that this device multiplies in, if the model is in float32."""
-        weights = list(find_backbone(self.model).stages[0][0].parameters())
-        if self.base.precision != "fp32" or {one.dtype for one in weights} != {torch.float32}:
+        backbone = backbone_of(self.model)
+        blocks = backbone.stages[0] if backbone else encoder_layers(self.model)
+        weights = list((blocks[0] if blocks else self.model).parameters())
+        if self.base.precision != "fp32" or {weight.dtype for weight in weights} != {torch.float32}:
             return []
         return backend.fast_precisions(weights[0].device)

@@ -17,13 +17,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from token_adapter.d2.config.stored import ONNX_FORMAT
-from token_adapter.d2.data.classes import model_classes
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.engine.predictor import Predictor
-from token_adapter.d2.evaluation.annotations import annotations_of
 from token_adapter.d2.evaluation.scores import agreement
 from token_adapter.d2.export.tracing import open_session, trace
+from token_adapter.d2.modeling.classes import model_classes
+from token_adapter.d2.modeling.meta_arch import MetaArch
 from token_adapter.d2.modeling.ready import OUTPUTS, RAW_OUTPUTS
+from token_adapter.d2.modeling.result import Result
+from token_adapter.d2.modeling.verdict import valid_verdict
 from token_adapter.errors import InputError
 from token_adapter.io.photos import read_photo
 from token_adapter.setting import Setting
@@ -62,14 +64,14 @@ def export_ready(
     takes["threshold"] = f"float (): optional; the lowest score of an instance, else {threshold:g}"
     takes["margin"] = "float (): optional; how many pixels a box may reach beyond the photo, else 0"
     facts = {"tasks": predictor.tasks, "threshold": threshold}
-    facts["detections"] = cfg.TEST.DETECTIONS_PER_IMAGE
+    facts |= {"detections": cfg.TEST.DETECTIONS_PER_IMAGE, "verdict": valid_verdict(cfg, model)}
     _save(graph, cfg, takes, {name: OUTPUTS[name] for name in ready.outputs}, facts, path)
 
     exported, agreements = Predictor(path), {}
     for name, pixels in _in_several_shapes(photos):
         # A threshold would make a whole object of the smallest difference.
-        ours, theirs = (annotations_of(one(pixels, 0)) for one in (predictor, exported))
-        agreements[name] = agreement(ours, theirs, with_scores=True)
+        expected, actual = (Result.from_output(run(pixels, 0)) for run in (predictor, exported))
+        agreements[name] = agreement(expected, actual, with_scores=True)
     if not 1 - fmean(agreements.values()) <= MOST_DISAGREEMENT[cfg.MODEL.PRECISION]:
         name = min(agreements, key=agreements.__getitem__)
         raise InputError(
@@ -80,17 +82,9 @@ def export_ready(
 
 
 def export_network(
-    network: nn.Module,
-    cfg: CfgNode,
-    statistics: tuple[Tensor, Tensor],
-    traced: Tensor,
-    checked: Tensor,
-    path: Path,
+    model: MetaArch, network: nn.Module, cfg: CfgNode, traced: Tensor, checked: Tensor, path: Path
 ) -> dict[str, float]:
-    """Trace on one normalised image (1, 3, H, W), and return each output's error on another.
-
-    `statistics` are the pixels' mean and deviation, which a hub model brings itself.
-    """
+    """Trace `network` on one normalised image (1, 3, H, W), and return its errors on another."""
 
     def named(images: Tensor) -> dict[str, Tensor]:
         outputs = network(images)
@@ -100,19 +94,21 @@ def export_network(
         expected = named(checked)
     _frozen(network)
     graph = trace(lambda images: [*named(images).values()], {"images": traced}, list(expected))
-    mean, std = ([round(value, 4) for value in own.flatten().tolist()] for own in statistics)
+    statistics = model.pixel_mean, model.pixel_std  # a hub model brings its own
+    mean, std = ([round(value, 4) for value in rgb.flatten().tolist()] for rgb in statistics)
     colours = f"{cfg.INPUT.FORMAT}, less {mean}, over {std}"
     takes = {"images": f"float {tuple(traced.shape)}: 0 to 255 in {colours}"}
-    _save(graph, cfg, takes, {name: RAW_OUTPUTS[name] for name in expected}, {}, path)
+    facts = {"verdict": valid_verdict(cfg, model)}
+    _save(graph, cfg, takes, {name: RAW_OUTPUTS[name] for name in expected}, facts, path)
 
     outputs = open_session(path).run(None, {"images": checked.numpy()})
     actual = dict(zip(expected, map(torch.from_numpy, outputs), strict=True))
     if "pred_logits" in expected:  # queries with near-equal scores may trade places
         before, after = (
-            torch.cat([one["pred_logits"], one["pred_boxes"]], 2)[0] for one in (expected, actual)
+            torch.cat([raw["pred_logits"], raw["pred_boxes"]], 2)[0] for raw in (expected, actual)
         )
-        ours = torch.cdist(before.double(), after.double()).argmin(dim=1)
-        actual = {name: values[:, ours] for name, values in actual.items()}
+        nearest = torch.cdist(before.double(), after.double()).argmin(dim=1)
+        actual = {name: values[:, nearest] for name, values in actual.items()}
     errors = {
         k: float((actual[k] - v).float().norm() / v.float().norm()) for k, v in expected.items()
     }
@@ -146,8 +142,8 @@ def _declare(model: Any, defaults: Mapping[str, float]) -> None:
                     }}
                 >
             }}""")
-        for place, node in enumerate(optional.node):
-            graph.node.insert(place, node)
+        for index, node in enumerate(optional.node):
+            graph.node.insert(index, node)
         graph.input.extend(optional.input)
     for value in graph.output:
         for side in value.type.tensor_type.shape.dim:
@@ -157,10 +153,10 @@ def _declare(model: Any, defaults: Mapping[str, float]) -> None:
 def _save(
     model: Any, cfg: CfgNode, takes: Record, gives: Record, facts: Record, path: Path
 ) -> None:
-    classes = model_classes(cfg) if cfg.MODEL.WEIGHTS else []
+    classes = model_classes(cfg).categories if cfg.MODEL.WEIGHTS else []
     about = {"format": ONNX_FORMAT, "inputs": takes, "outputs": gives, **facts}
-    about |= {f"class_{key}s": [one[key] for one in classes] for key in ("name", "id")}
-    about["class_is_thing"] = [one["isthing"] for one in classes]
+    about |= {f"class_{key}s": [category[key] for category in classes] for key in ("name", "id")}
+    about["class_is_thing"] = [category["isthing"] for category in classes]
     about["setting"] = Setting.from_config(cfg).name
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in about.items()})
     path.write_bytes(model.SerializeToString())

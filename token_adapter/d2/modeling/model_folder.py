@@ -15,14 +15,15 @@ from torch import Tensor, nn
 from token_adapter.calibration.file import Calibration, check_weights
 from token_adapter.d2.checkpoint.files import RECORD_KEY
 from token_adapter.d2.checkpoint.hub import copy_pretrained
-from token_adapter.d2.checkpoint.record import config_record
-from token_adapter.d2.config.loading import add_token_adapter_config
 from token_adapter.d2.config.overrides import flatten, with_overrides
 from token_adapter.d2.config.stored import CONFIG, FORMAT, MANIFEST, read_manifest
-from token_adapter.d2.data.classes import model_classes
 from token_adapter.d2.modeling.build import load_model
+from token_adapter.d2.modeling.classes import model_classes
+from token_adapter.d2.modeling.config import add_token_adapter_config
 from token_adapter.d2.modeling.hook import config_calibration, with_setting
 from token_adapter.d2.modeling.meta_arch import architecture
+from token_adapter.d2.modeling.record import config_record
+from token_adapter.d2.modeling.verdict import valid_verdict, with_verdict
 from token_adapter.errors import InputError
 from token_adapter.io.digest import file_digest, tensors_digest
 from token_adapter.io.writing import Outputs, json_text, replacing, save_tensors
@@ -37,6 +38,7 @@ _LEFT_OUT = (
     "MODEL.DEVICE",
     "MODEL.BACKBONE.WEIGHTS",
     "MODEL.CALIBRATION",
+    "MODEL.IGNORED_WEIGHTS",
     "TEST.MAX_IMAGES",
     "TEST.EXPECTED_RESULTS",
 )
@@ -45,7 +47,7 @@ _LEFT_OUT = (
 def save_model_folder(model: nn.Module, cfg: CfgNode, folder: str | Path) -> None:
     """Save the weights of `model`, with the classes, setting and calibration that `cfg` names.
 
-    An earlier model folder at that place stays whole until the new one is.
+    An earlier model folder there stays whole until the new one is.
     """
     write_model_folder(model, cfg, config_calibration(cfg), Path(folder))
 
@@ -63,7 +65,7 @@ def write_model_folder(
 
 
 def check_model_folder(folder: Path, inputs: Iterable[Path] = ()) -> None:
-    """Refuse a place that holds anything but a model folder as we wrote it, or any of `inputs`."""
+    """Refuse a folder that holds anything but a model folder as we wrote it, or any of `inputs`."""
     if folder.is_file() or folder.resolve() == Path.cwd():
         raise InputError(f"a model folder cannot take the place of {folder}: name a new folder")
     recorded = {}
@@ -90,6 +92,7 @@ def _fill(folder: Path, model: nn.Module, cfg: CfgNode, calibration: Calibration
     if calibration is not None:
         parts["MODEL.CALIBRATION"] = CALIBRATION
         (folder / CALIBRATION).write_bytes(calibration.to_bytes())
+    cfg = with_verdict(cfg, model, valid_verdict(cfg, model))
     settings = _settings(cfg, (*_LEFT_OUT, *parts))
     (folder / CONFIG).write_text(yaml.safe_dump(settings, default_flow_style=None))
     files = {name: file_digest(path) for name, path in _files(folder).items()}
@@ -106,7 +109,7 @@ def _settings(cfg: CfgNode, left_out: tuple[str, ...]) -> dict[str, Any]:
     plain = get_cfg()
     add_token_adapter_config(plain)
     defaults, nested = dict(flatten(plain)), dict[str, Any]()
-    for key, value in [*flatten(cfg), ("MODEL.CLASSES", model_classes(cfg))]:
+    for key, value in [*flatten(cfg), ("MODEL.CLASSES", model_classes(cfg).categories)]:
         if key in defaults and value != defaults[key] and not key.startswith(left_out):
             *parents, leaf = key.split(".")
             reduce(lambda node, name: node.setdefault(name, {}), parents, nested)[leaf] = value

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import logging
+import math
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
 from itertools import product
-from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from detectron2.config import CfgNode
 from torch import nn
 
-from token_adapter.blocks.modules import MergesQueries
-from token_adapter.d2.config.loading import load_config
 from token_adapter.d2.config.overrides import with_overrides
+from token_adapter.d2.modeling.config import load_config
 from token_adapter.d2.modeling.hook import without_reduction
 from token_adapter.errors import InputError
-from token_adapter.hosts.discovery import find_backbone
+from token_adapter.hosts.discovery import backbone_of, encoder_layers, find_backbone
+from token_adapter.io.urls import hide_secrets
 from token_adapter.reduction.methods import METHODS, is_calibrated
 from token_adapter.setting import CONFIG_KEYS, SECTION, Setting
 
@@ -31,12 +31,7 @@ _SHORT = {"DEC_LAYERS": CONFIG_KEYS["dec_layers"], "ZOOM": CONFIG_KEYS["zoom"]}
 _COMMA = re.compile(r",(?![^\[\]]*\])")  # outside a list
 
 
-class Contender(NamedTuple):
-    cfg: CfgNode
-    note: str = ""  # what sets it apart beside its setting, such as another key
-
-
-class _DoesNotFit(InputError):
+class _SpanDoesNotFit(InputError):
     """A span needs more blocks than its stage has."""
 
 
@@ -45,9 +40,10 @@ def parse_grid(
     text: str,
     depth: Callable[[CfgNode], int] | None = None,
     overrides: Sequence[str] = (),
-) -> list[Contender]:
+) -> list[tuple[CfgNode, str]]:
     """Read `METHOD=lines,adaptive,L_M=2:6:2,L_A=0`, or a config's name, as every combination.
 
+    Each config comes with a note of what sets it apart beside its setting, such as another key.
     `L_A` blocks follow the span, of the `depth(cfg)` that there are. `overrides` are the command's.
     A grid over several stages leaves out the spans that a stage is too short for.
     """
@@ -62,20 +58,20 @@ def parse_grid(
         if not key or not part.strip():
             raise InputError(f"a setting looks like METHOD=lines,L_B=9,L_M=9, got {text!r}")
         axes.setdefault(key, []).extend(_values(key, part.strip()))
-    if (count := prod(map(len, axes.values()))) > MOST_SETTINGS:
+    if (count := math.prod(map(len, axes.values()))) > MOST_SETTINGS:
         raise InputError(f"{text!r} makes {count} settings, and the most is {MOST_SETTINGS}")
     combinations = (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
-    contenders, misfits = [], list[_DoesNotFit]()
+    configs, misfits = [], list[_SpanDoesNotFit]()
     for keys in combinations:
         try:
-            contenders.append(_contender(cfg, keys, depth, overrides))
-        except _DoesNotFit as misfit:
+            configs.append(_combination(cfg, keys, depth, overrides))
+        except _SpanDoesNotFit as misfit:
             misfits.append(misfit)
-    if misfits and not (contenders and len(axes.get("STAGE", ())) > 1):
+    if misfits and not (configs and len(axes.get("STAGE", ())) > 1):
         raise misfits[0]
     if misfits:
         logger.warning("%d of %s are left out, as in: %s", len(misfits), text, misfits[0])
-    return contenders
+    return configs
 
 
 def _is_path(text: str) -> bool:
@@ -98,25 +94,26 @@ def _values(key: str, text: str) -> list[str]:
     return [str(first + step * index) for index in range(int((last - first) / step) + 1)]
 
 
-def _contender(
+def _combination(
     cfg: CfgNode,
     keys: dict[str, str],
     depth: Callable[[CfgNode], int] | None,
     overrides: Sequence[str],
-) -> Contender:
-    own, notes = without_reduction(cfg), []
+) -> tuple[CfgNode, str]:
+    config, notes = without_reduction(cfg), []
     if "CONFIG" in keys:
         notes.append(keys.pop("CONFIG"))
-        own = _whole_config(notes[0], cfg, overrides)
+        config = _whole_config(notes[0], cfg, overrides)
     scale = _number(float, "SCALE", keys.pop("SCALE", "1"))
     if not 0 < scale <= 1:
         raise InputError(f"SCALE must be above 0 and at most 1, got {scale}")
     for short in keys.keys() & _SHORT:
         keys[_SHORT[short]] = keys.pop(short)
     others = {key: keys.pop(key) for key in list(keys) if "." in key or key in _OF_MODEL}
-    own = with_overrides(own, {("." not in k) * "MODEL." + k: v for k, v in others.items()})
-    own.INPUT.SCALE_TEST = round(own.INPUT.SCALE_TEST * scale, 4)
-    own.MODEL.PRECISION = own.MODEL.PRECISION.lower()
+    dotted = {key if "." in key else f"MODEL.{key}": value for key, value in others.items()}
+    config = with_overrides(config, dotted)
+    config.INPUT.SCALE_TEST = round(config.INPUT.SCALE_TEST * scale, 4)
+    config.MODEL.PRECISION = config.MODEL.PRECISION.lower()
     notes += [
         f"{key} {value}"
         for key, value in others.items()
@@ -124,23 +121,23 @@ def _contender(
     ]
 
     after = keys.pop("L_A", None)
-    own = changed(own, **keys)
+    config = changed(config, **keys)
     if after is not None:
         if depth is None or ("L_B" in keys) == ("L_M" in keys):
             raise InputError("L_A goes with either L_B or L_M, and the other follows from it")
         given, other = ("L_B", "L_M") if "L_B" in keys else ("L_M", "L_B")
-        count, blocks = _number(int, "L_A", after), depth(own)
-        rest = blocks - count - own.MODEL.TOKEN_ADAPTER[given]
+        count, blocks = _number(int, "L_A", after), depth(config)
+        rest = blocks - count - config.MODEL.TOKEN_ADAPTER[given]
         if rest < 0:
-            raise _DoesNotFit(f"{given} + L_A is {keys[given]} + {after}, of {blocks} blocks")
-        own = changed(own, **{other: rest})
-    span = own.MODEL.TOKEN_ADAPTER
-    if depth and "STAGE" in keys and span.L_M and (blocks := depth(own)) < span.L_B + span.L_M:
+            raise _SpanDoesNotFit(f"{given} + L_A is {keys[given]} + {after}, of {blocks} blocks")
+        config = changed(config, **{other: rest})
+    span = config.MODEL.TOKEN_ADAPTER
+    if depth and "STAGE" in keys and span.L_M and (blocks := depth(config)) < span.L_B + span.L_M:
         where = f"stage {span.STAGE} has {blocks} blocks"
-        raise _DoesNotFit(f"L_B + L_M is {span.L_B} + {span.L_M}, but {where}")
-    if keys.keys() - {"ENCODER_R"} and "L_M" not in keys and not Setting.from_config(own).spans:
+        raise _SpanDoesNotFit(f"L_B + L_M is {span.L_B} + {span.L_M}, but {where}")
+    if keys.keys() - {"ENCODER_R"} and "L_M" not in keys and not Setting.from_config(config).spans:
         logger.warning("a setting with %s but no L_M reduces no block", min(keys))
-    return Contender(own, "; ".join(notes))
+    return config, hide_secrets("; ".join(notes))
 
 
 def _number(kind: Callable[[str], float], key: str, text: str) -> float:
@@ -152,14 +149,18 @@ def _number(kind: Callable[[str], float], key: str, text: str) -> float:
 
 def _whole_config(name: str, cfg: CfgNode, overrides: Sequence[str]) -> CfgNode:
     """It takes the command's data, device and overrides, but for those that make it a setting."""
-    its_own = tuple(f"MODEL.{key}" for key in ("TOKEN_ADAPTER", *_OF_MODEL))
+    kept_keys = tuple(f"MODEL.{key}" for key in ("TOKEN_ADAPTER", *_OF_MODEL))
     pairs = zip(overrides[::2], overrides[1::2], strict=True)
     if name.endswith(".onnx"):  # it holds all the rest
-        its_own = ("MODEL", "INPUT")
-    own = load_config(name, [w for pair in pairs if not pair[0].startswith(its_own) for w in pair])
-    own.DATASETS.TEST, own.DATASETS.TEST_FILES = cfg.DATASETS.TEST, cfg.DATASETS.TEST_FILES.clone()
-    own.MODEL.DEVICE, own.TEST.MAX_IMAGES = cfg.MODEL.DEVICE, cfg.TEST.MAX_IMAGES
-    return own
+        kept_keys = ("MODEL", "INPUT")
+    words = [word for pair in pairs if not pair[0].startswith(kept_keys) for word in pair]
+    config = load_config(name, words)
+    config.DATASETS.TEST, config.DATASETS.TEST_FILES = (
+        cfg.DATASETS.TEST,
+        cfg.DATASETS.TEST_FILES.clone(),
+    )
+    config.MODEL.DEVICE, config.TEST.MAX_IMAGES = cfg.MODEL.DEVICE, cfg.TEST.MAX_IMAGES
+    return config
 
 
 def changed(cfg: CfgNode, **keys: Any) -> CfgNode:
@@ -180,15 +181,17 @@ def last_blocks(cfg: CfgNode, depth: int, count: int, **keys: Any) -> CfgNode:
     return changed(cfg, L_B=depth - count, L_M=count, **keys)
 
 
-def usual_contenders(cfg: CfgNode, model: nn.Module) -> list[Contender]:
+def usual_configs(cfg: CfgNode, model: nn.Module) -> list[CfgNode]:
     """Return the config's own setting, each method on three spans, and the encoder's reduction.
 
     A method that needs a calibration is there only if the config uses it.
     """
-    plain, depth = without_reduction(cfg), stack_depth(cfg, model)
-    counts = sorted({-(-depth // 4), -(-depth // 2), depth})
-    methods = [name for name in METHODS if not is_calibrated(name)]
-    configs = [cfg, *(last_blocks(plain, depth, n, METHOD=m) for m in methods for n in counts)]
-    if cfg.MODEL.WEIGHTS and any(isinstance(part, MergesQueries) for part in model.modules()):
+    plain, configs = without_reduction(cfg), [cfg]
+    if backbone_of(model):
+        depth = stack_depth(cfg, model)
+        counts = sorted({math.ceil(depth / 4), math.ceil(depth / 2), depth})
+        methods = [name for name in METHODS if not is_calibrated(name)]
+        configs += [last_blocks(plain, depth, n, METHOD=m) for m in methods for n in counts]
+    if cfg.MODEL.WEIGHTS and encoder_layers(model):
         configs.append(changed(plain, ENCODER_R=0.5))
-    return [Contender(one) for one in configs]
+    return configs

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,14 @@ from torch import nn
 
 from token_adapter.d2.modeling.hook import with_setting
 from token_adapter.d2.modeling.model_folder import check_model_folder, write_model_folder
+from token_adapter.d2.modeling.verdict import with_verdict
 from token_adapter.errors import InputError
 from token_adapter.io.writing import Outputs
+from token_adapter.metrics.intervals import Change, Spread
 from token_adapter.setting import UNREDUCED
-from token_adapter.study.plot import Point, plot_points
-from token_adapter.study.reports import as_json, objects_as_json
-from token_adapter.study.trial import Result
+from token_adapter.study.plot import plot_score
+from token_adapter.study.reports import as_json
+from token_adapter.study.trial import Measurement
 from token_adapter.study.tune import Tuned
 
 FORMAT = 1
@@ -43,15 +44,14 @@ class TunedFiles:
         if self.is_folder:
             check_model_folder(path, inputs)
         self.outputs = Outputs(path.parent, inputs)
-        own = [self.report, self.sheet, *self.plots] + [path, self.calibration] * (
-            not self.is_folder
-        )
-        self.outputs.check(*(one.name for one in own))
+        config_files = [] if self.is_folder else [path, self.calibration]
+        files = self.report, self.sheet, *self.plots, *config_files
+        self.outputs.check(*(file.name for file in files))
 
     def save_setting(
-        self, cfg: CfgNode, model: nn.Module, tuned: Tuned, notes: Sequence[str]
+        self, cfg: CfgNode, model: nn.Module, tuned: Tuned, verdict: Sequence[str]
     ) -> None:
-        cfg = with_setting(cfg, tuned.choice)
+        cfg = with_verdict(with_setting(cfg, tuned.choice), model, "\n".join(verdict))
         if self.is_folder:
             write_model_folder(model, cfg, tuned.calibration, self.path)
             return
@@ -59,43 +59,37 @@ class TunedFiles:
         if tuned.calibration:
             self.outputs.write_bytes(self.calibration.name, tuned.calibration.to_bytes())
         del cfg.MODEL["DEVICE"]  # so that the file also opens on a machine without this one
-        comments = "".join(f"# {' '.join(note.splitlines())}\n" for note in notes)
+        comments = "".join(f"# {' '.join(line.splitlines())}\n" for line in verdict)
         self.outputs.write_text(self.path.name, comments + cfg.dump())
         if not tuned.calibration:
             self.outputs.remove(self.calibration.name)
 
     def save_report(
-        self, tuned: Tuned, against: str, names: Sequence[str], sheet: Image.Image | None
+        self, tuned: Tuned, against: str, class_names: Sequence[str], sheet: Image.Image | None
     ) -> None:
-        """`names` are the classes'."""
-
-        def listed(result: Result, images: int) -> dict[str, Any]:
-            return as_json(result) | objects_as_json(result.objects, names) | {"images": images}
-
         outputs, (metric,) = self.outputs, tuned.confirmed.scores
         report: dict[str, Any] = {"format": FORMAT, "scored_against": against}
         report |= {"is_searched": tuned.is_searched, "is_confirmed": tuned.is_confirmed}
-        report["confirmed"] = listed(tuned.confirmed, tuned.images)
-        report["search"] = [listed(*one) for one in tuned.frontier]
+        report["confirmed"] = as_json(tuned.confirmed, class_names)
+        report["search"] = [as_json(row, class_names) for row in tuned.frontier]
         outputs.write_json(self.report.name, report | {"warnings": tuned.warnings})
         outputs.remove(self.sheet.name)
         if sheet:
             with outputs.writing(self.sheet.name) as scratch:
                 sheet.save(scratch, quality=90)
-        points = [Point(UNREDUCED, "", (1, 1, 1), (0, 0, 0))]
-        points += [_point(result, metric) for result, _ in tuned.frontier]
-        points.append(_point(tuned.confirmed, metric)._replace(series="confirmed", label=""))
+        no_change = {metric: Change(0, 0, 0, 0)}
+        rows = [
+            Measurement(UNREDUCED, UNREDUCED, 0, 0, Spread(1, 1, 1), no_change),
+            *tuned.frontier,
+            tuned.confirmed._replace(name="the choice, on unseen images", family="choice"),
+        ]
+        # Settings saw different numbers of images, so only their changes compare.
+        for index, row in enumerate(rows):
+            change = row.scores[metric]
+            rows[index] = row._replace(scores={metric: change._replace(score=change.change)})
         label = f"change of {metric}, against {against}"
-        plot_points(points, label, outputs, [path.name for path in self.plots])
+        plot_score(rows, metric, label, outputs, [path.name for path in self.plots])
 
     def written(self) -> list[Path]:
         paths = self.path, self.calibration, self.report, self.sheet, *self.plots
         return [path for path in paths if path.exists()]
-
-
-def _point(result: Result, metric: str) -> Point:
-    """Settings saw different numbers of images, so only their changes compare."""
-    own = result.scores[metric]
-    margin = own.margin if math.isfinite(own.margin) else 0
-    bar = own.change, own.change - margin, own.change + margin
-    return Point.of(result, metric)._replace(score=bar)

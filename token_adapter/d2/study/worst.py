@@ -7,47 +7,38 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from pycocotools import mask as rle
 
+from token_adapter.d2.evaluation.drawing import draw
 from token_adapter.d2.study.examples import Example
-from token_adapter.io.overlay import Overlay
+from token_adapter.errors import Failure
 from token_adapter.io.sheets import contact_sheet
 from token_adapter.setting import UNREDUCED
-from token_adapter.study.trial import Entrant
+from token_adapter.study.trial import Candidate
 
 PANEL_SIDE, MOST_ROWS = 480, 8
 
 
 def worst_sheet(
-    unreduced: Entrant,
-    picks: Sequence[tuple[Entrant, Example]],
-    names: Sequence[str],
-    threshold: float,
+    unreduced: Candidate, picks: Sequence[tuple[Candidate, Example]], threshold: float
 ) -> Image.Image:
-    """Run each pick again. `names` are the classes', and objects are drawn from `threshold` on."""
+    """Run each pick again, and draw its objects from `threshold` on."""
 
-    def panel(entrant: Entrant, example: Example) -> Image.Image:
-        found, size = entrant.timed(example)[0], (example.item["width"], example.item["height"])
-        overlay = Overlay(np.asarray(Image.fromarray(example.photo).resize(size)), PANEL_SIDE)
-        if found.objects:
-            objects = found.objects.above(threshold)
-            for index, kind in enumerate(objects.classes.tolist()):
-                caption = f"{names[kind]} {objects.scores[index]:.2f}"
-                overlay.add_box(objects.boxes[index].tolist(), kind, caption)
-                if objects.masks:
-                    overlay.add(rle.decode(objects.masks[index]) > 0, kind, "", is_thing=True)
-        else:
-            classes = found.segments.class_map() if found.classes is None else found.classes
-            for kind in classes[classes >= 0].unique().tolist():
-                overlay.add((classes == kind).numpy(), kind, names[kind], is_thing=False)
-        return overlay.draw()
+    def panel(candidate: Candidate, example: Example) -> Image.Image:
+        result, _ = candidate.timed(example)
+        if isinstance(result, Failure):
+            raise result.error
+        if result.objects:
+            result = result._replace(objects=result.objects.above(threshold))
+        size = example.item["width"], example.item["height"]
+        photo = np.asarray(Image.fromarray(example.photo).resize(size))
+        return draw(result, photo, unreduced.model.classes.categories, PANEL_SIDE)
 
     return contact_sheet(
         [
             {
                 f"{Path(example.record['file_name']).name}: {UNREDUCED}": panel(unreduced, example),
-                entrant.name: panel(entrant, example),
+                candidate.name: panel(candidate, example),
             }
-            for entrant, example in picks
+            for candidate, example in picks
         ]
     )
