@@ -13,6 +13,10 @@ import tempfile
 from pathlib import Path
 
 SOLVER_PACKAGES = ["py-rattler==0.30.0", "pyyaml>=6,<7"]
+# PyPI's builds of these have CUDA, and bring its libraries. Detectron2 stays conda-forge's CPU
+# build, since we call none of its CUDA operations.
+CUDA_WHEELS = {"pytorch": "torch", "torchvision": "torchvision"}
+CPU_BUILDS = {*CUDA_WHEELS, "libtorch", "torchvision-extra-decoders"}
 
 
 async def create(environment_file: Path, prefix: Path, cuda: bool) -> None:
@@ -21,13 +25,23 @@ async def create(environment_file: Path, prefix: Path, cuda: bool) -> None:
 
     environment = yaml.safe_load(environment_file.read_text(encoding="utf-8"))
     *specs, from_pip = environment["dependencies"]
-    records = await rattler.solve(
-        environment["channels"],
-        [*(spec.replace(" cpu*", " cuda*") for spec in specs), "gcc"] if cuda else specs,
-        virtual_packages=rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env()),
-    )
+    machine = rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env())
+    try:
+        records = await rattler.solve(
+            environment["channels"],
+            [*specs, "gcc"] if cuda else specs,
+            virtual_packages=machine,
+        )
+    except rattler.exceptions.SolverError as error:
+        cause = " ".join(str(error).split())
+        sys.exit(f"error: cannot create the environment of {environment_file}: {cause:.300}")
+    wheels = from_pip["pip"]
+    if cuda:
+        versions = {record.name.normalized: record.version for record in records}
+        wheels += [f"{wheel}=={versions[name]}" for name, wheel in CUDA_WHEELS.items()]
+        records = [record for record in records if record.name.normalized not in CPU_BUILDS]
     await rattler.install(records, target_prefix=prefix, show_progress=sys.stderr.isatty())
-    pip_install(str(prefix / "bin/python"), *from_pip["pip"])
+    pip_install(str(prefix / "bin/python"), *wheels)
     prefer_own_cpp_library(prefix)
     if cuda:
         offer_own_compiler(prefix)

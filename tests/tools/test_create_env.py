@@ -1,7 +1,9 @@
+import asyncio
 import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -37,3 +39,12 @@ def test_triton_is_told_of_the_environments_compiler(tmp_path):
             [sys.executable, "-S", "-c", script], env=given, text=True
         )
         assert printed == f"{used}\n"
+
+
+def test_a_solve_that_fails_ends_in_one_line(tmp_path, monkeypatch):
+    rattler = mock.Mock(solve=mock.AsyncMock(side_effect=LookupError("No candidates\n for torch")))
+    rattler.exceptions.SolverError = LookupError
+    monkeypatch.setitem(sys.modules, "rattler", rattler)
+    create = runpy.run_path(str(ROOT / "tools/create_env.py"))["create"]
+    with pytest.raises(SystemExit, match=r"^error: .*environment\.yml: No candidates for torch$"):
+        asyncio.run(create(ROOT / "environment.yml", tmp_path, cuda=True))
