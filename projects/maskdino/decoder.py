@@ -15,7 +15,7 @@ from token_adapter.blocks.modules import StopsEarly
 from token_adapter.errors import InputError
 from token_adapter.ops.backend import large_shape_cache, without_autocast
 from token_adapter.ops.levels import Levels
-from token_adapter.ops.linear import Dense, in_pieces, linear
+from token_adapter.ops.linear import Dense, Layer, in_pieces, linear
 from token_adapter.ops.norms import layer_norm
 from token_adapter.ops.sizes import at_most, length
 from token_adapter.projects.maskdino.boxes import enclose, inverse_sigmoid
@@ -75,10 +75,10 @@ class DecoderLayer(nn.Module):
 
     def _attend_to_queries(self, x: Tensor, position: Tensor, visible: Tensor | None) -> Tensor:
         weights = self.self_attn.in_proj_weight.chunk(3), self.self_attn.in_proj_bias.chunk(3)
-        placed = x + position
+        positioned = x + position
         q, k, v = (
             linear(source, Dense(weight, bias)).unflatten(2, (HEADS, -1)).transpose(1, 2)
-            for source, weight, bias in zip((placed, placed, x), *weights, strict=True)
+            for source, weight, bias in zip((positioned, positioned, x), *weights, strict=True)
         )
         dropout = self.dropout.p if self.training else 0.0
         attended = F.scaled_dot_product_attention(q, k, v, visible, dropout)
@@ -144,23 +144,40 @@ class Decoder(StopsEarly):
         *_, (content, boxes) = islice(self.refine(content, boxes, encoded), self.last_layer or None)
         return self.predict(content, boxes)
 
+    def value_projections(self) -> list[nn.Module]:
+        """Return the layers that read every token of the memory."""
+        return [part.value_proj for part in self.modules() if isinstance(part, DeformableAttention)]
+
     def propose(self, encoded: Encoded) -> Proposals | None:
         if not self.two_stage:
             return None
         memory = encoded.memory
         anchors, usable = _anchors(encoded.levels, memory.device)
 
-        def embed(tokens: Tensor, usable: Tensor) -> Tensor:
-            return layer_norm(linear(tokens * usable, self.enc_output), self.enc_output_norm)
+        def tokens_at(index: Tensor) -> Tensor:
+            chosen = memory.gather(1, index[..., None].expand(-1, -1, memory.shape[2]))
+            return chosen.float() * usable[index]
 
-        def score(tokens: Tensor, usable: Tensor) -> Tensor:
-            return linear(embed(tokens, usable), self.class_embed).amax(dim=2)
+        if memory.dtype == torch.float32:
+            with _untracked():
+                scores = in_pieces(lambda x, kept: self._score(x * kept), memory, usable[None])
+            index = _best(scores, self.queries).indices
+            return Proposals(index, self._embed(tokens_at(index)), anchors[index])
+        # Half precision makes ties, so twice as many are ranked again in float32.
+        border_score = self._score(memory.new_zeros(1, 1, memory.shape[2], dtype=torch.float32))
+        scores = self._score(memory).where(usable[:, 0], border_score)
+        rough_scores, shortlist = _best(scores, 2 * self.queries)
+        index = shortlist.gather(1, _best(self._score(tokens_at(shortlist)), self.queries).indices)
+        overflow = 0 * rough_scores[:, :1, None]  # a NaN ranks first, and must reach the outputs
+        return Proposals(index, self._embed(tokens_at(index)) + overflow, anchors[index])
 
-        with _untracked():
-            scores = in_pieces(score, memory, usable[None])
-        index = scores.topk(at_most(length(memory.shape[1]), self.queries), dim=1).indices
-        chosen = memory.gather(1, index[..., None].expand(-1, -1, memory.shape[2]))
-        return Proposals(index, embed(chosen, usable[index]), anchors[index])
+    def _embed(self, tokens: Tensor) -> Tensor:
+        """Map the memory's tokens (B, N, C) to proposals' content, in the tokens' precision."""
+        projected = linear(tokens, _cast(self.enc_output, tokens.dtype))
+        return layer_norm(projected, self.enc_output_norm)
+
+    def _score(self, tokens: Tensor) -> Tensor:
+        return linear(self._embed(tokens), _cast(self.class_embed, tokens.dtype)).amax(dim=2)
 
     def proposal_boxes(self, proposals: Proposals) -> Tensor:
         return (self._bbox_embed(proposals.content) + proposals.anchors).sigmoid()
@@ -182,7 +199,9 @@ class Decoder(StopsEarly):
         if self.box_style == "no":
             return self.proposal_boxes(proposals)
         embeddings = self.mask_embed(self.decoder_norm(proposals.content))
-        pairs = zip(mask_features.unbind(), embeddings.unbind(), strict=True)
+        pairs = zip(
+            mask_features.unbind(), embeddings.to(mask_features.dtype).unbind(), strict=True
+        )
         boxes = [
             enclose(linear(pixels, Dense(rows))[None], self.box_style) for pixels, rows in pairs
         ]
@@ -217,6 +236,17 @@ class Decoder(StopsEarly):
         """Add classes and masks to queries whose boxes are final."""
         content = self.decoder_norm(content)
         return Prediction(linear(content, self.class_embed), boxes, self.mask_embed(content))
+
+
+def _best(scores: Tensor, count: int) -> Any:
+    return scores.topk(at_most(length(scores.shape[1]), count), dim=1)
+
+
+def _cast(layer: nn.Linear, dtype: torch.dtype) -> Layer:
+    """Return the float32 `layer` for one product in `dtype`."""
+    if dtype == torch.float32:
+        return layer
+    return Dense(layer.weight.to(dtype), layer.bias.to(dtype))
 
 
 @contextmanager

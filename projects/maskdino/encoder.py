@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from token_adapter.blocks.encoder import EncoderCall, EncoderView, PassCache
 from token_adapter.blocks.view import FeedForward
+from token_adapter.ops.backend import is_tuned_cpu
 from token_adapter.ops.levels import Levels
 from token_adapter.projects.maskdino.layers import DeformableAttention, sine_embedding
 
@@ -64,7 +65,7 @@ class DeformableEncoder(nn.Module):
         centres = centres.expand(tokens.shape[0], -1, -1)
         for layer in layers:
             tokens = layer(tokens, positions, centres, levels, cache)
-        return tokens.float()
+        return tokens.float() if is_tuned_cpu(tokens) else tokens  # a CPU samples in float32
 
 
 def _positions(levels: Levels, embeddings: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from token_adapter.blocks.deformable import BoundAttention
+from token_adapter.ops.backend import shape_cache
 from token_adapter.ops.levels import Levels
 from token_adapter.ops.linear import linear
 
@@ -18,9 +19,13 @@ POINTS = 4  # per head and level; the official config key for it has no effect e
 
 def sine_embedding(positions: Tensor, channels: int) -> Tensor:
     """Map positions (...) in [0, 1] to (..., channels), sines and cosines alternating."""
-    exponents = torch.arange(channels // 2, device=positions.device) * (2 / channels)
-    angles = positions[..., None] * (2 * math.pi) / 10000**exponents
+    angles = positions[..., None] * (2 * math.pi) / _wavelengths(channels, positions.device)
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)
+
+
+@shape_cache
+def _wavelengths(channels: int, device: torch.device) -> Tensor:
+    return 10000 ** (torch.arange(channels // 2, device=device) * (2 / channels))
 
 
 class Mlp(nn.Module):

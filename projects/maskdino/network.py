@@ -26,7 +26,7 @@ class Head(nn.Module):
         if mask is not None or targets is not None:
             raise InputError(NOT_THE_ORIGINALS_HEAD)
         encoded = self.pixel_decoder(features)
-        return self.predictor(encoded), encoded.mask_features
+        return self.predictor(encoded), encoded.mask_features.float()
 
 
 class Network(nn.Module):
@@ -38,8 +38,11 @@ class Network(nn.Module):
         self.sem_seg_head = head
 
     def low_precision_parts(self, precision: str) -> list[nn.Module]:
-        """The decoder is cheap and ranks near-equal scores, so it stays in float32."""
-        return [self.backbone, self.sem_seg_head.pixel_decoder]
+        """The decoder ranks near-equal scores, so most of it stays in float32."""
+        parts: list[nn.Module] = [self.backbone, self.sem_seg_head.pixel_decoder]
+        if precision != "int8":
+            parts += self.sem_seg_head.predictor.value_projections()
+        return parts
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """Map normalised (B, 3, H, W) to class logits, boxes and mask logits at stride 4."""

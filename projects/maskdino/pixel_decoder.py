@@ -19,6 +19,8 @@ NORM_GROUPS = 32
 
 
 class Encoded(NamedTuple):
+    """On a GPU, both tensors keep a half precision."""
+
     memory: Tensor  # (B, S, C)
     levels: Levels  # in the encoder's order
     mask_features: Tensor  # (B, H / 4, W / 4, M)
@@ -89,7 +91,8 @@ class PixelDecoder(nn.Module):
             return self._encode(features)
 
     def _encode(self, features: Mapping[str, Tensor]) -> Encoded:
-        grids = {name: feature.permute(0, 2, 3, 1) for name, feature in features.items()}
+        dtype = self.mask_features.weight.dtype  # cast once, since two layers read some of them
+        grids = {name: feature.permute(0, 2, 3, 1).to(dtype) for name, feature in features.items()}
         tokens, levels = self._project(grids)
         memory = self.transformer(tokens, levels, self._position_levels(levels))
 
@@ -101,7 +104,7 @@ class PixelDecoder(nn.Module):
         fused = convolve(lateral.add_(finest), self.layer_1)
         del lateral  # this is the peak of the model's memory
         fused = group_norm(fused, self.layer_1.norm).relu_()
-        return Encoded(memory, levels, convolve(fused, self.mask_features).float())
+        return Encoded(memory, levels, convolve(fused, self.mask_features).to(memory.dtype))
 
     def _position_levels(self, levels: Levels) -> Levels:
         """The original reverses its extra levels, but not their position embeddings."""

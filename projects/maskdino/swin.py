@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from token_adapter.blocks.modules import PatchEmbedding, SwinBlock
 from token_adapter.blocks.span import SpanState
 from token_adapter.ops.linear import Dense, in_pieces, linear
+from token_adapter.ops.norms import layer_norm
 from token_adapter.ops.sizes import are_free, length
 from token_adapter.patch.forwards import spans_in
 
@@ -31,9 +32,12 @@ class PatchMerging(nn.Module):
         # The weights expect each 2 x 2 cell column by column.
         cells = grid.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).permute(0, 1, 3, 4, 2, 5)
         reduction = Dense(self.reduction.weight)  # never int8: the whole stream passes through it
-        return in_pieces(
-            lambda rows: linear(self.norm(rows.flatten(3)), reduction).float(), cells, rows=8
-        )
+
+        def merge(rows: Tensor) -> Tensor:
+            normalised = layer_norm(rows.flatten(3), self.norm, read_as=reduction.weight.dtype)
+            return linear(normalised, reduction).float()
+
+        return in_pieces(merge, cells, rows=8)
 
 
 class Stage(nn.Module):

@@ -88,17 +88,28 @@ def probe_kernel(
 
 
 def group_norm(grid: Tensor, norm: nn.GroupNorm) -> Tensor:
-    """Map (B, H, W, C) to the same shape in float32."""
+    """Map (B, H, W, C) to the same shape: in float32 or, on a GPU, in its own precision."""
     if not backend.wants_triton(grid):
         # The module itself refuses a level of one value per group, which a tiny image can have.
         maps = grid.float().permute(0, 3, 1, 2)
         maps = torch.group_norm(maps, norm.num_groups, norm.weight, norm.bias, norm.eps)
         return maps.permute(0, 2, 3, 1)
     # On CUDA, PyTorch's own transposes the grid and then gives each group just one block.
-    groups = grid.float().unflatten(3, (norm.num_groups, -1))
-    variance, mean = torch.var_mean(groups, dim=(1, 2), correction=0, keepdim=True)  # by channel
-    between, mean = torch.var_mean(mean, dim=4, correction=0, keepdim=True)
-    variance = variance.mean(dim=4, keepdim=True) + between
+    groups = grid.unflatten(3, (norm.num_groups, -1))
+    variance, mean = _group_moments(groups)
     scale = norm.weight.view(norm.num_groups, -1) * (variance + norm.eps).rsqrt()
-    shift = norm.bias.view(norm.num_groups, -1) - mean * scale
-    return torch.addcmul(shift, groups, scale).flatten(3)
+    shift = torch.addcmul(norm.bias.view(norm.num_groups, -1), mean, scale, value=-1)
+    return torch.addcmul(shift, groups, scale, out=torch.empty_like(groups)).flatten(3)
+
+
+def _group_moments(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each group's variance and mean in float32, from (B, H, W, G, D), by channel first."""
+    if groups.dtype == torch.float32:
+        variance, mean = torch.var_mean(groups, dim=(1, 2), correction=0, keepdim=True)
+        between, mean = torch.var_mean(mean, dim=4, correction=0, keepdim=True)
+        return variance.mean(dim=4, keepdim=True) + between, mean
+    # `var_mean` would round both to half precision, in which a variance overflows.
+    mean = groups.mean(dim=(1, 2), keepdim=True, dtype=torch.float32).mean(dim=4, keepdim=True)
+    lengths = torch.linalg.vector_norm(groups, dim=(1, 2), keepdim=True, dtype=torch.float32)
+    mean_square = lengths.square().mean(dim=4, keepdim=True) / (groups.shape[1] * groups.shape[2])
+    return torch.addcmul(mean_square, mean, mean, value=-1).clamp(min=0), mean
