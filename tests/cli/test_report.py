@@ -107,6 +107,13 @@ def test_separate_runs_get_the_intervals_and_gflops_that_compare_gives(
             assert [*row.scores[score]] == pytest.approx(figures, abs=1e-3)
 
 
+def test_other_images_under_one_name_are_another_dataset(runs, tmp_path):
+    (images,) = {row["image set"] for row in csv.DictReader(runs.open())}
+    (path := tmp_path / "runs.csv").write_text(runs.read_text().replace(images, "set-other", 1))
+    with pytest.raises(SystemExit, match=f"mixes datasets.*set-other and {images}"):
+        reported(path)
+
+
 def test_a_file_without_its_resamples_has_no_intervals(runs, tmp_path, no_plots):
     _, _, reduced, *_ = reported(shutil.copy(runs, tmp_path / "runs.csv"))
     assert reduced[1].endswith(" ?)")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -26,7 +27,7 @@ SPEED_UP = ("speed-up", "speed-up q1", "speed-up q3")
 MOST_NAMED_KEYS = 4
 _SCORE = re.compile(r"(box AP|mask AP|PQ|mIoU|prompted mIoU|feature error)(@\d+)?")
 # The columns that tell datasets apart, and those that a setting's name leaves unsaid.
-_DATASET = re.compile(r"dataset|images|DATASETS\.TEST_FILES\.\w+")
+_DATASET = re.compile(r"dataset|images|image set|DATASETS\.TEST_FILES\.\w+")
 _UNNAMED = re.compile(r"WEIGHTS|RP_[HW]|IMS_PER_BATCH|hardware|SEED|[A-Z_]+(\.\w+)+(?<!MORE_SPANS)")
 
 
@@ -125,9 +126,10 @@ def _require_one_dataset(path: Path, rows: Sequence[Measurement]) -> None:
     for column in dict.fromkeys(column for row in rows for column in row.columns):
         values = list(dict.fromkeys(row.columns[column] for row in rows if column in row.columns))
         if _DATASET.fullmatch(column) and len(values) > 1:
+            choice = shlex.quote(f"{column}={values[-1]}")
             raise InputError(
                 f"{path} mixes datasets, whose scores do not compare: its column {column} has "
-                f"{' and '.join(values)}. Choose one, as in --only {column}={values[-1]}"
+                f"{' and '.join(values)}. Choose one, as in --only {choice}"
             )
 
 
@@ -147,11 +149,10 @@ def _compare_runs(
     repeats = Counter(names)
     for row, name in zip(rows, names, strict=True):
         after, scores = records.get(row.columns.get("run", ""), {}), {}
-        are_paired = before and before["images"] == after.get("images")
         for score, change in row.scores.items():
             difference = change.score - number_in(baseline.columns, score)
             margin = math.inf
-            if are_paired and score in before["scores"] and score in after["scores"]:
+            if all(score in run.get("scores", ()) for run in (before, after)):
                 resampled = (torch.tensor(run["scores"][score]) for run in (after, before))
                 margin = paired_change(next(resampled), next(resampled), row.images).margin
             scores[score] = Change(

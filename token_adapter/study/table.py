@@ -99,7 +99,7 @@ def table_notes(rows: Sequence[Measurement]) -> list[str]:
         "(paired bootstrap over images).",
         "~": "~ marks a change inside its interval.",
         "?": f"? marks a change with no interval: there are fewer than {FEWEST_IMAGES} images "
-        "or objects, or the runs kept no resamples of the same images.",
+        "or objects, or the runs kept no resamples.",
         " to ": "A speed-up is the median over images, with its quartiles.",
         "published": "Published figures are of the whole validation set, on other hardware.",
     }

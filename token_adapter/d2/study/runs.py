@@ -29,7 +29,7 @@ from token_adapter.study.rows import FORMAT, SIZE_KEYS, SPAN_KEYS, read_run_reco
 
 COLUMNS = [*SPAN_KEYS, *OTHER_KEYS, "box AP", "mask AP", "PQ", "mIoU", "prompted mIoU"]
 COLUMNS += ["GFLOPs", "im/s", "GFLOPs of", "setting", "dataset", "images", "IMS_PER_BATCH"]
-COLUMNS += ["WEIGHTS", "hardware", "format", "run", *SIZE_KEYS]
+COLUMNS += ["WEIGHTS", "hardware", "format", "run", "image set", *SIZE_KEYS]
 # Keys that another column tells, or that change no evaluation.
 _TOLD = {f"{SECTION}.{key}" for key in (*SPAN_KEYS, "ENCODER_R", "RESTORE", "SELECTIONS")}
 _TOLD |= {*CONFIG_KEYS.values(), *SIZE_KEYS, "MODEL.WEIGHTS", "MODEL.DEVICE", "DATASETS.TEST"}
@@ -60,6 +60,7 @@ class RunsFile:
         for result, evaluation in zip(results, evaluations, strict=True):
             row = {**result["settings"], **result, **result["environment"], **shared}
             row |= {"im/s": result["images_per_second"], "run": self._record(cfg, evaluation)}
+            row["image set"] = _image_set(evaluation)
             sheet.append({key: row[key] for key in COLUMNS if key in row} | headline_scores(result))
         self._add_differing_keys(sheet)
         sheet.respell_numbers(COLUMNS)
@@ -89,11 +90,10 @@ class RunsFile:
             metric.name: metric.score(evaluation.tallies[metric.name], counts).tolist()
             for metric in evaluation.metrics()
         }
-        images = [(str(r.get("image_id")), Path(r["file_name"]).stem) for r in evaluation.records]
         run = f"run-{uuid.uuid4().hex[:8]}"
-        record = {"format": FORMAT, "run": run, "images": digest(repr(sorted(images)))}
+        record = {"format": FORMAT, "run": run, "config": config, "scores": scores}
         with self.path.with_suffix(".jsonl").open("a") as file:
-            file.write("\n" + json.dumps(record | {"config": config, "scores": scores}))
+            file.write("\n" + json.dumps(record))
         return run
 
     def _add_differing_keys(self, sheet: Spreadsheet) -> None:
@@ -109,6 +109,12 @@ class RunsFile:
             if key in sheet.columns or any(value != latest for value in values.values()):
                 for index, value in values.items():
                     sheet.update(index, {key: value})
+
+
+def _image_set(evaluation: Evaluation) -> str:
+    """Tell apart datasets of one name and size. Resamples pair only in one order of the images."""
+    files = [evaluation.records[index]["file_name"] for index in evaluation.by_image_id()]
+    return f"set-{digest(repr([Path(file).stem for file in files]))[:8]}"
 
 
 def _as_cell(value: Any) -> Any:
