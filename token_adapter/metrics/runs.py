@@ -27,8 +27,9 @@ def _run_starts(bits: NDArray[np.uint8], width: int) -> Integers:
     """Return (mask, row, column), (3, N), of each pixel that differs from the one before it."""
     # Runs go down the columns, and each column goes on from the end of the one to its left.
     ends = np.unpackbits(bits[:, -1:], axis=2, count=width - 1)
-    before_tops = np.packbits(np.pad(ends, [(0, 0), (0, 0), (1, 0)]), axis=2)
-    changes = bits ^ np.concatenate([before_tops, bits[:, :-1]], axis=1)
+    changes = np.empty_like(bits, order="C")
+    changes[:, :1] = bits[:, :1] ^ np.packbits(np.pad(ends, [(0, 0), (0, 0), (1, 0)]), axis=2)
+    np.bitwise_xor(bits[:, 1:], bits[:, :-1], out=changes[:, 1:])
     offsets = np.flatnonzero(changes != 0)
     byte, bit = np.divmod(np.flatnonzero(np.unpackbits(changes.ravel()[offsets]).view(bool)), 8)
     mask, row, byte_column = np.unravel_index(offsets[byte], changes.shape)

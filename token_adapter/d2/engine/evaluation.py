@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import math
 from collections import defaultdict
@@ -20,6 +21,7 @@ from detectron2.utils import comm
 
 from token_adapter.d2.data.coco_json import Record, id_order
 from token_adapter.d2.data.datasets import (
+    FILE_KEYS,
     check_files,
     load_records,
     read_record_photo,
@@ -199,7 +201,7 @@ class Evaluation:
         loop, records = InferenceLoop(self.batch_size, threads), (self.records[i] for i in keys)
         with ExitStack() as stack, inference_context(model):
             outcomes = stack.enter_context(closing(loop.run(model, records, load, timed_launch)))
-            scored = prefetch(score, zip(keys, outcomes, strict=True), threads, 2 * self.batch_size)
+            scored = prefetch(score, zip(keys, outcomes, strict=True), threads, 4 * self.batch_size)
             shown = {"unit": "image", "leave": False, "disable": comm.get_rank() > 0}
             for _ in progress(
                 stack.enter_context(closing(scored)), self.dataset, len(keys), **shown
@@ -215,7 +217,9 @@ class Evaluation:
         if result.objects and INSTANCE_RESULTS in self.files:
             objects = Result(result.objects).with_classes(self._ids).objects
             assert objects is not None
-            entry[INSTANCE_RESULTS] = coco_writer.instance_results(objects, self._ids)
+            image = {"image_id": record["image_id"]}
+            results = coco_writer.instance_results(objects, self._ids)
+            entry[INSTANCE_RESULTS] = coco_writer.chunk_text([image | part for part in results])
         if result.segments and PANOPTIC_RESULTS in self.files:
             ids = {index: c["id"] for index, c in enumerate(self.classes) if c["id"] is not None}
             segments = Result(segments=result.segments).with_classes(ids).segments
@@ -251,9 +255,12 @@ class Evaluation:
     ) -> None:
         records, folder = [self.records[index] for index in indices], self.folder
         for name in self.files:
-            write = write_instance_results if name == INSTANCE_RESULTS else write_panoptic_results
+            parts = (entry_of(index)[name] for index in indices)
             with outputs.writing(folder / name) as scratch:
-                write(scratch, records, (entry_of(index)[name] for index in indices))
+                if name == INSTANCE_RESULTS:
+                    write_instance_results(scratch, parts)
+                else:
+                    write_panoptic_results(scratch, records, parts)
             if upload := self._uploads.get(name):
                 with outputs.writing(folder / upload) as scratch:
                     write_upload(scratch, outputs.folder / folder / name, upload)
@@ -281,14 +288,14 @@ class Evaluation:
     def discard(self) -> None:
         self._log.discard()
 
-    def digest(self, model: MetaArch) -> str:  # TEMPORARY
-        return digest(self.keys(model))
-
     def keys(self, model: MetaArch) -> tuple[str, list[str]]:
         """Return the run's key and each image's, which is its photo and its labels, by content."""
         classes = self.model_classes.categories, self.classes, self._ids
         run_key = resume_key(model, self.cfg, sorted(self.files), self.tasks, classes)
-        return run_key, [digest(index, record) for index, record in enumerate(self.records)]
+        return run_key, [
+            digest(index, json.dumps(record, default=digest), [*map(record.get, FILE_KEYS)])
+            for index, record in enumerate(self.records)
+        ]
 
 
 def by_shape(records: Sequence[Record]) -> list[int]:

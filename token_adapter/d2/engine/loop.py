@@ -71,7 +71,7 @@ class InferenceLoop:
         `load` makes a source's input. If it raises an InputError, that is the source's failure.
         """
         unanswered = deque[_Job]()
-        depth = 2 * self.batch_size
+        depth = 4 * self.batch_size
         jobs = prefetch(
             partial(_load, model, load), enumerate(sources), self.loading_threads, depth
         )

@@ -75,12 +75,16 @@ def _as_text(runs: Record) -> Record:
     return runs | {"counts": runs["counts"].decode()}
 
 
-def write_list(file: TextIO, chunks: Iterable[list[Record]]) -> None:
+def chunk_text(entries: list[Record]) -> str:
+    """Return a part of a JSON list. A resume log reads it back far faster than the entries."""
+    return json.dumps(entries)[1:-1]
+
+
+def write_list(file: TextIO, chunk_texts: Iterable[str]) -> None:
     """Write one JSON list a chunk at a time, so that memory does not grow with the images."""
     file.write("[")
-    for number, chunk in enumerate(filter(None, chunks)):
-        file.write(",\n" if number else "")
-        file.write(json.dumps(chunk)[1:-1])
+    for number, text in enumerate(filter(None, chunk_texts)):
+        file.write(f",\n{text}" if number else text)
     file.write("]\n")
 
 
@@ -89,5 +93,5 @@ def write_dataset(file: TextIO, parts: Mapping[str, Iterable[list[Record]]]) -> 
     file.write('{"info": {}')
     for name, chunks in parts.items():
         file.write(f', "{name}": ')
-        write_list(file, chunks)
+        write_list(file, map(chunk_text, chunks))
     file.write("}\n")

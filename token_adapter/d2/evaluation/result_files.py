@@ -21,13 +21,9 @@ from token_adapter.d2.evaluation.coco_writer import write_list
 INSTANCE_RESULTS, PANOPTIC_RESULTS = "coco_instances_results.json", "panoptic_results.zip"
 
 
-def write_instance_results(path: Path, records: list[Record], results: Iterable[Any]) -> None:
-    chunks = (
-        [{"image_id": record["image_id"]} | entry for entry in entries]
-        for record, entries in zip(records, results, strict=True)
-    )
+def write_instance_results(path: Path, results: Iterable[str]) -> None:
     with path.open("w") as file:
-        write_list(file, chunks)
+        write_list(file, results)
 
 
 def write_panoptic_results(path: Path, records: list[Record], results: Iterable[Record]) -> None:
