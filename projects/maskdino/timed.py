@@ -51,23 +51,25 @@ def swin_passes(size: int, precision: str, device: torch.device, compiled: bool)
     check_size(size)
     dtype = PRECISIONS[precision]
     images = torch.randn(1, 3, size, size, device=device)
-    theirs = timm.models.SwinTransformer(size, **SWIN_LARGE).to(device).eval().forward_features
-    ours = apply(Swin(**SWIN_LARGE).to(device).eval(), precision=precision)
+    timm_forward = (
+        timm.models.SwinTransformer(size, **SWIN_LARGE).to(device).eval().forward_features
+    )
+    swin = apply(Swin(**SWIN_LARGE).to(device).eval(), precision=precision)
 
     def under_autocast(function: Callable[[Tensor], object]) -> object:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             return function(images)
 
     passes: Passes = {
-        "timm, autocast": partial(under_autocast, theirs),
-        "timm, eager fp32": partial(theirs, images),
+        "timm, autocast": partial(under_autocast, timm_forward),
+        "timm, eager fp32": partial(timm_forward, images),
     }
     if compiled:
-        passes["timm, autocast, compiled"] = partial(under_autocast, torch.compile(theirs))
-    variants = {"unreduced": ours}
+        passes["timm, autocast, compiled"] = partial(under_autocast, torch.compile(timm_forward))
+    variants = {"unreduced": swin}
     for method in ("paper", "lines", "adaptive"):
         variants[f"{method}, all of stage 3"] = apply(
-            twin(ours), method, l_m=SWIN_LARGE["depths"][2]
+            twin(swin), method, l_m=SWIN_LARGE["depths"][2]
         )
     for name, model in variants.items():
         passes[f"ours, {name}"] = partial(model, images)
@@ -76,7 +78,7 @@ def swin_passes(size: int, precision: str, device: torch.device, compiled: bool)
             replay(replayed)
             passes[f"ours, {name}, CUDA graph"] = partial(replayed, images)
     if compiled:
-        passes["ours, unreduced, compiled"] = partial(torch.compile(ours, fullgraph=True), images)
+        passes["ours, unreduced, compiled"] = partial(torch.compile(swin, fullgraph=True), images)
     return passes
 
 

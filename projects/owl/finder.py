@@ -19,9 +19,12 @@ class Finder:
     def __init__(self, cfg: CfgNode, source: str, key: str) -> None:
         self.device, self.detections = cfg.MODEL.DEVICE, cfg.TEST.DETECTIONS_PER_IMAGE
         self.network = load_network(source, class_prompts(cfg), key).to(self.device)
-        own = own_preprocessing(source, key)
-        self.side = own_side(own, self.network.backbone.vision.config.image_size)
-        self.mode, self.normalisation = own.mode(OwlInputs.mode), own.normalisation
+        preprocessing = own_preprocessing(source, key)
+        self.side = own_side(preprocessing, self.network.backbone.vision.config.image_size)
+        self.mode, self.normalisation = (
+            preprocessing.mode(OwlInputs.mode),
+            preprocessing.normalisation,
+        )
         tune_linear_layers(self.network)
 
     @torch.no_grad()
@@ -35,5 +38,7 @@ class Finder:
         logits, boxes = outputs["pred_logits"][0].cpu(), outputs["pred_boxes"][0].cpu()
         scores, classes, shares = distinct_objects(logits, boxes, self.detections)
         corners = Boxes(shares.clamp(0, 1) * shares.new_tensor([width, height, width, height]))
-        found = Instances((height, width), pred_boxes=corners, scores=scores, pred_classes=classes)
-        return found[scores > 0]
+        objects = Instances(
+            (height, width), pred_boxes=corners, scores=scores, pred_classes=classes
+        )
+        return objects[scores > 0]

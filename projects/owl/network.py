@@ -64,7 +64,11 @@ def load_network(source: str, prompts: Sequence[str], key: str = "MODEL.WEIGHTS"
     tokenizer, longest = load_tokenizer(source, key), owl.config.text_config.max_position_embeddings
     text = tokenizer(list(prompts), padding=True, return_tensors="pt", verbose=False)
     lengths = text.attention_mask.sum(dim=1).tolist()
-    if long := [repr(one) for one, count in zip(prompts, lengths, strict=True) if count > longest]:
+    if long := [
+        repr(text_prompt)
+        for text_prompt, count in zip(prompts, lengths, strict=True)
+        if count > longest
+    ]:
         raise InputError(
             f"OWL-ViT reads at most {longest} tokens, and these are longer: {', '.join(long)}. "
             "Shorten MODEL.OWL.PROMPT, whose least is '{}', or the names: a dataset's as in "

@@ -43,7 +43,7 @@ class HieraTower(nn.Module):
         coarsest, embedding = map(convolve, stages[:2], self.laterals)
         above = F.interpolate(coarsest.permute(0, 3, 1, 2), scale_factor=2.0).permute(0, 2, 3, 1)
         finer = map(_through_both, stages[2:], self.laterals[2:], self.narrowing)
-        maps = (one.permute(0, 3, 1, 2) for one in (embedding + above + self.no_memory, *finer))
+        maps = (level.permute(0, 3, 1, 2) for level in (embedding + above + self.no_memory, *finer))
         return dict(zip(("tokens", "res3", "res2"), maps, strict=True))
 
     def _positions(self, height: int, width: int) -> Tensor:
@@ -71,7 +71,7 @@ class HieraHead(Head):
         if not decoder.dynamic_multimask_via_stability:
             return self.single_mask(outputs, pixels)
         networks = enumerate(decoder.output_hypernetworks_mlps, start=1)
-        weights = torch.stack([network(outputs[:, place]) for place, network in networks], dim=1)
+        weights = torch.stack([network(outputs[:, token]) for token, network in networks], dim=1)
         masks, qualities = decoder._dynamic_multimask_via_stability(
             (weights @ pixels.transpose(1, 2))[:, None, :, None],
             decoder.iou_prediction_head(outputs[:, 0])[:, None],

@@ -165,7 +165,7 @@ class TokenAdapterSam(MetaArch):
         """Return the map from the logits' `lines` along an axis to the output's."""
         output, zoom = self.output_size(item)[axis], self.zoom_of(item)
         if zoom is not None:
-            return zoom[axis].way_back(lines, output)
+            return zoom[axis].unzooming(lines, output)
         return self._unpadding(lines, self._side(item), item["image"].shape[axis + 1], output)
 
     @staticmethod

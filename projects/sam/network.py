@@ -52,7 +52,7 @@ def by_name(features: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class Head(nn.Module):
-    """On a smaller square than it was trained on, two corrections apply: see docs/sam.md."""
+    """On a smaller square than it was trained on, two corrections apply: see docs/method.md."""
 
     margin = 1.8  # added to the logits for each halving of the side
     closeness = 0.5  # zoomed, positions span the square's share of the trained side to this power
@@ -76,15 +76,15 @@ class Head(nn.Module):
         y, x = ((torch.arange(side, device=boxes.device) + 0.5) / side for side in size)
         centres = torch.stack(torch.broadcast_tensors(x, y[:, None]), dim=2)
         if is_zoomed:
-            centres, boxes = (0.5 + (one - 0.5) * share**self.closeness for one in (centres, boxes))
+            centres, boxes = (0.5 + (xy - 0.5) * share**self.closeness for xy in (centres, boxes))
         positions = self.positions(centres).permute(2, 0, 1)[None]
         corners = encoder(None, None, encoder.input_image_size * boxes[None], None)[0][0]
         embedding = maps[0] + encoder.no_mask_embed.weight[..., None, None]
-        finer = [_by_patch(one[0], level) for level, one in enumerate(maps[1:], start=1)]
+        finer = [_by_patch(grid[0], level) for level, grid in enumerate(maps[1:], start=1)]
         step = 1 if boxes.is_cpu else GPU_BOXES_AT_ONCE
         read = self.usual_mask if share == 1 else self.single_mask
         results = [
-            read(*self._decode(embedding, finer, positions, some)) for some in corners.split(step)
+            read(*self._decode(embedding, finer, positions, chunk)) for chunk in corners.split(step)
         ]
         masks, qualities = map(torch.cat, zip(*results, strict=True))
         masks = (
@@ -130,7 +130,7 @@ def _by_patch(finer: Tensor, level: int) -> Tensor:
 
 
 def _upscale(x: Tensor, layer: nn.ConvTranspose2d, activation: Activation = "none") -> Tensor:
-    """Map (..., in) to its 2 x 2 finer places, (..., 4, out)."""
+    """Map (..., in) to its 2 x 2 finer pixels, (..., 4, out)."""
     assert layer.bias is not None
     product = Dense(layer.weight.permute(2, 3, 1, 0).flatten(0, 2), layer.bias.repeat(4))
     return linear(x, product, activation).unflatten(-1, (4, -1))
@@ -150,7 +150,7 @@ class Network(nn.Module):
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         whole = images.new_tensor([[0, 0, 1, 1]])
         by_image = zip(
-            *(one.split(1) for one in by_name(self.backbone(images)).values()), strict=True
+            *(maps.split(1) for maps in by_name(self.backbone(images)).values()), strict=True
         )
         masks = [self.head(maps, whole)[0] for maps in by_image]
         return {"pred_masks": torch.stack(masks)}

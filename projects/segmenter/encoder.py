@@ -49,7 +49,9 @@ class Vit(nn.Module):
         parts = [*(token.expand(grid.shape[0], -1, -1) for token in prefix), grid.flatten(1, 2)]
         tokens = torch.cat(parts, dim=1) + self._positions(size)
         blocks: list[Any] = list(self.blocks)
-        last = [one for one in spans_in(blocks) if keep_reduced and one.span.end == len(blocks)]
+        last = [
+            bound for bound in spans_in(blocks) if keep_reduced and bound.span.end == len(blocks)
+        ]
         for block in blocks[: last[0].span.l_b if last else None]:
             tokens = block(tokens, size)
         if not last:

@@ -32,18 +32,18 @@ def sliding_logits(
         ]
         for size in (height, width)
     )
-    places = list(product(rows, columns))
-    if len(places) == 1:
+    windows = list(product(rows, columns))
+    if len(windows) == 1:
         return logits_of(image[None])[0]
 
     total, cover = None, image.new_zeros(height, width)
-    for first in range(0, len(places), batch):
-        some = places[first : first + batch]
-        logits = logits_of(torch.stack([image[:, y, x] for y, x in some]))
+    for first in range(0, len(windows), batch):
+        chunk = windows[first : first + batch]
+        logits = logits_of(torch.stack([image[:, y, x] for y, x in chunk]))
         if total is None:  # channels last, as the logits are
             total = logits.new_zeros(height, width, logits.shape[1]).permute(2, 0, 1)
-        for (y, x), one in zip(some, logits, strict=True):
-            total[:, y, x] += one
+        for (y, x), window_logits in zip(chunk, logits, strict=True):
+            total[:, y, x] += window_logits
             cover[y, x] += 1
     assert total is not None
     return total.div_(cover)

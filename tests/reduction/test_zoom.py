@@ -12,7 +12,7 @@ BOXES = torch.tensor([[0.1, 0.7, 0.16, 0.8], [0.12, 0.2, 0.9, 0.75], [0.97, 0.0,
 
 
 def test_the_density_matches_a_loop():
-    places, wishes = [(i + 0.5) / constants.PLACES for i in range(constants.PLACES)], []
+    places, wishes = [(i + 0.5) / constants.BINS for i in range(constants.BINS)], []
     for x in places:
         total = 0
         for left, _, right, _ in BOXES.tolist():
@@ -46,7 +46,7 @@ def test_pixels_boxes_and_masks_go_the_same_way_and_come_back(count):
     at = 2 * zoom.boxes(boxes).view(1, -1, 2, 2) - 1
     read = F.grid_sample(square.permute(2, 0, 1)[None], at, "bilinear", "border", False)
     close(read[0].permute(1, 2, 0).flatten(1), boxes, 0.02 if count == 1 else 0.01)
-    down, across = zoom.down.way_back(side, height), zoom.across.way_back(side, width)
+    down, across = zoom.down.unzooming(side, height), zoom.across.unzooming(side, width)
     back = down @ square.permute(2, 0, 1) @ across.t()
     close(back.permute(1, 2, 0)[6:-6, 6:-6], ramps[6:-6, 6:-6], 0.001)
 

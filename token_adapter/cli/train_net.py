@@ -175,8 +175,8 @@ def _train(cfg: CfgNode, outputs: Outputs, resume: bool) -> list[Evaluation]:
 
 def _report(outputs: Outputs, results: list[dict[str, Any]]) -> None:
     """Write `results.json` and print the table."""
-    output, (first, *others) = outputs.folder, results
-    outputs.write_json("results.json", {**first, "more_datasets": others} if others else first)
+    output, (first, *later) = outputs.folder, results
+    outputs.write_json("results.json", {**first, "more_datasets": later} if later else first)
     settings, hardware = first["settings"], first["environment"]["hardware"]
     runs_in = "onnxruntime" if settings["WEIGHTS"].endswith(".onnx") else settings["PRECISION"]
     print(f"\n{settings['reduction']}; {runs_in} on {hardware}")

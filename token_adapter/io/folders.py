@@ -30,10 +30,11 @@ class Listing:
             print(self._summary(), file=sys.stderr)
 
     def _summary(self) -> str:
-        return "left out: " + "; ".join(
-            f"{len(paths)} {reason} ({next(iter(paths)).name!r}{', ...' * (len(paths) > 1)})"
-            for reason, paths in self.left_out.items()
-        )
+        parts = []
+        for reason, paths in self.left_out.items():
+            more = ", ..." if len(paths) > 1 else ""
+            parts.append(f"{len(paths)} {reason} ({next(iter(paths)).name!r}{more})")
+        return "left out: " + "; ".join(parts)
 
     def _each_once(self, sources: Iterable[Path]) -> Iterator[Path]:
         seen = set()

@@ -173,8 +173,8 @@ class _ReplayedForward:
         args, kwargs = arrange(leaves)
         # A stream's graphs share their working memory, whatever their module: one runs at a time,
         # and its outputs are copied at once.
-        others = (other for owner in _replayers for other in owner._graphs.values())
-        pool = next((other.graph.pool() for other in others if other.stream == stream), None)
+        live = (graph for replayer in _replayers for graph in replayer._graphs.values())
+        pool = next((other.graph.pool() for other in live if other.stream == stream), None)
         graph = torch.cuda.CUDAGraph()
         # A loading thread may go on using the GPU.
         with _no_collection(), torch.cuda.graph(graph, pool, _capturer(stream), "thread_local"):
@@ -205,9 +205,9 @@ def _no_collection() -> Iterator[None]:
 def drop_graphs() -> None:
     """Free the memory of all CUDA graphs. Those that are needed are captured again."""
     with _replaying:
-        for owner in _replayers:
-            owner._graphs.clear()
-            owner._seen.clear()
+        for replayer in _replayers:
+            replayer._graphs.clear()
+            replayer._seen.clear()
 
 
 def _may_replay() -> bool:

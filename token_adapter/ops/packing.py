@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from token_adapter.ops import versions
 from token_adapter.ops.backend import has_avx512, is_recording
 from token_adapter.ops.versions import is_trusted, weights_version
 
@@ -44,10 +43,3 @@ def prefers_mkl(weight: Tensor) -> bool:
     """On one AVX2 core oneDNN is the slower library, unless it has a packed copy."""
     is_alone = weight.dtype == torch.float32 and not is_recording() and torch.get_num_threads() == 1
     return is_alone and not (is_trusted(weight) or has_avx512())
-
-
-def checksum(weight: Tensor) -> Tensor:  # TEMPORARY
-    return torch.tensor([hash(tuple(weights_version([weight])))], device="cpu")
-
-
-trust_versions = versions.trust_versions  # TEMPORARY

@@ -71,16 +71,20 @@ class _Merger:
         """Merge the cheapest pairs that choose each other, at most `limit` (B, 1). Counts them."""
         cost, choice, partner = self._cheapest(self._costs())
         mutual = (partner.gather(1, partner) == self.cells) & (cost < _NEVER)
-        own, other = self.sizes, self.sizes.gather(1, partner)
+        sizes, partner_sizes = self.sizes, self.sizes.gather(1, partner)
         # The larger group keeps its cell, which stays nearer the middle of the two.
-        keeps = mutual & ((own > other) | ((own == other) & (self.cells < partner)))
+        keeps = mutual & (
+            (sizes > partner_sizes) | ((sizes == partner_sizes) & (self.cells < partner))
+        )
         # A dear pair waits as long as there are enough groups with cheaper partners.
         cheap = self._cheapest_cells(cost, cost < _NEVER, (CHEAP_PER_MERGE * limit).long())
         keeps = self._cheapest_cells(cost, keeps & cheap, limit)
         joins = mutual & keeps.gather(1, partner)
 
-        self._average_distances(torch.where(keeps, other / (own + other), 0), choice, partner)
-        self.sizes = torch.where(keeps, own + other, own).masked_fill(joins, 0)
+        self._average_distances(
+            torch.where(keeps, partner_sizes / (sizes + partner_sizes), 0), choice, partner
+        )
+        self.sizes = torch.where(keeps, sizes + partner_sizes, sizes).masked_fill(joins, 0)
         self.parents = torch.where(joins, partner, self.parents)
         return keeps.sum(dim=1, keepdim=True)
 
@@ -133,9 +137,12 @@ class _Merger:
     def _average_distances(self, share: Tensor, choice: Tensor, partner: Tensor) -> None:
         """Move each growing group's distances towards its partner's, by the partner's `share`."""
         seen_from_partner = _shifted_stencils(self.radius, share.device)[choice]  # (B, N, K)
-        theirs = take_rows(self.distances, partner).gather(2, seen_from_partner)
+        partner_distances = take_rows(self.distances, partner).gather(2, seen_from_partner)
         # What the partner cannot see shows as its distance to itself, and is left as it is.
-        change = torch.where(theirs < _NEVER, theirs - self.distances, 0) * share[..., None]
+        change = (
+            torch.where(partner_distances < _NEVER, partner_distances - self.distances, 0)
+            * share[..., None]
+        )
         change[..., change.shape[2] // 2] = 0
         mirror = _mirror_index(self.size, self.radius, share.device)
         self.distances = (

@@ -76,19 +76,21 @@ class Focused(Shrunk):
     def run(self, block: Block, tokens: Tensor) -> Tensor:
         fitted = self.site.fitted
         assert fitted is not None
-        others = [
-            linear(some.normalised, fitted[some.step].keys_values[self.step - some.step])
-            for some in self.stopped
+        keys_values = [
+            linear(group.normalised, fitted[group.step].keys_values[self.step - group.step])
+            for group in self.stopped
         ]
-        return block.on_chosen(tokens, self.site.size, self.cells, others)
+        return block.on_chosen(tokens, self.site.size, self.cells, keys_values)
 
     def restore(self) -> Tensor:
         fitted, parts = self.site.fitted, [self.tokens]
         assert fitted is not None
         with reduction_work():
-            for some in self.stopped:
-                change = linear(some.normalised, fitted[some.step].changes[self.step - some.step])
-                parts.append((some.tokens + change).to(self.tokens.dtype))
+            for group in self.stopped:
+                change = linear(
+                    group.normalised, fitted[group.step].changes[self.step - group.step]
+                )
+                parts.append((group.tokens + change).to(self.tokens.dtype))
             return take_rows(torch.cat(parts, dim=1), self._rows())
 
     def spread(self, values: Tensor) -> Tensor:

@@ -26,8 +26,8 @@ class Groups(NamedTuple):
 
     def cells(self) -> Tensor:
         """Return the token that leads each group, (B, M)."""
-        own = torch.arange(self.leads.shape[1], device=self.leads.device) * self.leads
-        return sum_rows(own[..., None], self.of_token, length(self.sizes.shape[1]))[..., 0]
+        leader_cells = torch.arange(self.leads.shape[1], device=self.leads.device) * self.leads
+        return sum_rows(leader_cells[..., None], self.of_token, length(self.sizes.shape[1]))[..., 0]
 
     def mean(self, tokens: Tensor) -> Tensor:
         """Map (B, N, C) to (B, M, C), in float32."""

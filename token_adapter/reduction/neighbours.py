@@ -32,8 +32,8 @@ def neighbour_index(size: Size, radius: int, device: torch.device) -> Tensor:
     y = torch.arange(size[0], device=device)[:, None, None] + down
     x = torch.arange(size[1], device=device)[:, None] + across
     inside = (y >= 0) & (y < size[0]) & (x >= 0) & (x < size[1])
-    own = torch.arange(size[0] * size[1], device=device).view(*size, 1)
-    return torch.where(inside, y * size[1] + x, own).flatten(0, 1)
+    cells = torch.arange(size[0] * size[1], device=device).view(*size, 1)
+    return torch.where(inside, y * size[1] + x, cells).flatten(0, 1)
 
 
 def normalise(tokens: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def normalise(tokens: Tensor) -> Tensor:
 
 def local_cosines(tokens: Tensor, size: Size, radius: int) -> Tensor:
     """Map (B, N, C) to each token's cosine with its neighbours, (B, N, K)."""
-    inner, outer, stencil, place = _tiles(size, radius, tokens.device)
+    inner, outer, stencil, order = _tiles(size, radius, tokens.device)
     batch = tokens.shape[0]
 
     def compare(inner: Tensor, outer: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def local_cosines(tokens: Tensor, size: Size, radius: int) -> Tensor:
         return (queries @ keys.transpose(2, 3)).flatten(2).index_select(2, stencil)
 
     tiles = in_pieces(compare, inner.expand(batch, -1, -1), outer.expand(batch, -1, -1), rows=16)
-    products = take_rows(tiles.view(batch, -1, (2 * radius + 1) ** 2), place)
+    products = take_rows(tiles.view(batch, -1, (2 * radius + 1) ** 2), order)
     # A floor on the length keeps the rounding noise of a blank image from looking like content.
     inverse = products[..., products.shape[2] // 2].clamp(min=1e-4).rsqrt()
     return products * inverse[..., None] * at_neighbours(inverse, size, radius)
@@ -94,5 +94,5 @@ def _tiles(size: Size, radius: int, device: torch.device) -> tuple[Tensor, Tenso
     cell = torch.arange(TILE * TILE, device=device)[:, None]
     around = (cell // TILE + radius + down) * side + cell % TILE + radius + across
     y, x = torch.arange(size[0], device=device)[:, None], torch.arange(size[1], device=device)
-    place = (y // TILE * counts[1] + x // TILE) * TILE**2 + y % TILE * TILE + x % TILE
-    return cover(0), cover(radius), (cell * side**2 + around).flatten(), place.flatten()
+    order = (y // TILE * counts[1] + x // TILE) * TILE**2 + y % TILE * TILE + x % TILE
+    return cover(0), cover(radius), (cell * side**2 + around).flatten(), order.flatten()

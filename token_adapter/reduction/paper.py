@@ -54,8 +54,8 @@ def inject(
     survivors, kept_real = take_rows(tokens, kept), real.gather(1, kept)
     receives = kept_real & (flat_labels.gather(1, kept) == REPRESENTATIVE)
     nearest = _cosine(tokens, survivors, receives).argmax(dim=2)
-    own = torch.arange(kept.shape[1], device=grids.device).expand_as(kept)
-    destination = nearest.scatter(1, kept, own)
+    survivor_numbers = torch.arange(kept.shape[1], device=grids.device).expand_as(kept)
+    destination = nearest.scatter(1, kept, survivor_numbers)
 
     # Padding is summed into a spare row, which is then dropped.
     spare = int(kept.shape[1])
@@ -96,8 +96,8 @@ def _label_lines(scores: Tensor, ratio: float, representative: float) -> tuple[T
     keep = kept_lines(lines, ratio)
     index = torch.arange(lines, device=scores.device)
     # Counting the lines ahead is a stable sort that also exports to ONNX.
-    mine, other = scores[:, :, None], scores[:, None, :]
-    rank = ((other > mine) | ((other == mine) & (index < index[:, None]))).sum(dim=2)
+    score, other = scores[:, :, None], scores[:, None, :]
+    rank = ((other > score) | ((other == score) & (index < index[:, None]))).sum(dim=2)
     labels = (rank < keep).long() + (rank < max(1, round(keep * representative))).long()
     kept_so_far = (rank < keep).long().cumsum(dim=1)
     return labels, (kept_so_far[:, None, :] <= index[:keep, None]).sum(dim=2)

@@ -53,12 +53,11 @@ class Span:
         return self.l_b + self.l_m
 
     def __str__(self) -> str:
-        return (
-            f"{self.method}, stage {self.stage}, L_b {self.l_b}, L_m {self.l_m}, "
-            f"r {self.r[0]:g} x {self.r[1]:g}"
-            + ", plain" * (self.restore == "plain")
-            + f", {self.selections} selections" * (self.selections > 1)
-        )
+        text = f"{self.method}, stage {self.stage}, L_b {self.l_b}, L_m {self.l_m}"
+        text += f", r {self.r[0]:g} x {self.r[1]:g}"
+        if self.restore == "plain":
+            text += ", plain"
+        return f"{text}, {self.selections} selections" if self.selections > 1 else text
 
     def as_keys(self) -> dict[str, Any]:
         """Return the span as a config spells it."""

@@ -1,6 +1,6 @@
 """Removing rows and columns of the input, most where no box needs them.
 
-Each axis is resampled on its own, so the picture stays a grid and a box stays a box. Places are
+Each axis is resampled on its own, so the picture stays a grid and a box stays a box. Positions are
 shares of a side: of the photo, or of the square that it becomes. All of it runs on the CPU.
 """
 
@@ -13,40 +13,43 @@ from torch import Tensor
 
 from token_adapter.ops.bands import CPU_BAND_VALUES, row_bands
 
-PLACES = 512  # per axis; the magnification is constant within each
-# docs/sam.md says how these were chosen.
-REACH, LEAST_REACH = 0.15, 0.01  # how far around a box its wish holds: of its extent, of the side
+BINS = 512  # per axis; the magnification is constant within each
+# docs/method.md says how these were chosen.
+REACH, LEAST_REACH = (
+    0.15,
+    0.01,
+)  # how far around a box it asks for lines: of its extent, of the side
 LEAST_EXTENT = 0.004
-FAR = 0.35  # the density away from all boxes; one that fills the side wishes for 1
+FAR = 0.35  # the density away from all boxes; one that fills the side asks for 1
 BLUR = 0.03
 
 
 class Axis(NamedTuple):
-    edges: Tensor  # (PLACES + 1,): where evenly spaced places of the photo go, rising from 0 to 1
+    edges: Tensor  # (BINS + 1,): where evenly spaced positions of the photo go, from 0 to 1
 
     @classmethod
     def on(cls, starts: Tensor, ends: Tensor) -> Axis:
-        """Give each place lines by the root of the sum of 1 / extent, over the boxes near it."""
-        places, extents = _centres(PLACES), (ends - starts).clamp(min=LEAST_EXTENT)[:, None]
-        beyond = (places - (starts + ends)[:, None] / 2).abs() - extents / 2
+        """Give each bin lines by the root of the sum of 1 / extent, over the boxes near it."""
+        positions, extents = _centres(BINS), (ends - starts).clamp(min=LEAST_EXTENT)[:, None]
+        beyond = (positions - (starts + ends)[:, None] / 2).abs() - extents / 2
         is_near = beyond <= REACH * extents + LEAST_REACH
         density = (is_near / extents).sum(dim=0).sqrt().clamp(min=FAR)
-        blur = (-(((places[:, None] - places) / BLUR) ** 2) / 2).softmax(dim=1)
+        blur = (-(((positions[:, None] - positions) / BLUR) ** 2) / 2).softmax(dim=1)
         total = (blur @ density.log()).exp().cumsum(dim=0)
         return cls(torch.cat([total.new_zeros(1), total / total[-1]]))
 
-    def to_square(self, places: Tensor) -> Tensor:
-        return _interpolated(places, _edges(PLACES), self.edges)
+    def to_square(self, positions: Tensor) -> Tensor:
+        return _interpolated(positions, _edges(BINS), self.edges)
 
-    def to_photo(self, places: Tensor) -> Tensor:
-        return _interpolated(places, self.edges, _edges(PLACES))
+    def to_photo(self, positions: Tensor) -> Tensor:
+        return _interpolated(positions, self.edges, _edges(BINS))
 
     def resampling(self, pixels: int, lines: int) -> Tensor:
         """Return the map (lines, pixels) from the photo to the square, antialiased."""
         widths = self.to_photo(_edges(lines)).diff() * pixels
         return _tents(self.to_photo(_centres(lines)), pixels, widths.clamp(min=1).float()[:, None])
 
-    def way_back(self, lines: int, pixels: int) -> Tensor:
+    def unzooming(self, lines: int, pixels: int) -> Tensor:
         """Return the map (pixels, lines) that reads the square where each pixel went."""
         return _tents(self.to_square(_centres(pixels)), lines, 1.0)
 
@@ -92,8 +95,8 @@ def _interpolated(x: Tensor, known_x: Tensor, known_y: Tensor) -> Tensor:
     return known_y[after - 1].lerp(known_y[after], share)
 
 
-def _tents(places: Tensor, count: int, widths: Tensor | float) -> Tensor:
-    """Return the weights (n, count) of linear interpolation at `places`, over `widths` samples."""
-    distances = (torch.arange(count) + 0.5 - (places * count).float()[:, None]).abs_()
+def _tents(positions: Tensor, count: int, widths: Tensor | float) -> Tensor:
+    """Return the weights (n, count) that interpolate at `positions`, over `widths` samples."""
+    distances = (torch.arange(count) + 0.5 - (positions * count).float()[:, None]).abs_()
     weights = (1 - distances / widths).clamp_(min=0)
     return weights / weights.sum(dim=1, keepdim=True)

@@ -60,8 +60,8 @@ def write_scenes(folder: Path, seed: int, count: int) -> None:
             segments.append({"id": segment, "category_id": category + 1, **shape})
             if category < len(THINGS):
                 mask["counts"] = mask["counts"].decode()
-                own = {"id": len(instances) + 1, "image_id": index, "segmentation": mask}
-                instances.append({**segments[-1], **own})
+                instance = {"id": len(instances) + 1, "image_id": index, "segmentation": mask}
+                instances.append({**segments[-1], **instance})
         panoptic.append({"image_id": index, "file_name": name, "segments_info": segments})
 
     info = {"description": f"Token Adapter's synthetic scenes, version {VERSION}, seed {seed}"}

@@ -38,8 +38,8 @@ def launch(work: Callable[[], None], cluster: Cluster, on_gpus: bool) -> None:
         work()
         return
     if on_gpus and cluster.processes > torch.cuda.device_count():
-        found = torch.cuda.device_count()
-        raise InputError(f"--num-gpus is {cluster.processes}, but torch finds {found}")
+        gpus = torch.cuda.device_count()
+        raise InputError(f"--num-gpus is {cluster.processes}, but torch finds {gpus}")
     if cluster.url == "auto":
         if cluster.machines > 1:
             raise InputError("several machines need --dist-url tcp://FIRST_MACHINE:PORT")

@@ -14,7 +14,7 @@ from token_adapter.ops.sizes import share_of
 # What a ready file can return, for a photo of H x W, in the order in which it does.
 OUTPUTS = {
     "scores": "float (n,): of each instance, best first",
-    "classes": "int (n,): each instance's place in class_names",
+    "classes": "int (n,): each instance's index in class_names",
     "boxes": "float (n, 4): x0, y0, x1, y1 in the photo's pixels",
     "masks": "bool (n, H, W)",
     "segment_ids": "int (H, W): the panoptic segments, from 1; 0 is void",
@@ -50,8 +50,8 @@ class Ready(ABC):
         results = self.predict(self.model.normalise(resized), pixels.shape[1:], threshold)
         limits = _as_corners(sides_of(pixels.shape[1:])) + margin
         return [
-            one.maximum(-margin).minimum(limits) if name == "boxes" else one
-            for name, one in zip(self.outputs, results, strict=True)
+            result.maximum(-margin).minimum(limits) if name == "boxes" else result
+            for name, result in zip(self.outputs, results, strict=True)
         ]
 
     @abstractmethod
@@ -77,7 +77,7 @@ class Ready(ABC):
 
 
 def best_first(scores: Tensor, threshold: Tensor) -> Tensor:
-    """Return the places of the `scores` that reach `threshold`."""
+    """Return the indices of the `scores` that reach `threshold`."""
     ranked, order = scores.sort(descending=True)
     return order[ranked >= threshold]
 
