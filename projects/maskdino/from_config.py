@@ -136,7 +136,10 @@ def build_recipe(cfg: CfgNode) -> Recipe:
 
 def _has_no_object_class(cfg: CfgNode) -> bool:
     dino = cfg.MODEL.MaskDINO
-    return dino.SEMANTIC_CE_LOSS and dino.TEST.SEMANTIC_ON and not dino.TEST.PANOPTIC_ON
+    has_softmax = dino.SEMANTIC_CE_LOSS and dino.TEST.SEMANTIC_ON
+    if has_softmax and dino.TEST.PANOPTIC_ON:
+        raise InputError("MODEL.MaskDINO.SEMANTIC_CE_LOSS is for models without PANOPTIC_ON")
+    return has_softmax
 
 
 def thing_classes(cfg: CfgNode) -> frozenset[int]:

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from tests.support.helpers import close, shake
 from tests.support.hub_models import write_sam
@@ -173,3 +174,27 @@ def test_a_hub_backbone_is_asked_only_for_what_it_has(swin, tmp_path, monkeypatc
     close(read_backbone_weights("someone/swin"), read_backbone_weights(str(tmp_path / "whole")), 0)
     with pytest.raises(InputError, match="cannot get someone/other from the model hub"):
         read_backbone_weights("someone/other")
+
+
+@pytest.mark.parametrize("revision", ["", "@" + "a" * 40])
+def test_a_cached_model_starts_without_asking_the_hub(hub, tmp_path, monkeypatch, revision):
+    repository = tmp_path / "models--someone--owl"
+    snapshot = shutil.copytree(hub / "owl", repository / "snapshots" / ("a" * 40))
+    transformers.OwlViTImageProcessor(size=SQUARE).save_pretrained(snapshot)
+    if not revision:
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text(snapshot.name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("socket.getaddrinfo", lambda *_, **__: pytest.fail("it asked the hub"))
+    model = load_model(cfg := configure("owl", f"someone/owl{revision}"))
+    save_model_folder(model, cfg, tmp_path / "saved")
+    close(load_model(tmp_path / "saved").state_dict(), model.state_dict(), 0)
+
+
+def test_an_error_of_the_hub_keeps_its_cause(monkeypatch):
+    def fail(*_, **__):
+        raise LocalEntryNotFoundError("not found") from OSError("certificate has expired")
+
+    monkeypatch.setattr("token_adapter.d2.checkpoint.repository.hf_hub_download", fail)
+    with pytest.raises(InputError, match=r"certificate has expired.*MODEL\.WEIGHTS that/folder"):
+        load_model(configure("owl", "someone/owl"))

@@ -1,21 +1,27 @@
 import http.server
 import pickle
+import shlex
 import threading
 from argparse import Namespace
 from contextlib import contextmanager
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import torchvision
 
-from tests.support.helpers import close
+from tests.support.helpers import close, evaluate
 from token_adapter import InputError
 from token_adapter.d2 import load_config, load_model
-from token_adapter.d2.checkpoint.files import RECORD_KEY
+from token_adapter.d2.checkpoint.files import CLASSES_KEY, RECORD_KEY
+from token_adapter.d2.checkpoint.weights import load_weights
 from token_adapter.d2.modeling.build import build_untrained, load_starting_weights
-from token_adapter.d2.modeling.record import config_record
+from token_adapter.d2.modeling.record import BOX_TYPE, check_record, config_record
+from token_adapter.projects.maskdino.swin import Swin
+from token_adapter.sample.dataset import CATEGORIES
 
 
 @pytest.fixture
@@ -23,8 +29,8 @@ def weights(tiny_config):
     return torch.load(tiny_config.with_suffix(".pth"))["model"]
 
 
-def load(tiny_config, source):
-    return load_model(load_config(tiny_config, ["MODEL.WEIGHTS", str(source)])).state_dict()
+def load(tiny_config, source, *options):
+    return load_model(load_config(tiny_config, ["MODEL.WEIGHTS", source, *options])).state_dict()
 
 
 def test_every_usual_file_format_loads(tiny_config, weights, tmp_path):
@@ -134,14 +140,18 @@ def test_only_tensors_that_inference_reads_must_be_sound(tiny_config, weights, t
 
 
 @contextmanager
-def serving(replies):
-    """Answer with each of `replies` in turn, and no length."""
+def serving(replies, paths=None):
+    """Answer with each of `replies` in turn, and no length. Requests go into `paths`."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
+            ([] if paths is None else paths).append(self.path)
             self.send_response(200)
             self.end_headers()
             self.wfile.write(replies.pop(0))
+
+        def log_message(self, *_):
+            pass
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -192,3 +202,101 @@ def test_our_checkpoint_brings_its_preprocessing(tiny_config, weights, tmp_path)
         load_model(
             load_config(tiny_config, ["MODEL.WEIGHTS", tmp_path / "a.pth", "INPUT.FORMAT", "RGB"])
         )
+
+
+def test_a_urls_secret_reaches_no_file_and_no_message(tiny_config, tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("FVCORE_CACHE", str(tmp_path / "cache"))
+    with serving([tiny_config.with_suffix(".pth").read_bytes(), b"denied"], paths := []) as url:
+        options = ["TEST.MAX_IMAGES", 1, "MODEL.WEIGHTS"]
+        evaluate(tiny_config, tmp_path / "run", *options, f"{url}?sig=SECRET")
+        for words in (
+            [f"{url}?sig=SECRET 2"],
+            [url.replace("//", "//me:SECRET@")],
+            [f"{url}?sig=SECRET", "SEED"],
+            ["", "SEED", f"{url}?sig=SECRET"],
+        ):
+            with pytest.raises(SystemExit) as refusal:
+                evaluate(tiny_config, tmp_path / "refused", *options, *words)
+            assert "tiny.pth" in str(refusal.value) and "SECRET" not in str(refusal.value)
+    assert paths == ["/tiny.pth?sig=SECRET", "/tiny.pth?sig=SECRET%202"]
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert {"runs.csv", "results.json", "config.yaml", "log.txt"} < {path.name for path in files}
+    assert not any(b"SECRET" in bytes(path) + path.read_bytes() for path in files)
+    assert "SECRET" not in "".join(capfd.readouterr())
+
+    monkeypatch.setattr("token_adapter.io.urls._whole_urls", {})  # as in a later process
+    load_model(tmp_path / "run/config.yaml")
+    monkeypatch.setenv("FVCORE_CACHE", str(tmp_path / "another machine"))
+    with pytest.raises(InputError, match="give the whole URL"):
+        load_model(tmp_path / "run/config.yaml")
+
+
+def test_an_evaluation_reads_and_checks_its_checkpoint_once(
+    tiny_config, weights, tmp_path, monkeypatch
+):
+    torch.save({"model": weights, CLASSES_KEY: CATEGORIES}, path := tmp_path / "a.pth")
+    calls = []
+    for owner, name in ((ZipFile, "testzip"), (torch, "load")):
+        monkeypatch.setattr(owner, name, counted(getattr(owner, name), calls))
+    evaluate(tiny_config, tmp_path, "MODEL.WEIGHTS", path, "TEST.MAX_IMAGES", 1)
+    assert calls == ["load", "load", "testzip"]  # the first only maps it, for its classes
+
+
+def counted(function, calls):
+    return lambda *args, **keys: calls.append(function.__name__) or function(*args, **keys)
+
+
+def test_the_message_names_the_key_that_ignores_tensors(tiny_config, weights, tmp_path):
+    extra = {f"sem_seg_head.predictor.spare.{index}.bias": torch.ones(1) for index in range(30)}
+    torch.save(weights | extra, tmp_path / "a.pth")
+    with pytest.raises(InputError, match="30 not in the model") as refusal:
+        load(tiny_config, tmp_path / "a.pth")
+    offer = shlex.split(str(refusal.value).partition("add: ")[2])
+    assert offer == ["MODEL.IGNORED_WEIGHTS", '["sem_seg_head.predictor.spare."]']
+    close(load(tiny_config, tmp_path / "a.pth", *offer), weights, 0)
+
+
+def test_an_official_files_name_brings_its_box_type(tiny_config, test_data, weights, tmp_path):
+    name, key = "maskdino_swinl_50ep_300q_hid2048_3sd1_instance_{}ap.pth", BOX_TYPE
+    plain = tmp_path / name.format("mask52.1ap_box58.3")
+    enhanced = tmp_path / name.format("maskenhanced_mask52.3ap_box59.0")
+    for config, path, expected in (("", plain, "no"), ("_plain_boxes", enhanced, "bitmask")):
+        cfg = load_config(f"coco/instance/swin_large{config}", ["MODEL.WEIGHTS", path])
+        assert expected == cfg.MODEL.MaskDINO.INITIALIZE_BOX_TYPE
+    torch.save(weights, plain)
+    with pytest.raises(InputError, match=f"needs {key} no, but the config has bitmask"):
+        load(tiny_config, plain, key, "bitmask")
+    linked = load_config(
+        test_data / "reference/maskdino/swinl_instance.yaml", ["MODEL.WEIGHTS", plain]
+    )
+    with pytest.raises(InputError, match=f"needs {key} no"):
+        check_record({}, linked, {}, plain)
+
+
+def test_an_imagenet_swin_as_the_model_is_told_its_key_and_window(tiny_config, tmp_path):
+    torch.save(Swin(16, (2, 2, 4, 2), (1, 2, 2, 4), 7).state_dict(), tmp_path / "swin.pth")
+    with pytest.raises(InputError, match=r"WINDOW_SIZE 7, not 4.*as MODEL\.BACKBONE\.WEIGHTS"):
+        load(tiny_config, tmp_path / "swin.pth")
+    with pytest.raises(InputError, match="WINDOW_SIZE 7, not 4"):
+        start(tiny_config, "MODEL.WEIGHTS", tmp_path / "swin.pth")
+
+
+@torch.no_grad()
+def test_torchvisions_resnet_is_a_backbone(tiny_config, tmp_path):
+    with torch.device("meta"):  # its own initialisation takes seconds
+        reference = torchvision.models.resnet50().eval()
+    for tensor in reference.to_empty(device="cpu").state_dict().values():
+        tensor.copy_(torch.rand(tensor.shape) / (tensor[0].numel() if tensor.dim() > 1 else 1))
+    torch.save(reference.state_dict(), tmp_path / "resnet.pth")
+    options = [
+        "MODEL.BACKBONE.NAME",
+        "build_resnet_backbone",
+        "MODEL.WEIGHTS",
+        tmp_path / "resnet.pth",
+    ]
+    model = build_untrained(cfg := load_config(tiny_config, options))
+    with pytest.raises(InputError, match=r"conv1\.weight, bn1.*as MODEL\.BACKBONE\.WEIGHTS"):
+        load_weights(model, reference.state_dict(), "resnet.pth")
+    load_starting_weights(model, cfg)
+    image = torch.rand(1, 3, 64, 64)
+    close(model.backbone(image)["res5"], torch.nn.Sequential(*[*reference.children()][:-2])(image))

@@ -1,12 +1,18 @@
 import fnmatch
+import json
+import re
+from functools import partial
+from itertools import chain
 from operator import attrgetter
 
+import onnx
 import pytest
 import torch
 import yaml
 from detectron2.config import CfgNode, get_cfg
+from detectron2.modeling import build_backbone
 
-from tests.support.helpers import spans_from_config
+from tests.support.helpers import command, evaluate, spans_from_config
 from tests.support.hub_models import write_sam
 from token_adapter import InputError
 from token_adapter.cli import train_net
@@ -18,6 +24,7 @@ from token_adapter.d2.engine.training.mapper import build_mapper
 from token_adapter.d2.engine.training.records import build_sampler
 from token_adapter.d2.engine.training.trainer import Trainer
 from token_adapter.d2.modeling.build import build_untrained
+from token_adapter.d2.modeling.classes import model_classes
 from token_adapter.io.digest import PACKAGE
 from token_adapter.reduction.span import Span
 
@@ -202,7 +209,9 @@ def test_every_key_is_read_or_documented(tiny_config, tiny_segmenter, tmp_path, 
     cfg, read = load_config(tiny_config), set()
     keys = {key for key, _ in flatten(cfg)}
     sections = {key[: end + 1] for key in keys for end, letter in enumerate(key) if letter == "."}
-    names = {frozenset(attrgetter(one[:-1])(cfg)): one for one in sections} | {frozenset(cfg): ""}
+    names = {frozenset(attrgetter(name[:-1])(cfg)): name for name in sections} | {
+        frozenset(cfg): ""
+    }
 
     def noted(node, key):
         read.add(f"{names.get(frozenset(node))}{key}")
@@ -230,3 +239,99 @@ def test_every_key_is_read_or_documented(tiny_config, tiny_segmenter, tmp_path, 
     elsewhere = {"SOLVER.AMP.ENABLED", "SOLVER.NUM_DECAYS"}
     assert {key for key in keys - read - ignored if not key.startswith(whole)} <= elsewhere
     assert not ignored & read - set(fnmatch.filter(keys, "MODEL.ONNX.*"))
+
+
+NAMES = ["007", "010", "16:9", "1.10", "no", "true", "null", "2024-01-01", "1e3", "12", "1_0"]
+
+
+@pytest.mark.parametrize("where", ["file", "command line"])
+def test_each_scalar_is_read_as_its_keys_type(tmp_path, where):
+    values = {
+        "MODEL.CLASSES": f"[{', '.join(NAMES)}]",
+        "OUTPUT_DIR": "0105",
+        "TEST.MAX_IMAGES": "0100",
+        "DATASETS.TEST": "[1.10, 0x1F]",
+        "DATASETS.CLASS_MAP": "{007: no, 1.50: 010}",
+        "SOLVER.STEPS": "[010, 2e1]",
+        "SOLVER.AMP.ENABLED": "true",
+        "MODEL.SWIN.QK_SCALE": "0.50",
+        f"{ADAPTER}.MORE_SPANS": "[{L_M: 010, R_H: .50}]",
+    }
+    lines = [f"{key}: {text}" for key, text in values.items() if where == "file"]
+    (tmp_path / "a.yaml").write_text("\n".join(["SEED: 1", *lines]))
+    cfg = load_config(tmp_path / "a.yaml", [] if lines else [*chain(*values.items())])
+    expected = [NAMES, "0105", 100, ("1.10", "0x1F"), [["007", "no"], ["1.50", "010"]]]
+    expected += [(10, 20), True, 0.5, [{"L_M": 10, "R_H": 0.5}]]
+    (tmp_path / "dumped.yaml").write_text(cfg.dump())
+    for read in (cfg, load_config(tmp_path / "dumped.yaml")):
+        assert list(attrgetter(*values)(read)) == expected
+
+
+def test_classes_may_be_a_mapping_and_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.yaml").write_text(
+        "MODEL: {CLASSES: {1: dog, 0: cat}, SEM_SEG_HEAD: {NUM_CLASSES: 2}}\nOUTPUT_DIR: ~/runs"
+    )
+    cfg = load_config(tmp_path / "a.yaml")
+    assert [(c["id"], c["name"]) for c in model_classes(cfg).categories] == [(0, "cat"), (1, "dog")]
+    assert str(tmp_path / "runs") == cfg.OUTPUT_DIR
+
+
+@pytest.mark.parametrize(
+    "config, key, value",
+    [
+        ("sample/panoptic", "MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0.5),
+        ("sample/panoptic", "MODEL.RESNETS.DEPTH", 101),
+        ("sample/panoptic", "INPUT.MIN_SIZE_TRAIN", [640]),
+        ("coco/owl/vit_base", "INPUT.MIN_SIZE_TEST", 512),
+        ("ade20k/vit_large", "TEST.DETECTIONS_PER_IMAGE", 1),
+    ],
+)
+def test_an_override_without_effect_is_refused(config, key, value):
+    with pytest.raises(InputError, match=f"{key} has no effect"):
+        load_config(config, [key, value])
+    load_config(config, [key, attrgetter(key)(load_config(config))])
+
+
+@pytest.mark.parametrize(
+    "key, value",
+    [("TEST.DETECTIONS_PER_IMAGE", 1), ("INPUT.MAX_SIZE_TEST", 99), ("MODEL.PIXEL_STD", [9] * 3)],
+)
+def test_an_onnx_files_keys_are_fixed(tmp_path, key, value):
+    model = onnx.ModelProto()
+    facts = {"format": 2, "tasks": ["instance"], "threshold": 0.5, "setting": "", "detections": 20}
+    facts |= {"class_names": ["007"], "class_ids": [1], "class_is_thing": [1]}
+    onnx.helper.set_model_props(model, {name: json.dumps(fact) for name, fact in facts.items()})
+    onnx.save(model, path := tmp_path / "model.onnx")
+    assert model_classes(load_config(path, ["TEST.MAX_IMAGES", 3])).names == ["007"]
+    with pytest.raises(InputError, match=f"{key} are fixed"):
+        load_config(path, [key, value])
+
+
+def test_a_reduction_without_blocks_is_refused_alike_by_each_command(tiny_config, tmp_path):
+    keys = [f"{ADAPTER}.METHOD", "adaptive", f"{ADAPTER}.R_H", 0.5]
+    for run in (
+        partial(evaluate, tiny_config, tmp_path),
+        partial(command, "save-model", "--config", tiny_config, "--output", tmp_path / "model"),
+    ):
+        with pytest.raises(SystemExit, match=f"reduces nothing without {ADAPTER}.L_M"):
+            run(*keys)
+    assert not spans_from_config(
+        load_config(tiny_config, [*keys, f"{ADAPTER}.L_M", 0], is_final=True)
+    )
+
+
+def test_a_resnet_on_our_base_is_the_originals(test_data):
+    ours = load_config("coco/base", ["MODEL.BACKBONE.NAME", "build_resnet_backbone"])
+    official = load_config(test_data / "reference/maskdino/r50_instance.yaml")
+    first, second = (build_backbone(cfg).eval() for cfg in (ours, official))
+    second.load_state_dict(first.state_dict())
+    image = torch.randn(1, 3, 64, 64)
+    assert torch.equal(first(image)["res5"], second(image)["res5"])
+
+
+def test_packaged_configs_pin_their_hub_models():
+    files = [*(PACKAGE / "configs").rglob("*.yaml"), *PACKAGE.glob("projects/*/defaults.yaml")]
+    text = "\n".join(path.read_text() for path in files)
+    names = re.findall(r"(?:WEIGHTS|FINDER): (\w+/\S+)", text)
+    assert len(names) >= 7 and all(re.search("@[0-9a-f]{40}$", name) for name in names)

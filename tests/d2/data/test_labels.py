@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from pycocotools import mask as rle
+from pycocotools.coco import COCO
 
 from tests.support.helpers import score_outputs
 from token_adapter import InputError
@@ -508,3 +509,19 @@ def test_a_file_without_labels_gets_the_test_servers_formats(folder, tmp_path):
         2,
         [3, 1],
     )
+
+
+def test_results_spell_ids_as_the_label_file_does(folder, expected, tmp_path):
+    contents, image_ids = clean(), {1: "007", 2: "12", 3: "7"}
+    for entry in contents["images"]:
+        entry["id"] = image_ids[entry["id"]]
+    for entry in contents["categories"]:
+        entry["id"] = str(entry["id"] + 8)  # as text, 10 would come before 9
+    for entry in contents["annotations"]:
+        entry.update(
+            image_id=image_ids[entry["image_id"]], category_id=str(entry["category_id"] + 8)
+        )
+    assert score(configure(folder, TEST_INSTANCES=contents), tmp_path) == expected[0]
+    results = next(tmp_path.rglob("coco_instances_results.json"))
+    read = COCO(folder / "TEST_INSTANCES.json").loadRes(str(results))
+    assert set(read.catToImgs) == {"9", "10", "11"} and set(read.imgToAnns) == {"007", "12", "7"}

@@ -1,4 +1,4 @@
-"""LVIS files are scored by LVIS's rules, as hotcoco has them."""
+"""LVIS files are scored by LVIS's rules, as hotcoco and the lvis package have them."""
 
 import json
 
@@ -13,6 +13,7 @@ from PIL import Image
 from tests.support.helpers import score_outputs
 from token_adapter.d2 import load_config
 from token_adapter.d2.engine.evaluation import Evaluation
+from token_adapter.d2.evaluation.scores import headline_scores
 from token_adapter.io.writing import Outputs
 
 SIDE, NAMES = 128, [f"kind_{index}" for index in range(9)]
@@ -89,3 +90,23 @@ def test_scores_equal_hotcocos(tmp_path, way):
         expected = {k: 100 * v for k, v in reference.get_results().items() if k.startswith("AP")}
         assert len(expected) == 9 and min(expected.values()) > 0
         assert {name: ours[task][name] for name in expected} == pytest.approx(expected, abs=1e-3)
+
+
+def with_empty_detections(outputs):
+    for output in outputs:
+        instances = output["instances"]
+        instances.pred_boxes.tensor[6:12, 2] = instances.pred_boxes.tensor[6:12, 0]
+        instances.pred_masks[9:15] = False
+    return outputs
+
+
+def test_detections_without_area_are_dropped_as_by_the_lvis_package(tmp_path):
+    """The figures are those of lvis 0.5.3, which does not run on numpy 2 unpatched."""
+    outputs = with_empty_detections(write_case(tmp_path))
+    options = ["DATASETS.TEST_FILES.IMAGES", tmp_path, "MODEL.CLASSES", NAMES[::-1]]
+    options += ["DATASETS.TEST_FILES.INSTANCES", tmp_path / "lvis.json"]
+    cfg = load_config("coco/instance/swin_large", [*options, "MODEL.SEM_SEG_HEAD.NUM_CLASSES", 9])
+    ours = score_outputs(Evaluation(cfg, cfg.DATASETS.TEST[0], Outputs(tmp_path / "out")), outputs)
+    figures = [ours[task][name] for task in ("bbox", "segm") for name in ("AP", "APs", "APr")]
+    assert figures == pytest.approx([33.859, 22.378, 44.629, 34.609, 21.155, 43.947], abs=1e-3)
+    assert headline_scores(ours).keys() == {"box AP", "mask AP"}  # 300 is LVIS's own cap

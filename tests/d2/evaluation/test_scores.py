@@ -21,9 +21,10 @@ from token_adapter.d2.data.datasets import load_records
 from token_adapter.d2.data.metadata import dataset_classes
 from token_adapter.d2.engine.evaluation import Evaluation
 from token_adapter.d2.evaluation.annotations import Annotations
-from token_adapter.d2.evaluation.scores import task_metrics
+from token_adapter.d2.evaluation.scores import headline_scores, task_metrics
 from token_adapter.io.photos import read_segment_ids
 from token_adapter.metrics.ap import Objects, ap_summary
+from token_adapter.metrics.iou import iou_summary, match_pixels, resampled_miou
 from token_adapter.metrics.pq import pq_summary
 
 IMAGES = 10
@@ -260,7 +261,9 @@ def test_detections_are_scored_up_to_the_configs_limit(tmp_path, limit, expected
     options, found = row_of_objects(tmp_path, 158, masks=True)
     options += ["MODEL.SEM_SEG_HEAD.NUM_CLASSES", 1, "TEST.DETECTIONS_PER_IMAGE", limit]
     metrics = scores_of("coco/instance/swin_large", options, found)
-    assert metrics["segm"]["AP"] == pytest.approx(expected)
+    name = "mask AP" if limit == 100 else "mask AP@2000"  # the plain name is COCO's, with 100
+    assert headline_scores(metrics)[name] == pytest.approx(expected)
+    assert name in [metric.name for metric in task_metrics(["instance"], most=limit)]
 
 
 def test_boxes_alone_serve_a_detector_but_no_model_of_masks(tmp_path):
@@ -286,3 +289,21 @@ def test_pq_is_the_product_of_its_parts_in_each_class():
     figures = pq_summary([tuple(rows[:1].T), tuple(rows[1:].T)], things=[0])
     assert [figures[f"{name}_th"] for name in ("PQ", "SQ", "RQ")] == [64, 80, 80]
     assert [figures[name] for name in ("PQ", "SQ", "RQ", "PQ_st")] == [32, 40, 40, 0]
+
+
+def test_a_class_that_is_only_predicted_has_no_iou():
+    """The figures are those of SemSegEvaluator in Detectron2's main branch."""
+    random = np.random.RandomState(0)
+    truth = random.randint(-1, 3, (2, 9, 9))
+    predicted = np.where(
+        random.rand(2, 9, 9) < 0.6, truth.clip(0), random.randint(5, size=(2, 9, 9))
+    )
+    tallies = [
+        match_pixels(*map(torch.tensor, pair)) for pair in zip(predicted, truth, strict=True)
+    ]
+    figures, by_class = iou_summary(tallies)
+    assert figures == pytest.approx(
+        {"mIoU": 58.3546, "fwIoU": 58.2732, "mACC": 66.8573, "pACC": 66.1157}, abs=1e-4
+    )
+    assert np.isnan(by_class["IoU"][4])
+    assert resampled_miou(tallies, torch.ones(1, 2)) == pytest.approx(figures["mIoU"])

@@ -2,12 +2,14 @@ import copy
 import json
 import math
 import sys
+from itertools import islice
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
 from detectron2.data import transforms
+from detectron2.utils.env import seed_all_rng
 from PIL import Image
 
 from tests.support.helpers import QUICK_TRAINING, close, shake, small_network
@@ -18,6 +20,7 @@ from token_adapter.d2.data.datasets import load_records
 from token_adapter.d2.data.shapes import encoded
 from token_adapter.d2.engine.training.mapper import TrainingMapper, build_mapper
 from token_adapter.d2.engine.training.optimizer import build_optimizer
+from token_adapter.d2.engine.training.records import build_sampler
 from token_adapter.d2.engine.training.trainer import Trainer
 from token_adapter.d2.modeling.build import build_untrained, load_starting_weights
 from token_adapter.ops.deformable import make_sampler, sample_grids
@@ -285,3 +288,50 @@ def test_a_swin_saved_by_transformers_gives_the_same_features(tiny_config, tmp_p
     load_starting_weights(model, cfg)
     ours = model.backbone(images)["res5"].flatten(2).transpose(1, 2)
     close(ours, reference.swin(images).last_hidden_state, 1e-3)
+
+
+@pytest.mark.parametrize("clip_type", ["full_model", "value", "norm"])
+@pytest.mark.parametrize("limit, step", [(0, 1), (-1, 1), (0.5, 0.5)])
+def test_a_clip_value_of_0_or_less_turns_clipping_off(clip_type, limit, step):
+    clip = ["SOLVER.CLIP_GRADIENTS.CLIP_TYPE", clip_type, "SOLVER.CLIP_GRADIENTS.CLIP_VALUE", limit]
+    cfg = load_config("coco/base", [*clip, "SOLVER.OPTIMIZER", "SGD", "SOLVER.BASE_LR", 1])
+    layer = torch.nn.Linear(1, 1, bias=False)
+    layer.weight.data.zero_()
+    layer.weight.grad = torch.ones(1, 1)
+    build_optimizer(cfg, layer).step()
+    assert layer.weight.item() == pytest.approx(-step, abs=1e-5)
+
+
+def test_the_semantic_recipe_has_a_softmax_with_a_light_class_for_no_object():
+    logits = torch.tensor([[[0, 0, LN2], [0, LN3, 0]]])  # no object has 1/2, and class 1 has 3/5
+    prediction = Prediction(logits, torch.full((1, 2, 4), 0.5), torch.zeros(1, 2, 3))
+    targets, weights = [target([1], [0.5] * 4)], torch.tensor([1, 1, 0.1])
+    batch = Batch(targets, torch.ones(1, 2, 2, 3), Recipe(), weights)
+    loss = batch.losses(prediction, batch.match(prediction))["ce"]
+    assert float(loss) == pytest.approx((0.1 * LN2 - math.log(0.6)) / 1.1)
+
+
+def test_detrs_mapper_sometimes_crops_and_rare_classes_are_repeated(tiny_config):
+    options = ["INPUT.DATASET_MAPPER_NAME", "coco_instance_detr", "INPUT.MIN_SIZE_TRAIN", [40]]
+    options += [
+        "INPUT.CROP.ENABLED",
+        True,
+        "INPUT.CROP.TYPE",
+        "absolute",
+        "INPUT.CROP.SIZE",
+        [99, 198],
+    ]
+    options += ["DATALOADER.SAMPLER_TRAIN", "RepeatFactorTrainingSampler"]
+    cfg = load_config(tiny_config, [*options, "DATALOADER.REPEAT_THRESHOLD", 0.9])
+    record, mapper = load_records("tiny_scenes")[0], build_mapper(cfg)
+    seed_all_rng(0)
+    sizes = {mapper(record)["instances"].image_size for _ in range(8)}
+    assert len(sizes) == 2 and (40, 80) in sizes
+    records = [{"annotations": [{"category_id": index == 0}]} for index in range(10)]
+    assert list(islice(build_sampler(cfg, records), 12)).count(0) == 3  # the root of 0.9 / 0.1
+
+
+def test_the_values_that_mean_off_in_the_original(tiny_config):
+    options = ["MODEL.BACKBONE.FREEZE_AT", -1, "MODEL.MaskDINO.SIZE_DIVISIBILITY", -1]
+    model = build_untrained(load_config(tiny_config, options))
+    assert model.size_divisibility == 32 and all(p.requires_grad for p in model.parameters())
