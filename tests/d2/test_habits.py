@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from detectron2.export import TracingAdapter
 
 from tests.support.helpers import command
 from token_adapter import InputError
@@ -35,9 +34,11 @@ def test_the_head_called_as_the_originals_names_the_call_that_works(predictor):
 
 
 def test_a_trace_of_the_model_names_the_export(predictor):
-    adapter = TracingAdapter(predictor.model, [{"image": torch.zeros(3, 64, 64)}])
+    def masks(image):
+        return predictor.model([{"image": image}])[0]["instances"].pred_masks
+
     with pytest.raises(InputError, match="token-adapter export"):
-        torch.jit.trace(adapter, adapter.flattened_inputs)
+        torch.jit.trace(masks, torch.zeros(3, 64, 64))
 
 
 def test_inputs_of_the_wrong_kind_are_told_what_is_taken(predictor, scenes, tmp_path):

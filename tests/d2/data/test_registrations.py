@@ -314,3 +314,5 @@ def test_a_saved_head_keeps_its_classes(tiny_config, tmp_path):
     command("save-head", tmp_path / "run.pth", tmp_path / "head.safetensors")
     cfg = load_config(tiny_config, ["MODEL.WEIGHTS", tmp_path / "head.safetensors"])
     assert model_classes(cfg) == (CATEGORIES[::-1], "the checkpoint")
+    with pytest.raises(InputError, match="same classes in another order"):
+        Predictor(cfg, ["MODEL.CLASSES", NAMES])

@@ -13,7 +13,7 @@ from detectron2.modeling import BACKBONE_REGISTRY, build_model
 from torch import Tensor, nn
 
 from token_adapter.blocks.modules import SwinBlock
-from token_adapter.d2.checkpoint.files import RECORD_KEY, read_checkpoint
+from token_adapter.d2.checkpoint.files import CLASSES_KEY, RECORD_KEY, read_checkpoint
 from token_adapter.d2.checkpoint.locating import locate
 from token_adapter.d2.checkpoint.pretrained import (
     check_backbone_preprocessing,
@@ -52,12 +52,16 @@ def load_model(cfg: CfgNode | str | Path) -> MetaArch:
         cfg = load_config(cfg)
     if architecture(cfg).loads_own_weights:
         require_choice(cfg, "MODEL.BACKBONE.WEIGHTS", [""])
-    model = _build(cfg, model_classes(cfg))
+    classes = model_classes(cfg)
+    model = _build(cfg, classes)
     if not architecture(cfg).loads_own_weights:
         path = locate(cfg.MODEL.WEIGHTS)
         contents = read_checkpoint(path)
         weights = _pretrained_backbone(model, cfg) | contents["model"]
         check_record(contents.get(RECORD_KEY, {}), cfg, weights, path)
+        recorded = [category["name"] for category in contents.get(CLASSES_KEY, [])]
+        if recorded != classes.names and sorted(recorded) == sorted(classes.names):
+            raise InputError(f"{path} has the same classes in another order: remove MODEL.CLASSES")
         load_weights(model, weights, str(path), cfg.MODEL.IGNORED_WEIGHTS)
         del weights, contents  # folding a calibration needs memory of its own
     check_calibration(model)

@@ -50,6 +50,8 @@ def in_model_order(cfg: CfgNode, model: ModelClasses, name: str, records: list[R
             f"its weights. Label the background of {name} as a class of its own, not as ignored "
             "pixels, or set MODEL.MaskDINO.TEST.SEMANTIC_ON False"
         )
+    if metadata.get("evaluator_type") in ("cityscapes_instance", "pascal_voc"):
+        logger.warning("the AP of %s follows COCO's rules here, not its own script's", name)
     labelled = _labelled_classes(records, len(source or target))
     if not source:  # nothing names them, so the numbers are the model's
         source = target
