@@ -34,15 +34,16 @@ def test_the_head_called_as_the_originals_names_the_call_that_works(predictor):
 
 
 def test_a_trace_of_the_model_names_the_export(predictor):
-    def masks(image):
-        return predictor.model([{"image": image}])[0]["instances"].pred_masks
+    class Masks(torch.nn.Sequential):
+        def forward(self, image):
+            return self[0]([{"image": image}])[0]["instances"].pred_masks
 
     with pytest.raises(InputError, match="token-adapter export"):
-        torch.jit.trace(masks, torch.zeros(3, 64, 64))
+        torch.jit.trace(Masks(predictor.model), torch.zeros(3, 64, 64))
 
 
 def test_inputs_of_the_wrong_kind_are_told_what_is_taken(predictor, scenes, tmp_path):
-    with pytest.raises(InputError, match="JPEG"):
+    with pytest.raises(InputError, match="not a picture such as JPEG or PNG"):
         predictor(b"junk")
     (tmp_path / "000000.txt").write_text("0 0.5 0.5 0.2 0.2")
     words = ["--config", "coco/sam/vit_base", "--output", tmp_path / "masks", "--boxes", tmp_path]

@@ -1,5 +1,5 @@
 # A starting point for `tune` on a CPU with bfloat16 instructions. On a GPU its grouping loses time.
-# No score has been measured on the official weights, and this method costs OWL-ViT 16 AP.
+# No score has been measured on the official weights, and this method can cost much accuracy.
 _BASE_: swin_large.yaml
 MODEL:
   PRECISION: bf16

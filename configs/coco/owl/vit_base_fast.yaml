@@ -1,4 +1,4 @@
-# Fewer tokens, in fp32. docs/performance.md has its score, and how the calibration was made.
+# Fewer tokens, in fp32.
 _BASE_: vit_base.yaml
 MODEL:
   CALIBRATION: token-adapter://coco/owl/vit_base.calibration.safetensors

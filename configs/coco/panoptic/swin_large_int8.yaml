@@ -1,4 +1,4 @@
-# For an x86 CPU: int8, with all the tokens. docs/performance.md has int8's score on three other
+# For an x86 CPU: int8, with all the tokens. docs/precision.md has int8's scores on other
 # trained models. It has not been measured on the official weights.
 _BASE_: swin_large.yaml
 MODEL:

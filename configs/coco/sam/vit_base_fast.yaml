@@ -1,4 +1,4 @@
-# Fewer tokens, in fp32. docs/performance.md has its score.
+# Fewer tokens, in fp32.
 _BASE_: vit_base.yaml
 MODEL:
   TOKEN_ADAPTER:

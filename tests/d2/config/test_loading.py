@@ -171,7 +171,7 @@ def doubling(levels):
     [
         ("A: " + "[" * 1000 + "]" * 1000, "nested over 32 deep"),
         ("a0: &a0 1\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(50)), "32 deep"),
-        ("A: &a {B: *a}", "names no finished value"),
+        ("A: &a {B: *a}", "nested over 32 deep"),
         (doubling(30), "over 100,000 values"),
         ("#" * 2**21, "over 1,048,576 bytes"),
         ("MODEL: {WEIGHTS: a}\nSEED: 1\nMODEL: {DEVICE: cpu}", "line 3 repeats the key MODEL"),

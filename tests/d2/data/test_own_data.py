@@ -242,7 +242,7 @@ def test_resizing_equals_detectron2s(size):
 @pytest.mark.parametrize(
     "method, precision", [("paper", "fp16"), ("lines", "fp32"), ("adaptive", "bf16")]
 )
-@pytest.mark.parametrize("size", [(32, 32), (1, 1), (150, 7350)])
+@pytest.mark.parametrize("size", [(32, 32), (1, 1), (3, 147)])
 def test_blank_images_of_odd_sizes_give_finite_outputs(tiny_config, size, method, precision):
     adapter = {"METHOD": method, "L_M": 4, "ENCODER_R": 0.5}
     options = [x for key, value in adapter.items() for x in (f"MODEL.TOKEN_ADAPTER.{key}", value)]

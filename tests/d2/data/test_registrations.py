@@ -191,7 +191,9 @@ def test_semantic_folders_are_scored_and_trained(folder, outputs, expected, tiny
     words = ["--config-file", tmp_path / "recipe.yaml", "OUTPUT_DIR", tmp_path / "run"]
     train_net.main(list(map(str, words + SEMANTIC_ALONE)))
     last = json.loads((tmp_path / "run/metrics.json").read_text().splitlines()[-1])
-    assert "loss_bbox" not in last and last["lr"] == pytest.approx(1e-4 * 0.5**0.9)
+    assert "loss_bbox" not in last and last["lr"] == pytest.approx(
+        1e-5 * 0.5**0.9
+    )  # the backbone's
     assert Predictor(tmp_path / "run/model").class_names == NAMES
 
 
@@ -315,4 +317,4 @@ def test_a_saved_head_keeps_its_classes(tiny_config, tmp_path):
     cfg = load_config(tiny_config, ["MODEL.WEIGHTS", tmp_path / "head.safetensors"])
     assert model_classes(cfg) == (CATEGORIES[::-1], "the checkpoint")
     with pytest.raises(InputError, match="same classes in another order"):
-        Predictor(cfg, ["MODEL.CLASSES", NAMES])
+        Predictor(cfg, ["MODEL.CLASSES", NAMES, "MODEL.WEIGHTS", tmp_path / "run.pth"])

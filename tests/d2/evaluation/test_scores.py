@@ -20,8 +20,8 @@ from token_adapter.d2 import load_config
 from token_adapter.d2.data.datasets import load_records
 from token_adapter.d2.data.metadata import dataset_classes
 from token_adapter.d2.engine.evaluation import Evaluation
-from token_adapter.d2.evaluation.annotations import Annotations
 from token_adapter.d2.evaluation.scores import headline_scores, task_metrics
+from token_adapter.d2.modeling.result import Result
 from token_adapter.io.photos import read_segment_ids
 from token_adapter.metrics.ap import Objects, ap_summary
 from token_adapter.metrics.iou import iou_summary, match_pixels, resampled_miou
@@ -204,7 +204,7 @@ def test_matching_equals_pycocotools_with_crowds_ties_and_all_sizes(task, seed):
         boxes = torch.tensor([one.get("bbox", [0] * 4) for one in own]).view(-1, 2, 2).cumsum(dim=1)
         masks = [one.get("segmentation") for one in own]
         parts = values["score"], values["iscrowd"], masks, values["area"]
-        return Annotations(Objects(values["category_id"], boxes.flatten(1), *parts))
+        return Result(Objects(values["category_id"], boxes.flatten(1), *parts))
 
     metric = task_metrics(["instance"], most=20)[task == "segm"]
     tallies = [metric.match(objects(found, index), objects(truths, index)) for index in range(4)]

@@ -73,7 +73,10 @@ def load_weights(
             f"{_window_advice(weights, state)}{advice}"
         )
     _check_normalisation(model, weights, source)
-    copy_weights(model, usable)
+    with torch.no_grad(), unrounded(model):
+        targets = model.state_dict()
+        for key, tensor in usable.items():
+            targets[key].copy_(tensor)
 
 
 def _unknown_prefixes(extra: Sequence[str], state: Mapping[str, Tensor]) -> list[str]:
@@ -106,13 +109,6 @@ def _check_normalisation(model: nn.Module, weights: Mapping[str, Tensor], source
             if stored.shape != given.shape or not torch.allclose(stored, given, rtol=1e-3):
                 values = ",".join(f"{value:g}" for value in stored.tolist())
                 raise InputError(f"{source} comes with MODEL.{name.upper()} [{values}]: set that")
-
-
-def copy_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    with torch.no_grad(), unrounded(model):
-        state = model.state_dict()
-        for key, tensor in weights.items():
-            state[key].copy_(tensor)
 
 
 def first_few(names: Sequence[str]) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +57,7 @@ _SafeLoader.add_constructor("tag:yaml.org,2002:python/tuple", _tuple)
 
 
 def parse_config_text(text: bytes | str) -> Any:
-    check_limits(text)
+    _check_limits(text)
     loader = type("Loader", (yaml.UnsafeLoader if files_are_trusted() else _SafeLoader,), {})
     for tag in ("int", "float", "bool", "timestamp", "value"):
         yaml.add_constructor(f"tag:yaml.org,2002:{tag}", _lossless_scalar, loader)
@@ -108,56 +107,30 @@ def read_with_bases(path: Path) -> list[tuple[Path, dict[str, Any]]]:
     return layers
 
 
-@dataclass
-class _Node:
-    """The size of a value in a YAML document, with its aliases written out."""
-
-    anchor: str | None = None
-    keys: set[str] | None = None  # of a mapping
-    values: int = 1
-    depth: int = 0
-    children: int = 0
-
-
-def check_limits(text: bytes | str) -> None:
+def _check_limits(text: bytes | str) -> None:
     """Also refuse a repeated key, of which YAML would silently keep the last."""
     if len(text) > MAX_BYTES:
         raise yaml.YAMLError(f"it is over {MAX_BYTES:,} bytes")
-    stack, anchors = [_Node()], dict[str | None, _Node]()
-    for event in yaml.parse(text, yaml.SafeLoader):
-        line, parent = event.start_mark.line + 1, stack[-1]
-        if isinstance(event, yaml.CollectionStartEvent):
-            anchors.pop(event.anchor, None)
-            is_mapping = isinstance(event, yaml.MappingStartEvent)
-            stack.append(_Node(event.anchor, set() if is_mapping else None))
-            _check_depth(len(stack) - 1, line)
-            continue
-        if isinstance(event, yaml.CollectionEndEvent):
-            node, parent = stack.pop(), stack[-1]
-        elif isinstance(event, yaml.ScalarEvent):
-            node = _Node(event.anchor, depth=-1)
-            if parent.keys is not None and parent.children % 2 == 0 and event.value != "<<":
-                if event.value in parent.keys:
-                    raise yaml.YAMLError(f"line {line} repeats the key {event.value}")
-                parent.keys.add(event.value)
-        elif isinstance(event, yaml.AliasEvent):
-            if event.anchor not in anchors:
-                raise yaml.YAMLError(f"the alias in line {line} names no finished value")
-            node = anchors[event.anchor]
-        else:
-            continue
-        anchors[node.anchor] = node
-        parent.children += 1
-        parent.values += node.values
-        parent.depth = max(parent.depth, node.depth + 1)
-        _check_depth(len(stack) + node.depth, line)
-        if parent.values > MAX_VALUES:
-            raise yaml.YAMLError(f"it has over {MAX_VALUES:,} values by line {line}")
-
-
-def _check_depth(depth: int, line: int) -> None:
-    if depth > MAX_DEPTH:
-        raise yaml.YAMLError(f"line {line} is nested over {MAX_DEPTH} deep")
+    too_deep = yaml.YAMLError(f"it is nested over {MAX_DEPTH} deep")
+    try:
+        nodes = [(yaml.compose(text, yaml.SafeLoader), 0)]
+    except RecursionError:
+        raise too_deep from None
+    for node, depth in nodes:  # the list grows, and has an aliased value once for each alias
+        if depth > MAX_DEPTH:
+            raise too_deep
+        if len(nodes) > MAX_VALUES:
+            raise yaml.YAMLError(f"it has over {MAX_VALUES:,} values")
+        if isinstance(node, yaml.SequenceNode):
+            nodes += [(item, depth + 1) for item in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            nodes += [(part, depth + 1) for pair in node.value for part in pair]
+            seen = set()
+            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+                if key.value in seen and key.value != "<<":
+                    line = key.start_mark.line + 1
+                    raise yaml.YAMLError(f"line {line} repeats the key {key.value}")
+                seen.add(key.value)
 
 
 def files_are_trusted() -> bool:

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
-from detectron2.data.build import build_detection_test_loader
 from numpy.typing import NDArray
 
 from token_adapter.d2.data.coco_format import instance_records
@@ -30,7 +26,7 @@ from token_adapter.io.photos import (
     read_photo,
     read_segment_ids,
 )
-from token_adapter.io.threads import ahead
+from token_adapter.io.threads import prefetch
 from token_adapter.metrics.runs import value_counts
 
 MOST_THREADS = 8
@@ -137,7 +133,7 @@ def check_files(records: list[Record], name: str, ignore: int, decoded: int | No
             pixel_labels.update(value_counts(labels)[0].tolist())
         return "pan_seg_file_name" in record and _measure_segments(record, size)
 
-    checked = ahead(check, enumerate(records), min(torch.get_num_threads(), MOST_THREADS))
+    checked = prefetch(check, enumerate(records), min(torch.get_num_threads(), MOST_THREADS))
     for record, has_strays in zip(records, checked, strict=True):
         if record["file_name"] in seen:
             notes.add("photos listed again under another id", record["file_name"])
@@ -176,40 +172,6 @@ def read_record_segments(record: Record, size: tuple[int, ...]) -> NDArray[np.in
 def _require_size(labels: NDArray[Any], path: str, size: tuple[int, ...]) -> None:
     if labels.shape != size:
         raise InputError(f"{path} is {labels.shape}, but its image is {size}")
-
-
-def build_test_loader(cfg: CfgNode, records: list[Record], prepare: Any) -> Any:
-    """Return Detectron2's loader over all of `records`, for `batches_of`. It does no sharding."""
-    # On CPU, workers would only take cores from the model.
-    workers = 0 if cfg.MODEL.DEVICE == "cpu" else cfg.DATALOADER.NUM_WORKERS
-    if not records:
-        return []
-    mapper = partial(or_its_error, partial(_test_input, prepare))
-    return build_detection_test_loader(
-        records, mapper=mapper, sampler=range(len(records)), num_workers=workers
-    )
-
-
-def or_its_error(mapper: Callable[[Record], Record], record: Record) -> Record | InputError:
-    """Torch would put a worker's whole traceback into the message of an error that it raised."""
-    try:
-        return mapper(record)
-    except InputError as error:
-        return error
-
-
-def batches_of(loader: Iterable[list[Any]]) -> Iterator[list[Record]]:
-    """Raise what `or_its_error` returned."""
-    for batch in loader:
-        for item in batch:
-            if isinstance(item, InputError):
-                raise item
-        yield batch
-
-
-def _test_input(prepare: Any, record: Record) -> Record:
-    kept = {key: record[key] for key in ("file_name", "image_id") if key in record}
-    return kept | prepare.of_record(read_record_photo(record), record)
 
 
 def read_record_photo(record: Record) -> NDArray[np.uint8]:

@@ -1,4 +1,4 @@
-"""Each task's metrics of `Annotations`, and their figures under Detectron2's names."""
+"""Each task's metrics of `Result`, and their figures under Detectron2's names."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from token_adapter.d2.data.classes import Classes
 from token_adapter.d2.data.lvis import FREQUENCIES
-from token_adapter.d2.evaluation.annotations import Annotations
+from token_adapter.d2.modeling.result import Result
 from token_adapter.errors import InputError
 from token_adapter.metrics.ap import (
     MOST_PER_CLASS,
@@ -71,18 +71,18 @@ def task_metrics(
     `unlisted` classes are not scored, and `most` detections of a class count in one image.
     """
 
-    def confident(found: Any) -> Annotations:
+    def confident(predicted: Any) -> Result:
         if "prompted" in tasks:  # each prompt is an object already
-            return Annotations(found.objects)
-        return Annotations(found.objects.above(threshold))
+            return Result(predicted.objects)
+        return Result(predicted.objects.above(threshold))
 
-    def match_boxes(found: Any, truth: Any) -> Tally:
-        pair = found.objects, truth.objects
+    def match_boxes(predicted: Any, truth: Any) -> Tally:
+        pair = predicted.objects, truth.objects
         return match_objects(*pair, box_overlaps(*pair), most)
 
-    def match_masks(found: Any, truth: Any) -> Tally:
-        areas = torch.tensor([int(rle.area(mask)) for mask in found.objects.masks])
-        pair = found.objects._replace(areas=areas), truth.objects
+    def match_masks(predicted: Any, truth: Any) -> Tally:
+        areas = torch.tensor([int(rle.area(mask)) for mask in predicted.objects.masks])
+        pair = predicted.objects._replace(areas=areas), truth.objects
         return match_objects(*pair, mask_overlaps(*pair), most)
 
     def listed(tally: Tally) -> Tally:
@@ -103,13 +103,13 @@ def task_metrics(
 
 def changes_metric(tasks: Collection[str], threshold: float) -> list[Metric]:
     """Return `object_changes`, if the model finds its objects by itself."""
-    finds = {"instance", "detection"} & {*tasks}
-    return [object_changes(attrgetter("objects"), threshold)] if finds else []
+    detects = {"instance", "detection"} & {*tasks}
+    return [object_changes(attrgetter("objects"), threshold)] if detects else []
 
 
 def summarise(name: str, tallies: Sequence[Tally], classes: Classes) -> dict[str, float]:
     """Return all the figures of the score `name`. A class that the dataset lacks has no id."""
-    things = [place for place, category in enumerate(classes) if category["isthing"]]
+    things = [index for index, category in enumerate(classes) if category["isthing"]]
     if name == "PQ":
         return pq_summary(tallies, things)
     if name == "prompted mIoU":
@@ -120,17 +120,20 @@ def summarise(name: str, tallies: Sequence[Tally], classes: Classes) -> dict[str
         if math.isnan(figures["pACC"]):
             raise InputError("every pixel of the label images is unlabelled")
     else:
-        figures, own = ap_summary(tallies)
-        figures |= _by_frequency(own, classes)
+        figures, aps = ap_summary(tallies)
+        figures |= _by_frequency(aps, classes)
         if name != score_of(name):
             figures["max_detections"] = int(name.partition("@")[2])
-        by_class = {"AP": own}
-    repeats = Counter(c["name"] for c in classes if c["id"] is not None)
+        by_class = {"AP": aps}
+    listed = {index: c for index, c in enumerate(classes) if c["id"] is not None}
+    repeats = Counter(category["name"] for category in listed.values())
     for figure, values in by_class.items():
-        for place, c in enumerate(classes):
-            if c["id"] is not None and (place in things or figure != "AP"):
-                label = c["name"] + f" (id {c['id']})" * (repeats[c["name"]] > 1)
-                figures[f"{figure}-{label}"] = values.get(place, math.nan)
+        for index, category in listed.items():
+            label = category["name"]
+            if repeats[label] > 1:
+                label += f" (id {category['id']})"
+            if category["isthing"] or figure != "AP":
+                figures[f"{figure}-{label}"] = values.get(index, math.nan)
     return figures
 
 
@@ -139,10 +142,10 @@ def _by_frequency(values: Mapping[int, float], classes: Classes) -> dict[str, fl
     if not any("frequency" in category for category in classes):
         return {}
     groups = {
-        f"AP{letter}": [ap for at, ap in values.items() if classes[at].get("frequency") == letter]
+        f"AP{letter}": [ap for i, ap in values.items() if classes[i].get("frequency") == letter]
         for letter in FREQUENCIES
     }
-    return {name: fmean(own) if own else math.nan for name, own in groups.items()}
+    return {name: fmean(aps) if aps else math.nan for name, aps in groups.items()}
 
 
 def headline_scores(results: Mapping[str, Any]) -> dict[str, float]:
@@ -167,20 +170,20 @@ def headline(metrics: Sequence[Metric], name: str | None = None) -> Metric:
     return by_name[score_of(name).lower()]
 
 
-def mask_overlaps(found: Objects, truth: Objects) -> Tensor:
-    if not found.masks or not truth.masks:
-        return torch.zeros(len(found.classes), len(truth.classes), dtype=torch.float64)
-    return torch.from_numpy(rle.iou(found.masks, truth.masks, truth.is_crowd.int().tolist()))
+def mask_overlaps(predicted: Objects, truth: Objects) -> Tensor:
+    if not predicted.masks or not truth.masks:
+        return torch.zeros(len(predicted.classes), len(truth.classes), dtype=torch.float64)
+    return torch.from_numpy(rle.iou(predicted.masks, truth.masks, truth.is_crowd.int().tolist()))
 
 
-def _prompted_overlaps(found: Objects, truth: Objects) -> Tensor:
-    overlaps = mask_overlaps(found, truth)[:, ~truth.is_crowd]
+def _prompted_overlaps(predicted: Objects, truth: Objects) -> Tensor:
+    overlaps = mask_overlaps(predicted, truth)[:, ~truth.is_crowd]
     if len(overlaps) != overlaps.shape[1]:
         raise InputError(f"{len(overlaps)} masks came back for {overlaps.shape[1]} prompts")
     return overlaps.diagonal()
 
 
-def agreement(first: Annotations, second: Annotations, with_scores: bool = False) -> float:
+def agreement(first: Result, second: Result, with_scores: bool = False) -> float:
     """Average over the tasks: the share of pixels with equal class, or the objects' overlap."""
     maps = [(first.classes, second.classes)]
     if first.segments and second.segments:

@@ -152,8 +152,7 @@ def _build(cfg: CfgNode, classes: ModelClasses) -> MetaArch:
         raise InputError(f"MODEL.COMPILE needs torch {COMPILING_TORCH} or later")
     configure_torch(cfg)
     model = build_model(with_overrides(cfg, {"MODEL.CLASSES": classes.categories})).eval()
-    if not isinstance(getattr(model, "classes", None), int):  # TEMPORARY condition
-        model.classes = classes
+    model.classes = classes
     if not isinstance(model, MetaArch):  # ours attach the hook as they are built
         attach(model, cfg)
     use_graphs(model, cfg.MODEL.COMPILE, cfg.MODEL.CUDA_GRAPHS)

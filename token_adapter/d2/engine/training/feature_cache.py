@@ -17,8 +17,9 @@ from detectron2.utils import comm
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.engine.training.mapper import TrainingMapper
 from token_adapter.d2.engine.training.records import build_sampler
-from token_adapter.io.digest import digest, file_digest, model_digest
+from token_adapter.io.digest import file_digest
 from token_adapter.io.progress import progress
+from token_adapter.io.resume import resume_key
 from token_adapter.io.writing import replacing
 from token_adapter.patch.apply import applied_to, apply_setting
 from token_adapter.patch.copies import twin
@@ -78,11 +79,12 @@ class CachedFeatures:
         """Hash everything that the features depend on."""
         cfg = self.cfg
         keys = "TOKEN_ADAPTER", "PRECISION", "PIXEL_MEAN", "PIXEL_STD", "SWIN", "RESNETS"
-        return digest(
+        return resume_key(
+            self.model.backbone,
+            None,
             [file_digest(record["file_name"]) for record in self.records],
             [cfg.MODEL[key] for key in keys],
             [cfg.INPUT[key] for key in ("FORMAT", "MIN_SIZE_TEST", "MAX_SIZE_TEST")],
             cfg.MODEL.CALIBRATION,
             self.model.size_divisibility,
-            model_digest(self.model.backbone),
         )

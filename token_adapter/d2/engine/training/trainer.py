@@ -28,7 +28,6 @@ from token_adapter.d2.checkpoint.locating import recorded_classes
 from token_adapter.d2.config.overrides import require_choice, with_overrides
 from token_adapter.d2.data.classes import plain_name
 from token_adapter.d2.data.coco_json import Record
-from token_adapter.d2.data.datasets import batches_of, or_its_error
 from token_adapter.d2.engine.training.checkpointer import Checkpointer, last_checkpoint
 from token_adapter.d2.engine.training.feature_cache import CachedFeatures
 from token_adapter.d2.engine.training.mapper import MAPPERS, build_mapper
@@ -153,13 +152,17 @@ class Trainer(DefaultTrainer):
             return
         loader = build_detection_train_loader(
             self._records,
-            mapper=partial(or_its_error, build_mapper(cfg)),
+            mapper=partial(_map_or_return_error, build_mapper(cfg)),
             sampler=build_sampler(cfg, self._records),
             total_batch_size=cfg.SOLVER.IMS_PER_BATCH,
             aspect_ratio_grouping=False,
             num_workers=cfg.DATALOADER.NUM_WORKERS,
         )
-        yield from batches_of(loader)
+        for batch in loader:
+            for item in batch:
+                if isinstance(item, InputError):
+                    raise item
+            yield batch
 
     def _evaluate_if_due(self) -> None:
         period, done = self.cfg.TEST.EVAL_PERIOD, self.iter + 1
@@ -173,6 +176,14 @@ class Trainer(DefaultTrainer):
         """The seed depends on the first step, so that a resumed run sees new batches."""
         offset = self.start_iter * comm.get_world_size() + comm.get_rank()
         seed_all_rng(None if self.cfg.SEED < 0 else self.cfg.SEED + offset)
+
+
+def _map_or_return_error(mapper: Callable[[Record], Record], record: Record) -> Record | InputError:
+    """Torch would put a worker's whole traceback into the message of an error that it raised."""
+    try:
+        return mapper(record)
+    except InputError as error:
+        return error
 
 
 class _ProgressBar(HookBase):

@@ -1,1 +1,0 @@
-from token_adapter.d2.data.classes import match_classes  # noqa: F401  TEMPORARY
