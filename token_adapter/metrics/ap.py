@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,14 +51,10 @@ class Objects(NamedTuple):
 
     def size_bits(self) -> list[int]:
         """Return, for each object, the bits of all the sizes that it counts as."""
-        return [
-            sum(
-                (1 << _STEPS) - 1 << _STEPS * index
-                for index, (least, most) in enumerate(SIZES.values())
-                if least <= max(area, 0) <= most
-            )
-            for area in self.pixel_areas()
-        ]
+        areas = np.maximum(self.pixel_areas(), 0)[:, None]
+        least, most = np.transpose(list(SIZES.values()))
+        bits = (1 << _STEPS) - 1 << _STEPS * np.arange(len(SIZES))
+        return (((least <= areas) & (areas <= most)) @ bits).tolist()
 
     def above(self, threshold: float) -> Objects:
         assert self.scores is not None
@@ -119,7 +117,7 @@ def match_objects(
         hit = matched = 0
         for counts in (True, False):  # a label that counts goes before one that does not
             for iou, label in sorted(options[row], reverse=True):
-                reached = ((1 << sum(iou >= least for least in IOU_THRESHOLDS)) - 1) * _EVERY_SIZE
+                reached = ((1 << bisect_right(IOU_THRESHOLDS, iou)) - 1) * _EVERY_SIZE
                 won = reached & ~matched & ~taken[label]
                 won &= counted[label] if counts else ~counted[label]
                 taken[label] |= 0 if crowds[label] else won

@@ -98,11 +98,3 @@ def input_files(name: str | Path, cfg: CfgNode) -> list[Path]:
     # Unlike Path.is_dir, this takes text that is too long for a path, such as a prompt.
     folders = list(filter(os.path.isdir, configs + models))
     return configs + models + datasets + [file for folder in folders for file in folder.rglob("*")]
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY
-    if name not in ("load_config", "add_token_adapter_config"):
-        raise AttributeError(name)
-    from token_adapter.d2.modeling import config
-
-    return getattr(config, name)

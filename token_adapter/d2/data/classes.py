@@ -41,7 +41,7 @@ def match_classes(source: Classes, target: Classes) -> dict[int, int]:
     for index, name in enumerate(target_names):
         namesakes[name].append(index)
 
-    matches = {}
+    matches: dict[int, int] = {}
     for index, (name, category) in enumerate(zip(names, source, strict=True)):
         # Classes that share a name are told apart by its exact spelling, or by their ids.
         same_spelling = [i for i in namesakes[name] if target[i]["name"] == category["name"]]
@@ -50,19 +50,3 @@ def match_classes(source: Classes, target: Classes) -> dict[int, int]:
             if len(candidates) == 1:
                 matches.setdefault(index, candidates[0])
     return matches
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY
-    if name.startswith("__"):
-        raise AttributeError(name)
-    from token_adapter.d2.modeling import classes, labels
-
-    return {
-        "model_classes": classes.configured_classes,
-        "class_names": classes.class_names,
-        "with_known_classes": lambda cfg: cfg,
-        "Labelled": labels.Labelled,
-        "in_model_order": lambda cfg, name, records: labels.in_model_order(
-            cfg, classes.model_classes(cfg), name, records
-        ),
-    }.get(name) or object().__getattribute__(name)

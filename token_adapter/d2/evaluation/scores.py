@@ -38,14 +38,6 @@ SCORES = {
     "box AP": ("bbox", "AP"),
     "mIoU": ("sem_seg", "mIoU"),
 }
-
-
-class _Temporary(dict):  # TEMPORARY, until callers use score_of
-    def __missing__(self, name: str) -> Any:
-        return self[score_of(name)] if "@" in name else {}[name]
-
-
-SCORES = _Temporary(SCORES)
 _OF_TASK = {
     "instance": ("box AP", "mask AP"),
     "detection": ("box AP",),
@@ -81,7 +73,7 @@ def task_metrics(
         return match_objects(*pair, box_overlaps(*pair), most)
 
     def match_masks(predicted: Any, truth: Any) -> Tally:
-        areas = torch.tensor([int(rle.area(mask)) for mask in predicted.objects.masks])
+        areas = _mask_areas(predicted.objects.masks)
         pair = predicted.objects._replace(areas=areas), truth.objects
         return match_objects(*pair, mask_overlaps(*pair), most)
 
@@ -174,6 +166,12 @@ def mask_overlaps(predicted: Objects, truth: Objects) -> Tensor:
     if not predicted.masks or not truth.masks:
         return torch.zeros(len(predicted.classes), len(truth.classes), dtype=torch.float64)
     return torch.from_numpy(rle.iou(predicted.masks, truth.masks, truth.is_crowd.int().tolist()))
+
+
+def _mask_areas(masks: Sequence[Any]) -> Tensor:
+    """pycocotools counts the masks of one call in a byte."""
+    batches = (list(masks[start : start + 255]) for start in range(0, len(masks), 255))
+    return torch.tensor([area for batch in batches for area in rle.area(batch).tolist()])
 
 
 def _prompted_overlaps(predicted: Objects, truth: Objects) -> Tensor:

@@ -30,7 +30,6 @@ from token_adapter.d2.modeling.meta_arch import MetaArch, architecture
 from token_adapter.d2.modeling.record import check_record
 from token_adapter.errors import InputError
 from token_adapter.hosts.versions import COMPILING_TORCH
-from token_adapter.io.digest import digest, model_digest
 from token_adapter.io.urls import hide_url
 from token_adapter.ops.backend import configure_ops
 from token_adapter.ops.graphs import use_graphs
@@ -173,15 +172,6 @@ def configure_torch(cfg: CfgNode) -> ExitStack:
         torch.set_float32_matmul_precision(cfg.FLOAT32_PRECISION)
         cudnn.allow_tf32 = cfg.FLOAT32_PRECISION != "highest"
     return undo
-
-
-def config_digest(cfg: CfgNode, model: nn.Module) -> str:
-    """Hash all that a model's outputs depend on but its input: settings, weights and code."""
-    test = {k: v for k, v in cfg.TEST.items() if k not in ("EXPECTED_RESULTS", "EVAL_PERIOD")}
-    # `digest` would read the checkpoint once more, whose weights are in the model by now.
-    left_out = ("TUNED",) if architecture(cfg).loads_own_weights else ("TUNED", "WEIGHTS")
-    keys = {key: value for key, value in cfg.MODEL.items() if key not in left_out}
-    return digest(keys, cfg.INPUT, test, cfg.FLOAT32_PRECISION, model_digest(model))
 
 
 def free_memory(model: MetaArch) -> MetaArch:

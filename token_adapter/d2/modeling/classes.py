@@ -183,7 +183,3 @@ def _category(entry: Any, default_id: int) -> Category:
         raise InputError(f"MODEL.CLASSES needs names, or {{name, id, isthing}}: got {entry!r}")
     is_thing = int(fields.get("isthing", 1))
     return {"id": fields.get("id", default_id), "name": str(fields["name"]), "isthing": is_thing}
-
-
-def configured_classes(cfg: CfgNode) -> Classes:  # TEMPORARY
-    return model_classes(cfg).categories

@@ -71,6 +71,7 @@ class TrainingMapper:
         self, record: Record, size: tuple[int, ...]
     ) -> tuple[NDArray[Any] | None, dict[int, int]]:
         """Return the labels (H, W), and the class of each value in them that is a target."""
+        labels: NDArray[Any]
         segments = record.get("segments_info", ())
         if "pan_seg_file_name" in record and not self.is_semantic:
             classes = {s["id"]: s["category_id"] for s in segments if not s.get("iscrowd")}

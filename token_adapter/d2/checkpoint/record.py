@@ -1,1 +1,0 @@
-from token_adapter.d2.modeling.record import config_record  # noqa: F401  TEMPORARY
