@@ -98,3 +98,9 @@ def input_files(name: str | Path, cfg: CfgNode) -> list[Path]:
     # Unlike Path.is_dir, this takes text that is too long for a path, such as a prompt.
     folders = list(filter(os.path.isdir, configs + models))
     return configs + models + datasets + [file for folder in folders for file in folder.rglob("*")]
+
+
+def load_config(*args: Any) -> Any:  # TEMPORARY
+    from token_adapter import d2
+
+    return d2.load_config(*args)
