@@ -39,7 +39,7 @@ PROMPT = [101, *[2000, 2001, 1012] * 5, 102]  # five phrases of two words
 def load(name: str, way: str) -> tuple[Any, dict[str, Tensor]]:
     torch.manual_seed(0)
     family, head, first_stage = MODELS[name]
-    swin = transformers.SwinConfig(out_indices=list(range(first_stage, 5)))
+    swin = {"model_type": "swin", "out_indices": list(range(first_stage, 5))}
     config = getattr(transformers, f"{family}Config")(backbone_config=swin, num_labels=80)
     model = getattr(transformers, f"{family}For{head}")(config).eval()
     inputs = {"pixel_values": torch.randn(1, 3, *SIZE)}

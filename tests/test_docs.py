@@ -11,6 +11,7 @@ from detectron2.config import get_cfg
 from PIL import Image
 
 import token_adapter
+from tests.support.deformable import mask2former
 from tests.support.helpers import ROOT, command, shake
 from token_adapter import d2
 from token_adapter.patch.apply import setting_of
@@ -40,11 +41,27 @@ def small_swin(name, create=timm.create_model, **_):
     return create(name, embed_dim=8, num_heads=(1, 1, 1, 1))
 
 
+def small_mask2former(name):
+    model = mask2former()
+    model.name_or_path = name
+    return model
+
+
+SMALL_DOWNLOADS = {
+    "Mask2FormerForUniversalSegmentation": small_mask2former,
+    "AutoImageProcessor": lambda _: transformers.Mask2FormerImageProcessor(
+        size={"height": 64, "width": 64}
+    ),
+}
+
+
 @pytest.fixture
 def names(tiny_config, scenes, tmp_path, monkeypatch):
     """What the examples take for granted."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(timm, "create_model", small_swin)
+    for loader, load in SMALL_DOWNLOADS.items():
+        monkeypatch.setattr(getattr(transformers, loader), "from_pretrained", load)
     load_config = d2.load_config
     monkeypatch.setattr(d2, "load_config", lambda _, keys: load_config(tiny_config, smaller(keys)))
     monkeypatch.setattr(candidates, "GRID", [(0.5, 0.5)])
@@ -74,8 +91,8 @@ def peer_runs(names):
 
 # By a piece of each example, what it must have done.
 OUTCOMES = {
-    "token_adapter.accelerate(": lambda n: "overlap of the class probabilities" in n["log"].text,
-    "token_adapter.remove(": lambda n: n["logits"].any() and not setting_of(n["model"]).spans,
+    "Mask2FormerForUniversalSegmentation": lambda n: "pixels and the instances" in n["log"].text,
+    "timm.create_model(": lambda n: "overlap of the class probabilities" in n["log"].text,
     "token_adapter.calibrate(": lambda n: setting_of(n["model"]).needs_calibration,
     "register_method(": pairs_reduce,
     "load_model(cfg)": lambda n: n["result"]["instances"].image_size == (384, 512),
@@ -115,8 +132,8 @@ def test_the_files_that_a_page_names_exist(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
     named = re.findall(r"(?<![\w/])(\w+/[\w/]+\.py)\b", text)
     missing = [
-        one
-        for one in named
-        if not any((ROOT / top / one).exists() for top in ("", "token_adapter"))
+        path
+        for path in named
+        if not any((ROOT / top / path).exists() for top in ("", "token_adapter"))
     ]
-    assert [one for one in missing if not one.startswith(("path/", "tools/"))] == []
+    assert [path for path in missing if not path.startswith(("path/", "tools/"))] == []

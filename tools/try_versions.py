@@ -17,7 +17,7 @@ import tomllib
 ROOT = Path(__file__).parents[1]
 # What needs no Detectron2, and what does.
 HOSTS_AND_PHOTOS = ["tests/hosts/test_hosts.py", "tests/hosts/test_versions.py"]
-HOSTS_AND_PHOTOS += ["tests/patch/test_taps.py"]
+HOSTS_AND_PHOTOS += ["tests/hosts/test_deformable.py", "tests/patch/test_taps.py"]
 HOSTS_AND_PHOTOS += [f"tests/io/test_{name}.py" for name in ("photos", "videos", "lettering")]
 HUB_MODELS = ["tests/d2/checkpoint/test_hub.py", "tests/hosts/test_sam2.py"]
 HUB_MODELS += [f"tests/projects/test_{name}.py" for name in ("owl_and_sam", "sam2_and_zoom")]

@@ -20,12 +20,13 @@ from tests.support.deformable import (
     oneformer,
     padded_batch,
 )
-from tests.support.helpers import close, error
+from tests.support.helpers import close, error, shake
 from token_adapter import UnsupportedModelError
 from token_adapter.blocks import encoder, queries
 from token_adapter.hosts.discovery import encoder_layers
-from token_adapter.ops import backend, int8
+from token_adapter.ops import backend, int8, self_check
 from token_adapter.patch.apply import setting_of
+from token_adapter.projects.maskdino.pixel_decoder import PixelDecoder
 
 FAMILIES = {
     "Mask2Former": mask2former,
@@ -285,3 +286,50 @@ def test_a_fork_that_keeps_the_names_but_computes_otherwise_is_refused(monkeypat
     with pytest.raises(UnsupportedModelError, match=r"CheckoutLayer .* not that of the original"):
         token_adapter.apply(head := CheckoutHead())
     assert not shadowed(head)
+
+
+def test_attach_takes_a_checkout_with_nothing_reduced(monkeypatch):
+    get_cfg = pytest.importorskip("detectron2.config").get_cfg
+    from token_adapter import d2
+
+    head, cfg = CheckoutHead(), get_cfg()
+    expected = head()
+    monkeypatch.delattr(deformable.MSDeformAttn, "sample")
+    d2.add_token_adapter_config(cfg)
+    close(d2.attach(head, cfg)(), expected)
+
+
+def test_the_gpu_kernels_take_padding_and_references_by_level(monkeypatch):
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("this runs the kernels in Triton's interpreter")
+    head = CheckoutHead()
+    del head.layers[1]  # the interpreter is slow
+    expected = head()
+    monkeypatch.setattr(backend, "TUNED_DEVICE", "none")
+    monkeypatch.setattr(backend, "KERNEL_DEVICE", "cpu")
+    monkeypatch.setattr(self_check, "passes", lambda *_: True)
+    assert error(token_adapter.apply(head, precision="fp16")(), expected) < 5e-3
+    assert {"deformable attention: Triton", "layer norm: Triton"} <= {
+        *backend.implementations_used()
+    }
+
+
+@pytest.mark.parametrize("share", [0.0, 1e-6])
+def test_our_encoders_stream_stays_in_half_precision(share):
+    model = shake(PixelDecoder({"res2": 8, "res3": 8}, width=32, hidden=64, depth=2))
+    features = {"res2": torch.randn(2, 8, 12, 14), "res3": torch.randn(2, 8, 6, 7)}
+    expected, streams = model(features).memory, []
+    for layer in encoder_layers(model):
+        layer.register_forward_hook(lambda *call: streams.append(call[2].dtype))
+    actual = token_adapter.apply(model, precision="fp16", encoder_r=share)(features).memory
+    assert streams == [torch.float16] * 2 and error(actual, expected) < 3e-3
+
+
+def test_an_encoder_compiles_as_one_graph():
+    model = token_adapter.apply(mask2former("resnet"), encoder_r=0.5)
+    pixel_decoder = model.model.pixel_level_module.decoder
+    features = [torch.randn(1, 8, 16 >> level, 24 >> level) for level in range(4)]
+    expected = pixel_decoder(features).mask_features
+    compiled = torch.compile(pixel_decoder, fullgraph=True, backend="eager")
+    close(compiled(features).mask_features, expected)

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 
 import pytest
 import torch
@@ -10,10 +11,12 @@ from PIL import Image
 from torch.nn import functional as F
 
 import token_adapter
+from tests.support.deformable import grounding_dino, mask2former, oneformer, padded_batch
 from tests.support.helpers import shake
 from tests.support.hub_models import write_sam
 from tests.support.libraries import SWINS, VITS
 from token_adapter import InputError, Setting
+from token_adapter.blocks.encoder import EncoderView
 from token_adapter.blocks.view import BlockView
 from token_adapter.io.photos import PACKAGED_PHOTOS
 from token_adapter.measure import timer
@@ -39,11 +42,18 @@ def costs(monkeypatch):
         )
         return ours(view, tokens, attended)
 
+    def counted_queries(view, tokens):
+        now[0] += tokens[..., 0].numel() * (costs["int8"] if int8.is_enabled(view.mlp.fc1) else 1)
+        return view.mlp(tokens)
+
     def count(module, inputs):
         if type(module).__name__.endswith("MLP"):
             now[0] += inputs[0][..., 0].numel() * costs["library"]
+        if isinstance(module, torch.nn.Linear) and module.out_features == 48:  # an encoder's fc1
+            now[0] += inputs[0][..., 0].numel() * costs["library"]
 
     monkeypatch.setattr(BlockView, "after_attention", counted)
+    monkeypatch.setattr(EncoderView, "feed_forward", counted_queries)
     monkeypatch.setattr(timer, "clock", lambda: now[0] / 1e5)
     monkeypatch.setattr(candidates, "GRID", [(0, 0.5), (0.5, 0.3), (0.75, 0.2)])
     monkeypatch.setattr(search, "REFINEMENTS", 0)
@@ -98,16 +108,110 @@ def test_it_never_leaves_a_model_slower_than_it_came(model, costs, caplog):
     assert setting_of(model) == own
 
 
-def test_an_importance_brings_focus(model, monkeypatch):
+def test_it_shows_progress_then_what_it_tried_and_why_it_chose_so(model, capsys):
+    token_adapter.accelerate(model, photos=IMAGES)
+    progress, table = capsys.readouterr().err.split("setting: verdict\n")
+    assert "may lose 3 of 100 in the cosine" in progress
+    assert re.search(r"^Screening .*, on 4 photos$", progress, re.M)
+    rows = re.findall(r"^ *([\d.]+)x +([\d.]+) +\d+  (.*): (.*)$", table, re.M)
+    rows = {name: (float(speed), float(loss), verdict) for speed, loss, name, verdict in rows}
+    assert rows["our operations"] == (1.25, 0, "slower than the choice")
+    assert rows["int8"][0] == 2.5 and 0 < rows["int8"][1] < 3
+    too_lossy = {verdict for _, loss, verdict in rows.values() if loss > 3}
+    assert too_lossy == {"loses too much"}
+    chosen = setting_of(model).name
+    assert rows[chosen][2] == "chosen"
+    assert f"Chose {chosen}, the fastest setting that loses at most 3" in table
+
+
+def test_a_model_that_stays_as_it_came_says_why_and_saves_that(model, costs, capsys, tmp_path):
+    costs.update(library=0.1)
+    token_adapter.accelerate(model, photos=IMAGES).save_pretrained(tmp_path)
+    told = capsys.readouterr().err
+    assert "int8: no faster" in told and "Nothing is changed, since no setting" in told
+    loaded = token_adapter.apply(type(model).from_pretrained(tmp_path), l_m=1)
+    assert setting_of(token_adapter.load_setting(loaded, tmp_path)) == Setting()
+
+
+def test_a_model_built_from_a_config_takes_a_processor(capsys):
+    model, paths = mask2former("resnet"), sorted(PACKAGED_PHOTOS.glob("*.jpg"))
+    with pytest.raises(InputError, match=r"built from a config.* processor="):
+        token_adapter.accelerate(model, photos=paths)
+    processor = transformers.Mask2FormerImageProcessor(size={"height": 64, "width": 64})
+    token_adapter.accelerate(model, photos=paths, max_drop=100, processor=processor)
+    assert int8.is_enabled(model) and setting_of(model).encoder_r
+    assert "the pixels and the instances" in capsys.readouterr().err
+
+
+@torch.no_grad()
+def test_a_segmenter_is_judged_on_its_instances_too():
+    model = mask2former()
+    given = {"pixel_values": torch.zeros(1, 3, 128, 128)}
+    output = model(**given)
+    classes, masks = output.class_queries_logits[0], output.masks_queries_logits[0]
+    classes.fill_(-20)[:3, 0], classes[3:, -1] = 20, 20  # three objects of one class
+    masks.fill_(-20)
+    for index in range(3):
+        masks[index, 4 * index : 4 * index + 4] = 20
+    judge = judge_of(model, given, output)
+    truth, pixels = judge.metric.as_truth(output), judge.metric.as_truth(output)[0]
+
+    def loss():
+        return 100 - judge.metric.score([judge.metric.match(output, truth)], torch.ones(1, 1))
+
+    assert loss() == pytest.approx(0, abs=1e-3)
+    masks[0, 4:8], classes[1, -1] = 20, 60  # the first takes the second's pixels
+    assert torch.equal(judge.metric.as_truth(output)[0], pixels) and loss() > 2 * judge.max_drop
+    classes[:, 0], classes[:, 1] = -20, 20
+    assert loss() == pytest.approx(100)
+
+
+@torch.no_grad()
+def test_a_detectors_phrases_are_its_classes():
+    model = grounding_dino()
+    output = model(**(given := padded_batch(model)))
+    output.logits.fill_(-20)[0, 0, 3] = 20  # the first word of the second phrase
+    metric = judge_of(model, given, output).metric
+    truth = metric.as_truth(output)
+    for token, expected in ((4, 100), (1, 0)):
+        output.logits.fill_(-20)[0, 0, token] = 20
+        score = metric.score([metric.match(output, truth)], torch.ones(1, 1))
+        assert score == pytest.approx(expected, abs=1e-3)
+
+
+@torch.no_grad()
+def test_photos_get_the_prompts_that_a_model_needs(tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", ".", "person", "the", "task", "is", "panoptic"]
+    tokenizer = transformers.BertTokenizer({word: index for index, word in enumerate(words)})
+    sizes, photo = {"size": {"height": 128, "width": 128}}, packaged_photos()[0]
+    images = transformers.GroundingDinoImageProcessor(**sizes)
+    processor = transformers.GroundingDinoProcessor(images, tokenizer)
+    feeder = Feeder(model := grounding_dino(), processor=processor)
+    assert feeder.call(model, feeder.input_of(photo)).input_ids[0, :3].tolist() == [2, 5, 4]
+
+    (tmp_path / "classes.json").write_text('{"0": {"isthing": 1, "name": "person"}}')
+    sizes |= {"repo_path": str(tmp_path), "class_info_file": "classes.json", "num_text": 2}
+    images = transformers.OneFormerImageProcessor(**sizes)
+    processor = transformers.OneFormerProcessor(images, tokenizer, task_seq_length=8)
+    feeder = Feeder(model := oneformer(task_seq_len=8), processor=processor)
+    given = feeder.input_of(photo)
+    expected = feeder.processor(Image.fromarray(photo), ["panoptic"], return_tensors="pt")
+    assert torch.equal(given["task_inputs"], expected["task_inputs"])
+    assert feeder.call(model, given).masks_queries_logits.shape == (1, 7, 32, 32)
+
+    feeder = Feeder(
+        torch.nn.Conv2d(3, 3, 1), processor=lambda picture: torch.ones(3, *picture.size)
+    )
+    assert feeder.input_of(photo).shape == (1, 3, *photo.shape[1::-1])
+
+
+def test_an_importance_brings_focus(model, capsys):
     def importance(images):
         return model(images).last_hidden_state[0, 1:, 0].view(6, 6).abs()
 
-    tried, first = set(), candidates.Candidates.first
-    monkeypatch.setattr(
-        candidates.Candidates, "first", lambda c, *a: tried.update(c.methods) or first(c, *a)
-    )
     token_adapter.accelerate(model, 3, IMAGES, importance, "int8", max_drop=100)
-    assert tried == {"adaptive", "focus"} and int8.is_enabled(model)
+    table = capsys.readouterr().err.split("setting: verdict")[1]
+    assert "adaptive" in table and "focus" in table and int8.is_enabled(model)
 
 
 @pytest.mark.parametrize("kind", ["none", "folder", "paths", "pictures"])
