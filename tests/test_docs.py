@@ -1,6 +1,10 @@
 """Every Python example in the manual runs, as it is written, on small models."""
 
+import json
 import re
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -70,7 +74,7 @@ def names(tiny_config, scenes, tmp_path, monkeypatch):
     del methods.METHODS["pairs"]
     Path("photos").symlink_to(scenes / "images")
     Image.open("photos/000000.png").save("photo.jpg")
-    models = {"model": segmenter(), "loaded_model": segmenter(), "cfg": get_cfg()}
+    models = {"model": segmenter(), "cfg": get_cfg()}
     return models | {"token_adapter": token_adapter, "images": [*torch.randn(4, 1, 3, 48, 48)]}
 
 
@@ -89,6 +93,26 @@ def peer_runs(names):
     return "instances" in names["theirs"](model)({"image": torch.zeros(3, 32, 32)})
 
 
+def serves(names):
+    def post(body):
+        connection = HTTPConnection(*server.server_address, timeout=60)
+        connection.request("POST", "/", body)
+        response = connection.getresponse()
+        return response.status, json.load(response)
+
+    photo = Path("photo.jpg").read_bytes()
+    with (
+        ThreadingHTTPServer(("127.0.0.1", 0), names["Handler"]) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        pool.submit(server.serve_forever, 0.01)
+        try:
+            first, second, junk = pool.map(post, [photo, photo, b"junk"])
+        finally:
+            server.shutdown()
+    return first == second and first[0] == 200 and "annotations" in first[1] and junk[0] == 400
+
+
 # By a piece of each example, what it must have done.
 OUTCOMES = {
     "Mask2FormerForUniversalSegmentation": lambda n: "pixels and the instances" in n["log"].text,
@@ -96,10 +120,10 @@ OUTCOMES = {
     "token_adapter.calibrate(": lambda n: setting_of(n["model"]).needs_calibration,
     "register_method(": pairs_reduce,
     "load_model(cfg)": lambda n: n["result"]["instances"].image_size == (384, 512),
-    "Predictor(": lambda n: Path("drawn.jpg").exists() and len(n["results"]) == 2,
+    "serve_forever": serves,
+    "drawn.jpg": lambda n: Path("drawn.jpg").exists() and len(n["results"]) == 2,
     "InferenceSession(": lambda n: len(n["names"]) == len(n["masks"]) > 0,
     "add_token_adapter_config(": lambda n: n["cfg"].MODEL.TOKEN_ADAPTER.L_M == 0,
-    "save_setting(": lambda n: setting_of(n["loaded_model"]).spans,
     "def theirs(": peer_runs,
     "study.tune(": lambda n: setting_of(n["model"]) == n["tuned"].choice,
 }
@@ -114,8 +138,6 @@ def test_an_example_does_what_it_says(name, names, tiny_config, caplog):
     if "model.onnx" in code:
         options = ["--scope", "ready", "--threshold", 0, "--output", "model.onnx"]
         command("export", "photo.jpg", "--config", tiny_config, *options)
-    if "save_setting" in code:
-        token_adapter.apply(names["model"], l_m=1)
     exec(code, names)
     (outcome,) = (check for piece, check in OUTCOMES.items() if piece in code)
     assert outcome(names)

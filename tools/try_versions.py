@@ -36,9 +36,9 @@ def floors() -> dict[str, str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     listed = sum(project["optional-dependencies"].values(), project["dependencies"])
     checked = runpy.run_path(str(ROOT / "token_adapter/hosts/versions.py"))["FLOORS"]
-    own = {name: checked[name] for name in ("timm", "torchvision")}
-    own[OPENCV] = checked["cv2"]
-    return own | dict(requirement.split(">=") for requirement in listed)
+    hosts = {name: checked[name] for name in ("timm", "torchvision")}
+    hosts[OPENCV] = checked["cv2"]
+    return hosts | dict(requirement.split(">=") for requirement in listed)
 
 
 def at_the_floors(prefix: Path, python: str) -> list[str]:

@@ -24,7 +24,6 @@ AnyView = TypeVar("AnyView")
 class Layout(NamedTuple):
     """A kind of backbone. How its blocks run on fewer tokens is the business of their view."""
 
-    name: str
     most_stages: int  # with one, a span's stage is ignored
     is_tapped: bool  # whether models usually read features between the blocks of a stage
 
@@ -36,9 +35,8 @@ class Layout(NamedTuple):
         return f"stage {stage}" if self.most_stages > 1 else "the ViT"
 
 
-STAGED = Layout("staged windows", most_stages=4, is_tapped=False)
-GLOBAL = Layout("global", most_stages=1, is_tapped=True)
-MIXED = Layout("windowed and global", most_stages=1, is_tapped=True)
+STAGED = Layout(most_stages=4, is_tapped=False)
+PLAIN = Layout(most_stages=1, is_tapped=True)  # a ViT, with or without windows
 
 
 class Call(NamedTuple):

@@ -9,7 +9,7 @@ from torch import nn
 from token_adapter.blocks.swin import SwinView
 from token_adapter.blocks.vit import VitView
 from token_adapter.hosts.host import (
-    GLOBAL,
+    PLAIN,
     STAGED,
     Call,
     Host,
@@ -47,7 +47,7 @@ class Swin(Host):
 
 
 class Vit(Host):
-    layout, library, classes = GLOBAL, "timm", ("Block",)
+    layout, library, classes = PLAIN, "timm", ("Block",)
     is_told_grid = False
 
     def recognises(self, module: nn.Module) -> bool:

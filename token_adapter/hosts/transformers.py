@@ -12,7 +12,7 @@ from token_adapter.blocks.hooks import wants_attentions
 from token_adapter.blocks.swin import SwinView
 from token_adapter.blocks.vit import VitView
 from token_adapter.hosts.host import (
-    GLOBAL,
+    PLAIN,
     STAGED,
     Call,
     Host,
@@ -82,7 +82,7 @@ class Swin(Host):
 
 
 class Vit(Host):
-    layout, library, is_told_grid = GLOBAL, "transformers", False
+    layout, library, is_told_grid = PLAIN, "transformers", False
     classes: ClassVar[tuple[str, ...]] = ("ViTLayer", "DeiTLayer")
 
     def unpack(self, block: Any, *args: Any, **kwargs: Any) -> Call:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from token_adapter.blocks.mixed import MixedView
 from token_adapter.hosts.host import (
-    MIXED,
+    PLAIN,
     Call,
     Host,
     called_parts,
@@ -41,7 +41,7 @@ def _view(block: Any, attention: Any, heads: int, norms: Sequence[Any], drop: fl
 
 
 class Sam(Host):
-    layout, library, classes = MIXED, "transformers", ("SamVisionLayer",)
+    layout, library, classes = PLAIN, "transformers", ("SamVisionLayer",)
 
     def unpack(self, block: Any, *args: Any, **kwargs: Any) -> Call:
         refuse_attentions(block)
@@ -62,7 +62,7 @@ class Sam(Host):
 class VitDet(Host):
     """Its tokens are channels first."""
 
-    layout, library, classes = MIXED, "transformers", ("VitDetLayer",)
+    layout, library, classes = PLAIN, "transformers", ("VitDetLayer",)
 
     def unpack(self, block: Any, *args: Any, **kwargs: Any) -> Call:
         refuse_attentions(block, any(args[1:]) or kwargs.get("output_attentions", False))
@@ -86,7 +86,7 @@ class VitDet(Host):
 
 
 class Detectron2VitDet(Host):
-    layout, library, classes = MIXED, "detectron2", ("Block",)
+    layout, library, classes = PLAIN, "detectron2", ("Block",)
 
     def recognises(self, module: Any) -> bool:
         return super().recognises(module) and type(module).__module__.endswith(".vit")

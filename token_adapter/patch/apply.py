@@ -31,13 +31,14 @@ from token_adapter.patch.deformable import (
     exact_shadows,
     required_calibration,
 )
-from token_adapter.patch.detectors import ClassHeadForward, blank, class_heads
+from token_adapter.patch.detectors import blank, class_heads, score_without_copies
 from token_adapter.patch.forwards import (
     BoundSpan,
-    EmbeddingForward,
+    FunctionForward,
     Shadow,
     SpanForward,
     TunedForward,
+    embed_with_grid,
     spans_in,
 )
 from token_adapter.patch.saved import keep_on_save, read_setting, write_setting
@@ -120,7 +121,8 @@ def apply_setting(model: Model, setting: Setting, calibration: Calibration | Non
     elif dtype != torch.float32:  # only our operations multiply in it
         setting = replace(setting, every_block=True)
         parts = encoder_layers(model)
-        if backbone := backbone_of(model) if parts else find_backbone(model):
+        backbone = backbone_of(model) if parts else find_backbone(model)
+        if backbone is not None:
             parts += [block for stack in (*backbone.stages, backbone.between) for block in stack]
     check_precision(parts, dtype)
     shadows = _block_shadows(model, setting, calibration)
@@ -205,7 +207,7 @@ def _block_shadows(
         if is_calibrated(span.method):
             bound.fitted = FoldedSpan(model, required_calibration(calibration), host, span)
             for head in class_heads(model) if span.end == len(backbone.stages[-1]) else ():
-                bound.blank, plan[head] = blank, ClassHeadForward(head)
+                bound.blank, plan[head] = blank, FunctionForward(head, score_without_copies)
         for step, block in enumerate(bound.blocks):
             if block in plan:
                 raise InputError(f"two spans overlap in stage {span.stage}")
@@ -220,7 +222,7 @@ def _block_shadows(
     if setting.spans and not host.is_told_grid:
         if backbone.patch_embedding is None:
             raise UnsupportedModelError("pass the whole ViT: its patch embedding gives the grid")
-        plan[backbone.patch_embedding] = EmbeddingForward(backbone.patch_embedding)
+        plan[backbone.patch_embedding] = FunctionForward(backbone.patch_embedding, embed_with_grid)
     return list(plan.values())
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,7 +25,7 @@ from token_adapter.hosts.discovery import (
 from token_adapter.hosts.heads import faster_forms
 from token_adapter.hosts.host import checked_view, require
 from token_adapter.ops.backend import note, plain_ops
-from token_adapter.patch.forwards import Shadow, evaluating
+from token_adapter.patch.forwards import FunctionForward, Shadow, evaluating
 from token_adapter.reduction.shrunk import Selection
 from token_adapter.setting import Setting
 
@@ -72,20 +71,6 @@ class EncoderLayerForward(Shadow):
         return None if self.fitted is None else self.fitted([self.module] * self.depth)[0]
 
 
-@dataclass(eq=False)
-class ExactForward(Shadow):
-    """A module of another library, computed by a faster `function` of it and its arguments."""
-
-    module: nn.Module
-    function: Callable[..., Any]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return self.function(self.module, *args, **kwargs)
-        except UnsupportedModelError as reason:
-            return self.run_library_code(reason, *args, **kwargs)
-
-
 def encoder_shadows(
     model: nn.Module, setting: Setting, calibration: Calibration | None
 ) -> list[Shadow]:
@@ -118,11 +103,11 @@ def exact_shadows(model: nn.Module) -> list[Shadow]:
     if name := unknown_attention(model):
         note(name, "its library's own code (we cannot run this variant)", logging.WARNING)
     in_encoder = {part for layer in encoder_layers(model) for part in layer.modules()}
-    shadows: list[Shadow] = [ExactForward(*form) for form in faster_forms(model)]
+    shadows: list[Shadow] = [FunctionForward(*form) for form in faster_forms(model)]
     for attention, host in foreign_attentions(model).items():
         if attention not in in_encoder:
             host.check_attention(attention)
-            shadows.append(shadow := ExactForward(attention, host.attend))
+            shadows.append(shadow := FunctionForward(attention, host.attend))
             _require_same_output(host, shadow)
     return shadows
 
@@ -136,7 +121,7 @@ def required_calibration(calibration: Calibration | None) -> Calibration:
     return calibration
 
 
-def _require_same_output(host: EncoderHost, shadow: EncoderLayerForward | ExactForward) -> None:
+def _require_same_output(host: EncoderHost, shadow: EncoderLayerForward | FunctionForward) -> None:
     """A fork may keep every name and still compute otherwise, so its code runs once beside ours."""
     module = shadow.module
     is_checked = isinstance(module.forward, Shadow)
@@ -146,7 +131,7 @@ def _require_same_output(host: EncoderHost, shadow: EncoderLayerForward | ExactF
         return
     with evaluating(module), plain_ops(), ExitStack() as context:
         if (attention := getattr(module, "self_attn", None)) and "forward" not in vars(attention):
-            _require_same_output(host, inner := ExactForward(attention, host.attend))
+            _require_same_output(host, inner := FunctionForward(attention, host.attend))
             inner.install()  # so that the rest of the layer is checked even without the op
             context.callback(inner.uninstall)
         try:

@@ -7,7 +7,6 @@ copies of their mean, and the head passes over copies. That needs no state betwe
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from token_adapter.blocks.mlp import is_class
-from token_adapter.patch.forwards import Shadow
 
 _HEADS = "OwlViTClassPredictionHead", "Owlv2ClassPredictionHead"
 NO_OBJECT = -30.0  # a logit
@@ -33,12 +31,10 @@ def blank(tokens: Tensor, stopped: Tensor) -> Tensor:
     return torch.where(marks.transpose(1, 2) > 0, mean, tokens)
 
 
-@dataclass(eq=False)
-class ClassHeadForward(Shadow):
-    module: nn.Module
-
-    def __call__(self, image_embeds: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        logits, embeddings = type(self.module).forward(self.module, image_embeds, *args, **kwargs)
-        channels = image_embeds[..., :COMPARED_CHANNELS]
-        copies = (channels[:, :, None] == channels[:, None]).all(dim=3).sum(dim=2, keepdim=True)
-        return logits.masked_fill(copies > 1, NO_OBJECT), embeddings
+def score_without_copies(
+    head: nn.Module, image_embeds: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor]:
+    logits, embeddings = type(head).forward(head, image_embeds, *args, **kwargs)
+    channels = image_embeds[..., :COMPARED_CHANNELS]
+    copies = (channels[:, :, None] == channels[:, None]).all(dim=3).sum(dim=2, keepdim=True)
+    return logits.masked_fill(copies > 1, NO_OBJECT), embeddings

@@ -231,18 +231,27 @@ class TunedForward(Shadow):
 
 
 @dataclass(eq=False)
-class EmbeddingForward(Shadow):
-    """A patch embedding that sends the size of its grid along with its tokens."""
+class FunctionForward(Shadow):
+    """Any other module, computed by a `function` of it and its arguments, unless that refuses."""
 
     module: nn.Module
+    function: Callable[..., Any]
 
-    def __call__(self, images: Tensor) -> Tensor:
-        grid = type(self.module).forward(self.module, images)
-        size = int(grid.shape[2]), int(grid.shape[3])
-        if is_recording():
-            _capturing.size = size
-            return grid
-        return Embedded.of(grid, size, grid.shape[1])
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.function(self.module, *args, **kwargs)
+        except UnsupportedModelError as reason:
+            return self.run_library_code(reason, *args, **kwargs)
+
+
+def embed_with_grid(embedding: nn.Module, images: Tensor) -> Tensor:
+    """Run a patch embedding, and send the size of its grid along with its tokens."""
+    grid = type(embedding).forward(embedding, images)
+    size = int(grid.shape[2]), int(grid.shape[3])
+    if is_recording():
+        _capturing.size = size
+        return grid
+    return Embedded.of(grid, size, grid.shape[1])
 
 
 @contextmanager
