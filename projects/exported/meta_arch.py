@@ -12,10 +12,10 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from torch import Tensor, nn
 
 from token_adapter.d2.config.overrides import require_choice
-from token_adapter.d2.export.tracing import open_session
 from token_adapter.d2.modeling.classes import model_classes
 from token_adapter.d2.modeling.meta_arch import MetaArch
 from token_adapter.d2.modeling.result import Pending, Result, instances_of, segments_info
+from token_adapter.d2.modeling.tracing import open_session
 from token_adapter.errors import InputError
 from token_adapter.metrics.pq import Segments
 from token_adapter.ops.transfer import pack_bits

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from token_adapter.d2.export.tracing import in_bands, sides_of
 from token_adapter.d2.modeling.ready import Ready, best_first, in_pixels
+from token_adapter.d2.modeling.tracing import in_bands, sides_of
 from token_adapter.errors import InputError
 from token_adapter.ops.sizes import at_most
 from token_adapter.projects.maskdino.boxes import to_corners

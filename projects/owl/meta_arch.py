@@ -15,10 +15,10 @@ from torch import Tensor
 from token_adapter.d2.checkpoint.preprocessing import honour_normalisation
 from token_adapter.d2.checkpoint.repository import read_settings
 from token_adapter.d2.config.overrides import require_choice
-from token_adapter.d2.export.tracing import resize_pixels, sides_of
 from token_adapter.d2.modeling.meta_arch import MetaArch
 from token_adapter.d2.modeling.ready import Ready, best_first, in_pixels
 from token_adapter.d2.modeling.result import Pending, Result, instances_of, totals
+from token_adapter.d2.modeling.tracing import resize_pixels, sides_of
 from token_adapter.ops.sizes import free_sizes, share_of
 from token_adapter.ops.transfer import to_device
 from token_adapter.projects.owl.inputs import OwlInputs, class_prompts, own_preprocessing, own_side

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from token_adapter.d2.export.tracing import for_each, in_bands, resize, sides_of
 from token_adapter.d2.modeling.ready import Ready
+from token_adapter.d2.modeling.tracing import for_each, in_bands, resize, sides_of
 from token_adapter.ops.bands import resize_matrix
 from token_adapter.ops.sizes import share_of
 from token_adapter.projects.segmenter.sliding import LONGEST_STRIP

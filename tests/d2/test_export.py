@@ -16,7 +16,7 @@ from tests.support.peaks import mlp_with_peaks, token_error
 from token_adapter import InputError
 from token_adapter.d2 import Predictor
 from token_adapter.d2.export import files
-from token_adapter.d2.export.tracing import trace
+from token_adapter.d2.modeling.tracing import trace
 from token_adapter.ops.linear import two_layers
 from token_adapter.ops.precision import set_precision
 

@@ -17,7 +17,7 @@ from tests.support.hub_models import write_sam
 from tests.support.libraries import SWINS, VITS
 from token_adapter import InputError, Setting
 from token_adapter.blocks.encoder import EncoderView
-from token_adapter.blocks.view import BlockView
+from token_adapter.blocks.view import View
 from token_adapter.io.photos import PACKAGED_PHOTOS
 from token_adapter.measure import timer
 from token_adapter.ops import int8
@@ -34,7 +34,7 @@ CONFIG = transformers.ViTConfig(image_size=48, num_hidden_layers=3, num_labels=5
 @pytest.fixture(autouse=True)
 def costs(monkeypatch):
     """A row costs 1 in our block, half of that in int8, and 1.25 in the library's."""
-    now, costs, ours = [0.0], {"int8": 0.5, "library": 1.25}, BlockView.after_attention
+    now, costs, ours = [0.0], {"int8": 0.5, "library": 1.25}, View.after_attention
 
     def counted(view, tokens, attended):
         now[0] += tokens[..., 0].numel() * (
@@ -52,7 +52,7 @@ def costs(monkeypatch):
         if isinstance(module, torch.nn.Linear) and module.out_features == 48:  # an encoder's fc1
             now[0] += inputs[0][..., 0].numel() * costs["library"]
 
-    monkeypatch.setattr(BlockView, "after_attention", counted)
+    monkeypatch.setattr(View, "after_attention", counted)
     monkeypatch.setattr(EncoderView, "feed_forward", counted_queries)
     monkeypatch.setattr(timer, "clock", lambda: now[0] / 1e5)
     monkeypatch.setattr(candidates, "GRID", [(0, 0.5), (0.5, 0.3), (0.75, 0.2)])

@@ -32,8 +32,11 @@ class FeedForward:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BlockView:
-    """Names the parts of a pre-norm block, wherever its library keeps them."""
+class View(ABC):
+    """Names the parts of a pre-norm block, wherever its library keeps them.
+
+    Each layout's subclass is a `reduction.shrunk.Block`.
+    """
 
     norm1: Callable[[Tensor], Tensor]
     qkv: Layer
@@ -43,6 +46,7 @@ class BlockView:
     scale: float | None = None  # of the attention logits
     layer_scales: tuple[Tensor, Tensor] | None = None
     drop_path: float = 0.0  # 0 outside training
+    whole: bool = False  # a user's code runs in its norms or its MLP
 
     def before_attention(self, tokens: Tensor) -> Tensor:
         """Map (B, N, C) to q, k and v, (B, N, 3 C)."""
@@ -69,17 +73,6 @@ class BlockView:
         if self.drop_path:
             update = update * F.dropout(update.new_ones(len(update), 1, 1), self.drop_path)
         return tokens + update
-
-
-def _precision(layer: Layer) -> torch.dtype:
-    return (layer.parts[0] if isinstance(layer, Joined) else layer).weight.dtype
-
-
-@dataclass(frozen=True, kw_only=True)
-class View(BlockView, ABC):
-    """Each layout's subclass is a `reduction.shrunk.Block`."""
-
-    whole: bool = False  # a user's code runs in its norms or its MLP
 
     @abstractmethod
     def on_grid(
@@ -115,6 +108,10 @@ class View(BlockView, ABC):
         if self.divisible:
             return in_pieces(self.after_attention, tokens, attended)
         return self.after_attention(tokens, attended)
+
+
+def _precision(layer: Layer) -> torch.dtype:
+    return (layer.parts[0] if isinstance(layer, Joined) else layer).weight.dtype
 
 
 def in_grid_order(qkv: Tensor, cells: Tensor, others: Sequence[Tensor]) -> Tensor:

@@ -37,7 +37,7 @@ class Collector(ABC):
 
     def __init__(self, name: str, blocks: Sequence[nn.Module]) -> None:
         self.name, self.blocks = name, blocks
-        self._activations: list[_Activations] = []
+        self.activations: list[_Activations] = []
         self._fits = [(Regression(), Regression()) for _ in blocks]
         self._samples: list[list[tuple[Tensor, Tensor]]] = [[] for _ in blocks]
         self._random = torch.Generator().manual_seed(0)
@@ -51,23 +51,19 @@ class Collector(ABC):
 
     def learn(self, importance: Tensor) -> None:
         """Take the maps (B, 1, h, w) of the pass that has just been seen."""
-        activations, self._activations = self._activations, []
-        if len(activations) != len(self.blocks) + 1 or len(activations[0].tokens) != len(
-            importance
-        ):
+        states, self.activations = self.activations, []
+        if len(states) != len(self.blocks) + 1 or len(states[0].tokens) != len(importance):
             raise InputError(
                 "`importance` must run the model once, and return a map for each image"
             )
-        pooled = F.adaptive_avg_pool2d(
-            importance.to(activations[0].tokens.device), activations[0].size
-        )
+        pooled = F.adaptive_avg_pool2d(importance.to(states[0].tokens.device), states[0].size)
         importance = pooled.flatten(1)  # (B, N)
         count = importance.shape[1]
         cells = torch.randperm(count, generator=self._random)[:TOKENS_PER_PHOTO]
         # Counting from the end skips any prefix tokens.
-        tokens = [state.tokens[:, cells - count].flatten(0, 1).float() for state in activations]
+        tokens = [state.tokens[:, cells - count].flatten(0, 1).float() for state in states]
         normalised = list(map(standardise, tokens))
-        inputs = zip(self.blocks, activations[:-1], strict=True)
+        inputs = zip(self.blocks, states[:-1], strict=True)
         attention = torch.stack(
             [self._attention_paid(block, state, importance) for block, state in inputs]
         )
@@ -103,14 +99,12 @@ class Collector(ABC):
     def _record(self, block: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
         output = output[0] if isinstance(output, tuple) else output
         tokens = args[0] if output is None else output
-        self._activations.append(self._read(block, tokens, args, kwargs))
+        self.activations.append(self._read(block, tokens, args, kwargs))
 
     @abstractmethod
     def _read(self, block: nn.Module, tokens: Tensor, args: Any, kwargs: Any) -> _Activations: ...
 
-    def _attention_paid(
-        self, block: nn.Module, activations: _Activations, importance: Tensor
-    ) -> Tensor:
+    def _attention_paid(self, block: nn.Module, state: _Activations, importance: Tensor) -> Tensor:
         return torch.zeros_like(importance)
 
 
@@ -135,12 +129,8 @@ class BlockCollector(Collector):
         call = self.host.unpack(block, *args, **kwargs)
         return _Activations(self.host.flatten(tokens), call.size or self._size, call)
 
-    def _attention_paid(
-        self, block: nn.Module, activations: _Activations, importance: Tensor
-    ) -> Tensor:
-        return self.host.view(block, activations.call).attention_paid(
-            activations.tokens, importance
-        )
+    def _attention_paid(self, block: nn.Module, state: _Activations, importance: Tensor) -> Tensor:
+        return self.host.view(block, state.call).attention_paid(state.tokens, importance)
 
 
 class EncoderCollector(Collector):

@@ -9,63 +9,53 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from token_adapter.calibration.file import (
-    ENCODER,
-    HOW,
-    Calibration,
-    check_weights,
-)
+from token_adapter.calibration.file import ENCODER, HOW, Calibration, check_weights
 from token_adapter.calibration.fitting import compose, expand
 from token_adapter.errors import InputError
 from token_adapter.hosts.host import Host, idle_view, require
 from token_adapter.ops import int8
 from token_adapter.ops.backend import is_recording, without_autocast
+from token_adapter.ops.versions import weights_version
 from token_adapter.reduction.focus import selection_steps
 from token_adapter.reduction.shrunk import Selection
 from token_adapter.reduction.span import Span
 
 Selections = dict[int, Selection]  # by the step of the span
-# By calibration and then by block, so that going back to a setting costs nothing.
-_selections: WeakKeyDictionary[Calibration, WeakKeyDictionary[nn.Module, Any]] = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
 class Folded(ABC):
     model: nn.Module
     calibration: Calibration
-    _latest: dict[torch.device, Selections] = field(default_factory=dict, init=False, repr=False)
+    # By device: the version of the weights, and their selections.
+    _cache: dict[torch.device, tuple[Any, Selections]] = field(default_factory=dict, init=False)
 
     def __call__(self, blocks: Sequence[nn.Module]) -> Selections:
         """Return the selections for `blocks`. Training keeps those of the weights it began with."""
-        device = _first_layer(blocks[0]).weight.device
-        if device not in self._latest or not (is_recording() or blocks[0].training):
-            if is_recording():
-                raise InputError("run a model with focus once before it is compiled or exported")
-            with torch.inference_mode(False), torch.no_grad():
-                self._latest[device] = {
-                    step: self._selection(step, blocks[step:]) for step in self._steps()
-                }
-        return self._latest[device]
-
-    def _selection(self, step: int, blocks: Sequence[nn.Module]) -> Selection:
-        """Return the maps of `blocks`, from `step` on, made anew only if weights have changed."""
         layer = _first_layer(blocks[0])
-        weight = layer.weight
-        version = 0 if weight.is_inference() else weight._version
-        state = version, weight.data_ptr(), weight.dtype, weight.device, int8.is_enabled(layer)
-        cache = _selections.setdefault(self.calibration, WeakKeyDictionary())
-        cached_state, selection = cache.get(blocks[0], (None, None))
-        if cached_state != state or len(selection.changes) < len(blocks):
+        cached_version, selections = self._cache.get(layer.weight.device, (None, {}))
+        if selections and (is_recording() or blocks[0].training):
+            return selections
+        if is_recording():
+            raise InputError("run a model with focus once before it is compiled or exported")
+        version = weights_version([layer.weight], reads_values=False), int8.is_enabled(layer)
+        if version != cached_version:
             check_weights(self.model, self.calibration)
-            with without_autocast(weight), without_autocast(torch.empty(0)):
-                selection = self._fold(step, blocks, layer)
-            cache[blocks[0]] = state, selection
-        return selection
+            with (
+                torch.inference_mode(False),
+                torch.no_grad(),
+                without_autocast(layer.weight),
+                without_autocast(torch.empty(0)),  # the maps are multiplied on the CPU
+            ):
+                selections = {
+                    step: self._fold(step, blocks[step:], layer) for step in self._steps()
+                }
+            self._cache[layer.weight.device] = version, selections
+        return selections
 
     def _steps(self) -> list[int]:
         return [0]
@@ -94,34 +84,24 @@ class FoldedSpan(Folded):
         for later, block in enumerate(blocks, start=step):
             if later > step:
                 to_input = compose(to_input, expand(self._name(later - 1, "next"), maps))
-            total_change = total_change + compose(
-                to_input, expand(self._name(later, "change"), maps)
-            )
+            change = expand(self._name(later, "change"), maps)
+            total_change = total_change + compose(to_input, change)
             keys_values.append(_layer(compose(to_input, self._keys_values(block)), template))
             changes.append(_layer(total_change, template))
-        return Selection(
-            self.calibration.scorer(self._name(step, ""), template.weight.device),
-            keys_values,
-            changes,
-        )
+        scorer = self.calibration.scorer(self._name(step, ""), template.weight.device)
+        return Selection(scorer, keys_values, changes)
 
     def _keys_values(self, block: nn.Module) -> Tensor:
         """Return the block's own map from normalised tokens, (C + 1, 2 C)."""
         view: Any = idle_view(self.host, block)
-        require(
-            isinstance(view.norm1, nn.LayerNorm), block, "focus needs its norms to be LayerNorm"
-        )
-        weight = _values(view.qkv.weight)
-        rows = slice(len(weight) // 3, None)
-        weight, bias = (
-            weight[rows].t(),
-            0 if view.qkv.bias is None else _values(view.qkv.bias)[rows],
-        )
-        scale, shift = view.norm1.weight, view.norm1.bias
-        bias = bias + (torch.zeros(len(weight)) if shift is None else _values(shift)) @ weight
-        return torch.cat(
-            [weight if scale is None else _values(scale)[:, None] * weight, bias[None]]
-        )
+        norm, qkv = view.norm1, view.qkv
+        require(isinstance(norm, nn.LayerNorm), block, "focus needs its norms to be LayerNorm")
+        weight = _values(qkv.weight)
+        rows, width = slice(len(weight) // 3, None), weight.shape[1]
+        weight, bias = weight[rows].t(), 0 if qkv.bias is None else _values(qkv.bias)[rows]
+        scale = torch.ones(width) if norm.weight is None else _values(norm.weight)
+        shift = torch.zeros(width) if norm.bias is None else _values(norm.bias)
+        return torch.cat([scale[:, None] * weight, (bias + shift @ weight)[None]])
 
     def _name(self, step: int, kind: str) -> str:
         return f"{self.calibration.prefix(self.span.stage)}.{self.span.l_b + step}.{kind}"
@@ -137,13 +117,9 @@ class FoldedEncoder(Folded):
 
     def _fold(self, step: int, blocks: Sequence[nn.Module], template: nn.Linear) -> Selection:
         maps = self.calibration.maps
-        changes = [
-            _layer(expand(f"{ENCODER}.{index}.change", maps), template)
-            for index in range(len(blocks))
-        ]
-        return Selection(
-            self.calibration.scorer(f"{ENCODER}.0.", template.weight.device), [], changes
-        )
+        changes = [expand(f"{ENCODER}.{index}.change", maps) for index in range(len(blocks))]
+        scorer = self.calibration.scorer(f"{ENCODER}.0.", template.weight.device)
+        return Selection(scorer, [], [_layer(change, template) for change in changes])
 
 
 def _first_layer(block: nn.Module) -> nn.Linear:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -29,26 +29,37 @@ def calibrate(
     inputs: Iterable[Any],
     importance: Callable[[Any], Tensor] | None = None,
     stage: int | Iterable[int] = 3,
+    run: Callable[[Callable[[Any], Tensor], Iterable[Any]], Iterable[Tensor]] = map,
 ) -> Calibration:
     """Fit, with no labels and no gradients, what every span of `stage` needs.
 
     `importance` takes one of `inputs`, runs the model on it once, and maps how much of the result
     depends on each pixel: (h, w) or (B, h, w), 0 or more, over the whole of the backbone's input.
-    By default it is the model's own method of that name.
+    By default it is the model's own method of that name. `run` maps a function over the inputs,
+    and may repeat or skip an input.
     """
     importance = importance or getattr(model, "importance", None)
     if not callable(importance):
         raise InputError(
             f"say what in the output of {type(model).__name__} matters: pass importance"
         )
-    photos, has_importance = 0, False
+    backbone, photos, has_importance = backbone_of(model), 0, False
+    collectors = _collectors(model, backbone, [stage] if isinstance(stage, int) else stage)
+
+    def observed(item: Any) -> Tensor:
+        for collector in collectors:
+            collector.activations.clear()  # a pass that failed half way has left some
+        return importance(item)
+
     with ExitStack() as context:
-        backbone = context.enter_context(_unreduced(model))
-        collectors = _collectors(
-            model, backbone, [stage] if isinstance(stage, int) else stage, context
-        )
-        for item in inputs:
-            maps = plain(importance(item)).float()
+        before = applied_to(model)
+        context.callback(apply_setting, model, *before)
+        unreduced = replace(before.setting.unreduced(), every_block=backbone is not None)
+        context.enter_context(evaluating(apply_setting(model, unreduced)))
+        for collector in collectors:
+            collector.watch(context)
+        for maps in run(observed, inputs):
+            maps = plain(maps).float()
             if maps.dim() not in (2, 3) or not (maps.isfinite().all() and maps.min() >= 0):
                 raise InputError("an importance is a map (h, w) of finite values, 0 or more")
             maps = maps.reshape(-1, 1, *maps.shape[-2:])
@@ -67,21 +78,8 @@ def calibrate(
     return Calibration(fitted, signatures, photos, staged)
 
 
-@contextmanager
-def _unreduced(model: nn.Module) -> Iterator[Backbone | None]:
-    """Take any reduction away for a while, and run every block on our operations."""
-    backbone = backbone_of(model)
-    before = applied_to(model)
-    unreduced = replace(before.setting.unreduced(), every_block=backbone is not None)
-    try:
-        with evaluating(apply_setting(model, unreduced)):
-            yield backbone
-    finally:
-        apply_setting(model, *before)
-
-
 def _collectors(
-    model: nn.Module, backbone: Backbone | None, stages: Iterable[int], context: ExitStack
+    model: nn.Module, backbone: Backbone | None, stages: Iterable[int]
 ) -> list[Collector]:
     collectors: list[Collector] = []
     if backbone is not None:
@@ -89,12 +87,9 @@ def _collectors(
         by_index = {layout.stack_index(stage): backbone.stack(stage) for stage in stages}
         for index, blocks in by_index.items():
             collectors.append(BlockCollector(f"stack{index}", blocks, backbone))
-    encoders = find_encoders(model)
-    collectors += [
-        EncoderCollector(encoder) for encoder in encoders if not encoder.host.is_interleaved
-    ]
-    for collector in collectors:
-        collector.watch(context)
+    for encoder in find_encoders(model):
+        if not encoder.host.is_interleaved:
+            collectors.append(EncoderCollector(encoder))
     return collectors
 
 

@@ -20,11 +20,11 @@ from token_adapter.d2.config.stored import ONNX_FORMAT
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.engine.predictor import Predictor
 from token_adapter.d2.evaluation.scores import agreement
-from token_adapter.d2.export.tracing import open_session, trace
 from token_adapter.d2.modeling.classes import model_classes
 from token_adapter.d2.modeling.meta_arch import MetaArch
 from token_adapter.d2.modeling.ready import OUTPUTS, RAW_OUTPUTS
 from token_adapter.d2.modeling.result import Result
+from token_adapter.d2.modeling.tracing import open_session, trace
 from token_adapter.d2.modeling.verdict import valid_verdict
 from token_adapter.errors import InputError
 from token_adapter.io.photos import read_photo

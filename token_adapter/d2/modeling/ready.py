@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from token_adapter.d2.export.tracing import resize, resize_pixels, sides_of
+from token_adapter.d2.modeling.tracing import resize, resize_pixels, sides_of
 from token_adapter.ops.sizes import share_of
 
 # What a ready file can return, for a photo of H x W, in the order in which it does.
