@@ -100,7 +100,7 @@ def test_separate_runs_get_the_intervals_and_gflops_that_compare_gives(
     assert len(compared) == 3 and by_name["input x 0.5"].scores["PQ"].margin > 0
     for expected in compared:
         row = by_name[expected["setting"]]
-        assert row.gflops == pytest.approx(expected["gflops"], rel=1e-5)
+        assert float(row.columns["GFLOPs"]) == pytest.approx(expected["gflops"], rel=1e-5)
         assert row.columns["GFLOPs of"] == expected["gflops_of"]
         for score, change in expected["scores"].items():
             figures = [change[part] for part in ("score", "change", "low", "high")]

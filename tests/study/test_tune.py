@@ -97,8 +97,8 @@ def test_a_budget_gets_nearly_the_fastest_setting_that_keeps_it(tune, budget):
     others = [
         (span, image) for span, image, _ in tune.passes if span not in (None, *tuned.choice.spans)
     ]
-    confirming = {image for _, image, _ in tune.passes[-2 * tuned.images :]}
-    assert len(confirming) == tuned.images == 24
+    confirming = {image for _, image, _ in tune.passes[-2 * tuned.confirmed.images :]}
+    assert len(confirming) == tuned.confirmed.images == 24
     assert confirming.isdisjoint(image for _, image in others)
     assert len(others) < 14 * len({span for span, _ in others}) * 1.5
 

@@ -18,10 +18,9 @@ from token_adapter.d2.evaluation.scores import changes_metric, headline
 from token_adapter.d2.modeling.build import load_model
 from token_adapter.d2.modeling.classes import class_names
 from token_adapter.d2.study.comparison import Comparison, has_network
-from token_adapter.d2.study.examples import Photos, StudyData
+from token_adapter.d2.study.examples import StudyData
 from token_adapter.d2.study.grids import parse_grid, stack_depth, usual_configs
 from token_adapter.errors import InputError
-from token_adapter.io.photos import readable_photos
 from token_adapter.io.spreadsheets import csv_bytes
 from token_adapter.io.writing import Outputs
 from token_adapter.measure.environment import describe_environment
@@ -52,17 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--no-control", action="store_true", help="add no smaller inputs")
     parser.add_argument("--no-gflops", action="store_true", help="leave the count of GFLOPs out")
-    parser.add_argument(
-        "--statistics", type=Path, metavar="FOLDER", help="photos that standardise the features"
-    )
     parser.add_argument("--output", type=Path, default=Path("output/compare"), metavar="FOLDER")
 
 
 def run(args: argparse.Namespace) -> None:
     cfg, named, overrides, inputs = load_command(args, needs_photos=False)
     whole_model = bool(cfg.MODEL.WEIGHTS) and args.scope == "model"
-    if not named and (args.size or args.statistics):
-        raise InputError("--size and --statistics are for photos, not for a dataset")
+    if not named and args.size:
+        raise InputError("--size is for photos, not for a dataset")
     if args.peer and not whole_model:
         raise InputError("--peer needs a whole model")
     with Outputs(args.output, inputs) as outputs, logging_to(args.output / "log.txt"):
@@ -85,10 +81,7 @@ def run(args: argparse.Namespace) -> None:
             changes = changes_metric(data.tasks, threshold)
             rows = comparison.with_labels(data.evaluation, more=changes)
         else:
-            others = readable_photos(
-                [args.statistics] if args.statistics else [], None, data.skipped
-            )
-            rows = comparison.without_labels(examples, threshold, Photos(model, others, args.size))
+            rows = comparison.without_labels(examples, threshold)
         report = {
             "format": FORMAT,
             "scope": "model" if whole_model else "backbone",

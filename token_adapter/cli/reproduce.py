@@ -20,7 +20,7 @@ from token_adapter.d2.study.ablation import protocol, published_input, published
 from token_adapter.d2.study.comparison import Comparison
 from token_adapter.d2.study.grids import changed
 from token_adapter.errors import InputError, SkippedFiles
-from token_adapter.io.digest import PACKAGE, digest
+from token_adapter.io.digest import PACKAGE
 from token_adapter.io.progress import progress
 from token_adapter.io.resume import ResumeLog, resume_key
 from token_adapter.io.spreadsheets import csv_bytes
@@ -83,7 +83,7 @@ def _configure(text: str, args: argparse.Namespace) -> tuple[str, CfgNode]:
 def _run_suite(
     name: str, evaluation: Evaluation, args: argparse.Namespace, skipped: SkippedFiles
 ) -> list[Measurement]:
-    """A row's time is by the paper's protocol. What the resume logs have is not run again."""
+    """A row's time is by the paper's protocol. What the resume log has is not run again."""
     suite, cfg, published = SUITES[name], evaluation.cfg, []
     comparison = Comparison(cfg, skipped=skipped)
     for values in suite["settings"]:  # the first is the unreduced model
@@ -96,8 +96,7 @@ def _run_suite(
     key = resume_key(comparison.unreduced, cfg, data, suite, hardware, batch_size(cfg))
     rows = comparison.with_labels(evaluation, ResumeLog(args.output / f"{name}.jsonl", key))
     rows = comparison.with_gflops(rows, args.size)
-    log = ResumeLog(args.output / f"{name}.timing.jsonl", digest(key, args.size))
-    timings = _time_as_published(comparison, args, log)
+    timings = _time_as_published(comparison, args)
     slowest = min(range(len(rows)), key=lambda index: published[index].get("im/s", math.inf))
     measured = []
     for row, timing, figures in zip(rows, timings, published, strict=True):
@@ -116,12 +115,10 @@ def _run_suite(
     return measured
 
 
-def _time_as_published(
-    comparison: Comparison, args: argparse.Namespace, log: ResumeLog
-) -> list[Measurement]:
+def _time_as_published(comparison: Comparison, args: argparse.Namespace) -> list[Measurement]:
     cfg, size = comparison.cfg, batch_size(comparison.cfg)
     images = published_input(cfg, comparison.unreduced, args.size).repeat(size, 1, 1, 1)
     parts = [Candidate(c.name, published_part(cfg, c.model)) for c in comparison.candidates]
     rounds = [images] * (args.repeats or (3 if cfg.MODEL.DEVICE == "cpu" else 30))
-    timings = Trial(log=log).run(parts, progress(rounds, "timing", unit="round", leave=False))
+    timings = Trial().run(parts, progress(rounds, "timing", unit="round", leave=False))
     return [timing._replace(seconds=timing.seconds / size) for timing in timings]

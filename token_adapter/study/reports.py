@@ -28,7 +28,7 @@ def as_json(measurement: Measurement, class_names: Sequence[str] = ()) -> dict[s
         "speed_up": measurement.speed_up.median,
         "speed_up_quartiles": measurement.speed_up[1:],
         "scores": _changes_as_json(measurement.scores),
-        "gflops": measurement.gflops,
+        "gflops": measurement.columns.get("GFLOPs"),
         "gflops_of": measurement.columns.get("GFLOPs of"),
         "control": measurement.control,
         "over_control": _changes_as_json(measurement.over_control),

@@ -40,7 +40,7 @@ def as_row(measurement: Measurement) -> dict[str, Any]:
         row["bursts"] = objects.bursts
     for score, change in measurement.scores.items():
         row |= {score: change.score, **_change_cells(score, change)}
-    row |= {"GFLOPs": measurement.gflops, "control": measurement.control}
+    row["control"] = measurement.control
     for score, change in measurement.over_control.items():
         row |= _change_cells(f"{score} over control", change)
     return row | {**measurement.columns, "images": measurement.images, "format": FORMAT}
@@ -117,7 +117,6 @@ def _from_row(row: Mapping[str, str], number: int) -> Measurement:
         1 / number_in(row, "im/s"),
         Spread(*(number_in(row, column) for column in SPEED_UP)),
         scores,
-        gflops=number_in(row, "GFLOPs") if "GFLOPs" in row else None,
         columns={**row, "row": number},
     )
 

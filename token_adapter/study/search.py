@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
@@ -58,6 +58,13 @@ class Search:
 
     def speed(self, setting: Setting) -> float:
         return 1.0 if setting == self.base else self.trial.speed(setting, self.seen[setting])
+
+    def reaching(self, settings: Iterable[Setting], speed_up: float) -> list[Setting]:
+        return [setting for setting in settings if self.speed(setting) >= speed_up]
+
+    def untried_neighbours(self, settings: Sequence[Setting]) -> list[Setting]:
+        neighbours = (near for setting in settings for near in self.space.near(setting))
+        return [near for near in neighbours if near not in self.seen]
 
     def damages(self, settings: Sequence[Setting]) -> dict[Setting, float]:
         """Measure all on the screening images that all have seen."""
@@ -112,33 +119,34 @@ class WithinBudget(Search):
         """Return the winner, and then what to fall back on."""
         self.budget, self.enough, precisions = budget, enough * WORTHWHILE, self.precisions()
         exact = [setting for setting in precisions if setting.precision == self.base.precision]
-        precisions = [
-            setting for setting in exact if self.speed(setting) >= self.enough
-        ] + precisions
-        self.best = next(filter(self._leaves_room, precisions), self.base)
-        base = replace(self.space.exact, precision=self.best.precision)
-        accepted = [*exact, self.best]
-        if self._is_done():
-            return list(dict.fromkeys([*accepted[::-1], self.base]))
-        pool = [*on_base(suggested, base), *self._grid(base)]
-        frontier = self._climb(pool, accepted)
+        sufficient = self.reaching(exact, self.enough)
+        first = next(filter(self._leaves_room, sufficient + precisions), self.base)
+        self.accepted = [self.base, *exact, first]
+        if not self._is_done():
+            self._reduce(replace(self.space.exact, precision=first.precision), suggested)
+        return list(dict.fromkeys(reversed(self.accepted)))
+
+    @property
+    def best(self) -> Setting:
+        return self.accepted[-1]
+
+    def _reduce(self, base: Setting, suggested: Sequence[Setting]) -> None:
+        """Try fewer tokens, then smaller inputs, and then the neighbours of the best."""
+        frontier = self._climb([*on_base(suggested, base), *self._grid(base)])
         for _, sizes in groupby(self._smaller_inputs(base), attrgetter("zoom")):
-            for setting in sizes:
-                if self.speed(setting) > self.speed(self.best) * WORTH_SCORING:
-                    if not self.keeps_budget(setting):
-                        break
-                    accepted.append(setting)
-                    self.best = setting
+            for setting in filter(self._is_worth_scoring, sizes):
+                if not self.keeps_budget(setting):
+                    break
+                self.accepted.append(setting)
         for _ in range(REFINEMENTS):
             earlier = self.best
             beyond = [setting for setting in frontier if self.speed(setting) > self.speed(earlier)]
-            pool = [setting for near in (earlier, *beyond[:1]) for setting in self.space.near(near)]
-            frontier = self._climb(
-                [setting for setting in pool if setting not in self.seen], accepted
-            )
+            frontier = self._climb(self.untried_neighbours([earlier, *beyond[:1]]))
             if self.best == earlier:
                 break
-        return list(dict.fromkeys([*accepted[::-1], self.base]))
+
+    def _is_worth_scoring(self, setting: Setting) -> bool:
+        return self.speed(setting) > self.speed(self.best) * WORTH_SCORING
 
     def _is_done(self) -> bool:
         return self.speed(self.best) >= self.enough or self.trial.is_late()
@@ -172,27 +180,22 @@ class WithinBudget(Search):
             self.measure(settings, self.rounds[0][0], "Screening")
         return settings
 
-    def _climb(self, pool: Sequence[Setting], accepted: list[Setting]) -> list[Setting]:
+    def _climb(self, pool: Sequence[Setting]) -> list[Setting]:
         """Bisect the pool's frontier for the last setting that keeps the budget."""
         frontier = [] if self._is_done() else self.frontier(self.race(pool))
         left = frontier
         while left and not self._is_done():
-            fast = [
-                index for index, setting in enumerate(left) if self.speed(setting) >= self.enough
-            ]
-            middle = fast[0] if fast else len(left) // 2
+            fast = self.reaching(left, self.enough)
+            middle = left.index(fast[0]) if fast else len(left) // 2
             if self.keeps_budget(left[middle]):
-                self.best = left[middle]
-                accepted.append(self.best)
-                least = self.speed(self.best) * WORTH_SCORING
-                left = [setting for setting in left[middle + 1 :] if self.speed(setting) > least]
+                self.accepted.append(left[middle])
+                left = list(filter(self._is_worth_scoring, left[middle + 1 :]))
             else:
                 left = left[:middle]
         return frontier
 
     def promising(self, settings: Sequence[Setting], kept: int) -> list[Setting]:
-        least = self.speed(self.best) * WORTH_SCORING
-        left = [setting for setting in settings if self.speed(setting) > least]
+        left = list(filter(self._is_worth_scoring, settings))
         survivors: list[Setting] = []
         while left and len(survivors) < kept:
             layer = self.frontier(left)
@@ -232,37 +235,27 @@ class AtSpeed(Search):
                 smaller += self.space.smaller_inputs(base)
         if smaller:
             self.measure(smaller, self.rounds[0][0], "Screening")
-        reaching = [
-            setting for setting in (*self.scored, *smaller) if self.speed(setting) >= target
-        ]
         # The gentlest of each kind is scored whatever the race says, as `WithinBudget` explains.
-        controls = [
-            *{setting.family_beside(self.base): setting for setting in reaching[::-1]}.values()
-        ]
+        controls: dict[str, Setting] = {}
+        for setting in self.reaching([*self.scored, *smaller], target):
+            controls.setdefault(setting.family_beside(self.base), setting)
         lasting = self.race(pool)
         for _ in range(REFINEMENTS):
             fastest = sorted(self.seen, key=self.speed)[-1:]
-            near = [setting for best in lasting[:2] or fastest for setting in self.space.near(best)]
             if not self.trial.is_late():
-                lasting = self.race(
-                    [*lasting, *(setting for setting in near if setting not in self.seen)]
-                )
+                lasting = self.race([*lasting, *self.untried_neighbours(lasting[:2] or fastest)])
 
-        finalists = list(dict.fromkeys([*lasting[:FINALISTS], *controls]))
+        finalists = list(dict.fromkeys([*lasting[:FINALISTS], *controls.values()]))
         if finalists:
             self.scored += finalists
             images = self.measure(finalists, self._scoring_images()[1], "Scoring")
             finalists.sort(key=lambda setting: _or_zero(self.trial.drop(setting, images)[0]))
             finalists.sort(key=lambda setting: self.trial.has_bursts(setting, images))
-        spare = [
-            setting
-            for setting in self.seen
-            if self.speed(setting) >= target and setting not in finalists
-        ]
+        spare = [other for other in self.reaching(self.seen, target) if other not in finalists]
         return finalists + sorted(spare, key=self.damages(spare).__getitem__)
 
     def promising(self, settings: Sequence[Setting], kept: int) -> list[Setting]:
-        enough = [setting for setting in settings if self.speed(setting) >= self.target]
+        enough = self.reaching(settings, self.target)
         return sorted(enough, key=self.damages(enough).__getitem__)[:kept]
 
 

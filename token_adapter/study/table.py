@@ -49,9 +49,11 @@ def table_cells(rows: Sequence[Measurement]) -> list[dict[Cell, Cell]]:
             if change and row is not baseline and not math.isnan(change.change):
                 cell.append(show_change(change))
             cells[score,] = (*cell, *_published(row, f"published {score}"))
-        if row.gflops is not None and not _is_counted_at_another_size(row, baseline):
+        if "GFLOPs" in row.columns and not _is_counted_at_another_size(row, baseline):
             counted = row.columns.get("GFLOPs of") or row.columns.get("timed") or "the first image"
-            cells["GFLOPs", counted.removeprefix("the ")] = (_figure(row.gflops),)
+            cells["GFLOPs", counted.removeprefix("the ")] = (
+                _figure(number_in(row.columns, "GFLOPs")),
+            )
         timed = row.columns.get("im/s of") or row.columns.get("timed")
         timed = timed or ("the model" if "ms" in row.columns else "the evaluation")
         speed = (_figure(1 / row.seconds), *_published(row, "published im/s"))
@@ -108,9 +110,10 @@ def table_notes(rows: Sequence[Measurement]) -> list[str]:
         notes.append("A speed-up is a single ratio of times, over the first row.")
     if ("ratio",) in table[0]:
         notes.append("A ratio is of im/s, over the paper's slowest row: it gives none unreduced.")
-    if any(row.gflops and number_in(row.columns, "SCALE_TEST", 1) != 1 for row in rows):
+    counted = [row for row in rows if "GFLOPs" in row.columns]
+    if any(number_in(row.columns, "SCALE_TEST", 1) != 1 for row in counted):
         notes.append("GFLOPs are counted at the heading's size times a row's input scale.")
-    if any(row.gflops and _is_counted_at_another_size(row, baseline) for row in rows):
+    if any(_is_counted_at_another_size(row, baseline) for row in counted):
         notes.append("A row with another test size has no GFLOPs, as that count would not show it.")
     return notes
 

@@ -73,10 +73,9 @@ class Measurement(NamedTuple):
     speed_up: Spread
     scores: dict[str, Change]  # by metric
     objects: ObjectChanges | None = None
-    gflops: float | None = None
     control: str | None = None  # the smaller input that took about as long
     over_control: Mapping[str, Change] = {}
-    columns: Mapping[str, Any] = {}  # the rest of its CSV row: keys, dataset, published figures
+    columns: Mapping[str, Any] = {}  # the rest of its CSV row: keys, GFLOPs, published figures
     details: Mapping[str, Any] = {}  # the rest of its JSON
 
 

@@ -80,10 +80,6 @@ class Tuned:
     is_confirmed: bool = True  # else the unseen images were too few to tell
     worst: Sequence[int] = ()  # those images, the most harmed first
 
-    @property
-    def images(self) -> int:
-        return self.confirmed.images
-
     def apply(self, model: Model) -> Model:
         """Give `model` the setting, in place. Scaling its inputs by `choice.scale` is up to you."""
         return apply_setting(model, self.choice, self.calibration)

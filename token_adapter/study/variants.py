@@ -80,8 +80,6 @@ class Variants:
             candidate.prepare = lambda source: resize(source, setting.scale)
         return candidate
 
-    entrant = candidate
-
     def calibrate(self, inputs: Iterable[Any], stage: int) -> None:
         if self.importance is None:
             raise InputError("nothing says what in the output is important")

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from operator import attrgetter
 from typing import Any
 
-import torch
 from detectron2.config import CfgNode
 from PIL import Image
 
@@ -32,7 +31,7 @@ from token_adapter.errors import InputError, SkippedFiles
 from token_adapter.io.progress import progress
 from token_adapter.io.resume import ResumeLog
 from token_adapter.measure.environment import describe_environment
-from token_adapter.metrics.features import FEATURE_ERROR, Moments, feature_error
+from token_adapter.metrics.features import FEATURE_ERROR, feature_error
 from token_adapter.metrics.metric import Metric, mean_of
 from token_adapter.ops.graphs import use_graphs
 from token_adapter.ops.windows import Size
@@ -146,10 +145,8 @@ class Comparison:
             rows[index] = row._replace(details={**evaluation.summary(tallies), **row.details})
         return rows
 
-    def without_labels(
-        self, examples: Examples, threshold: float, population: Iterable[Example] = ()
-    ) -> list[Measurement]:
-        """Score against the unreduced model. Features are standardised over `population`."""
+    def without_labels(self, examples: Examples, threshold: float) -> list[Measurement]:
+        """Score against the unreduced model."""
         metrics, tasks = [], predicted_tasks(self.cfg)
         if self.whole_model:
             metrics += [*changes_metric(tasks, threshold), *task_metrics(tasks, threshold)]
@@ -158,11 +155,7 @@ class Comparison:
             if self.whole_model:
                 for candidate in self.candidates:
                     candidate.finish = partial(_with_features, candidate.model)
-            at_scale = self.candidates[0].prepare
-            with torch.no_grad():
-                features = (features_of(self.unreduced, at_scale(e).item) for e in population)
-                moments = [Moments.of(image.table()) for image in features]
-            metrics.append(feature_error(attrgetter("features"), moments))
+            metrics.append(feature_error(attrgetter("features")))
         rows = self._run(
             Trial(metrics, skipped=self.skipped), examples, "Scored against the unreduced model"
         )
@@ -190,8 +183,8 @@ class Comparison:
         for row, candidate in zip(rows, self.candidates, strict=True):
             if has_network(candidate):
                 gflops = published_gflops(candidate.cfg, candidate.model, size)
-                columns = {**row.columns, "GFLOPs of": protocol(candidate.cfg, size)}
-                row = row._replace(gflops=gflops, columns=columns)
+                columns = {"GFLOPs": gflops, "GFLOPs of": protocol(candidate.cfg, size)}
+                row = row._replace(columns={**row.columns, **columns})
             counted.append(row)
         return counted
 
