@@ -33,6 +33,8 @@ class Variants:
     build_graphs: Callable[[Any], None] | None = None  # for the timings that are reported
     calibration: Calibration | None = None
     call_batch: Callable[[Any, list[Any]], list[Any]] | None = None  # `call`, for several at once
+    # Maps a function over inputs, for a model: the calibration's loop.
+    run_each: Callable[[Any, Any, Iterable[Any]], Iterable[Tensor]] | None = None
 
     def __post_init__(self) -> None:
         self.base = setting_of(self.model)
@@ -84,7 +86,8 @@ class Variants:
         if self.importance is None:
             raise InputError("nothing says what in the output is important")
         model = twin(self.model)
-        self.calibration = calibrate(model, inputs, partial(self.importance, model), stage)
+        run: Any = partial(self.run_each, model) if self.run_each else map
+        self.calibration = calibrate(model, inputs, partial(self.importance, model), stage, run)
 
     def calibration_for(self, setting: Setting) -> Calibration | None:
         if setting.needs_calibration:
