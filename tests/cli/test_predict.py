@@ -1,5 +1,6 @@
 """`predict`: resuming, other people's files, odd photos and videos."""
 
+from token_adapter.d2.modeling.build import free_memory
 import json
 import resource
 import shutil
@@ -147,8 +148,9 @@ def test_a_folder_means_every_picture_in_it(tiny_config, photos, tmp_path, capsy
         assert (out / "panoptic" / entry["file_name"]).exists()
     frame = played(photos / "clip.MTS")[2][4]
     scores = [e["score"] for e in written(out)["annotations"] if e["image_id"] == images[4]["id"]]
-    expected = Predictor(tiny_config)(frame, 0.05)["instances"].scores
-    assert scores and sorted(scores, reverse=True) == pytest.approx(expected.tolist(), abs=1e-4)
+    free_memory((predictor := Predictor(tiny_config)).model)  # as the command: MKL sums otherwise
+    expected = predictor(frame, 0.05)["instances"].scores
+    assert scores and sorted(scores, reverse=True) == expected.tolist()
 
 
 def test_batches_across_files_change_nothing(tiny_config, photos, tmp_path):

@@ -48,7 +48,7 @@ def batches(monkeypatch):
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    monkeypatch.setattr("token_adapter.d2.study.ablation.plot_points", lambda *_: None)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
 
 
 def scores(config, folder, *options):
