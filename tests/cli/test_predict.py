@@ -1,6 +1,5 @@
 """`predict`: resuming, other people's files, odd photos and videos."""
 
-from token_adapter.d2.modeling.build import free_memory
 import json
 import resource
 import shutil
@@ -15,6 +14,7 @@ from PIL import Image
 from tests.support.clips import played, shades, write_clip
 from token_adapter import cli
 from token_adapter.d2 import Predictor
+from token_adapter.d2.modeling.build import free_memory
 from token_adapter.d2.modeling.result import Pending, Result
 from token_adapter.io.overlay import Overlay, colour
 from token_adapter.io.photos import read_segment_ids

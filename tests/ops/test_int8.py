@@ -85,9 +85,9 @@ def test_no_second_call_reorders_its_weights_and_no_sum_saturates(instructions):
     log = subprocess.check_output(command, env=environment, cwd=ROOT, text=True)
     assert ",reorder," in log  # as each weight is packed
     second_calls = re.findall(r"^second call$(.*?)^end$", log, re.DOTALL | re.MULTILINE)
-    assert len(second_calls) == 24
+    assert len(second_calls) == 16
     for call in second_calls:
-        assert re.search(",(convolution|matmul),", call) and ",reorder," not in call
+        assert re.search(",(convolution|matmul),.*src:u8", call) and ",reorder," not in call
 
 
 @torch.no_grad()
@@ -135,16 +135,11 @@ def test_a_command_reads_no_weight_again_but_follows_torchs_own_writes():
     assert torch.equal(linear(x, layer), linear(x, other))
 
 
-@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("kernel", [1, 3])
 @torch.no_grad()
-def test_a_convolution_stays_close_at_its_borders_too_and_images_do_not_affect_each_other(bias):
-    layer = in_int8(nn.Conv2d(16, 24, 3, padding=1, bias=bias))
-    grid = (torch.randn(3, 19, 5, 16) + 1) * torch.tensor([1, 100, 1]).view(3, 1, 1, 1)
-    grid[2, 4, 4, 4] = torch.nan
-    found, expected = convolve(grid, layer), layer(grid.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-    for part in (0, 1, (0, 0), (0, ..., -1, slice(None))):
-        assert 1e-4 < error(found[part], expected[part]) < 0.03
-    assert torch.equal(convolve(grid[:1], layer), found[:1]) and found[2].isnan().any()
+def test_a_convolution_stays_in_float32(kernel):
+    layer, grid = in_int8(nn.Conv2d(16, 24, kernel, padding=kernel // 2)), torch.randn(3, 19, 5, 16)
+    close(convolve(grid, layer), layer(grid.permute(0, 3, 1, 2)).permute(0, 2, 3, 1), 1e-5)
 
 
 @pytest.mark.parametrize("has_instructions", [False, True])

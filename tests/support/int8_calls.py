@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from token_adapter.ops import quantised
-from token_adapter.ops.linear import convolve, linear
+from token_adapter.ops.linear import linear
 from token_adapter.ops.precision import set_precision
 
 
@@ -19,12 +19,11 @@ def call_twice(function):
 
 
 def call_layers():
-    layers = nn.ModuleList([nn.Linear(96, 384), nn.Linear(384, 96), nn.Conv2d(32, 32, 3, 1, 1)])
+    layers = nn.ModuleList([nn.Linear(96, 384), nn.Linear(384, 96)])
     set_precision(layers, torch.int8)
     for tokens in (1, 49, 432, 4097):
-        for layer in layers[:2]:
+        for layer in layers:
             call_twice(partial(linear, torch.randn(tokens, layer.in_features), layer))
-        call_twice(partial(convolve, torch.randn(1, 2, tokens, 32), layers[2]))
 
 
 def check_sums():

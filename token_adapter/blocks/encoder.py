@@ -19,7 +19,7 @@ from token_adapter.ops.linear import activate, in_pieces, linear
 from token_adapter.ops.norms import layer_norm
 from token_adapter.ops.sizes import length
 
-PIECE_QUERIES = 1024  # each needs 20 kB on its way through a layer
+PIECE_QUERIES = 3072  # fewer spend their time on calls; with more, an MLP needs fresh memory
 
 
 @dataclass(eq=False)

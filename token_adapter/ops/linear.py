@@ -21,7 +21,6 @@ from token_adapter.ops.backend import (
     uses_onednn,
 )
 from token_adapter.ops.packing import packed, prefers_mkl
-from token_adapter.ops.quantised import QuantisedWeight
 
 PIECE_ROWS = 2592  # enough to repay oneDNN's repacking of the weights; temporaries stay small
 INT8_VALUES_AT_ONCE, FEWEST_INT8_ROWS = 2**21, 768
@@ -122,16 +121,13 @@ def two_layers(x: Tensor, first: Layer, activation: Activation, second: Layer) -
         return linear(linear(x, first, activation), second)
     rows = _float_rows(x)
     result = rows.new_empty(len(rows), contract.out_features)
-    pieces = max(1, round(len(rows) / _int8_rows(expand.out_features)))
+    # Several passes go over the hidden tokens, best in the cache.
+    rows_at_once = max(FEWEST_INT8_ROWS, INT8_VALUES_AT_ONCE // expand.out_features)
+    pieces = max(1, round(len(rows) / rows_at_once))
     for piece, out in zip(rows.chunk(pieces), result.chunk(pieces), strict=True):
         hidden = activate(expand.multiply(piece, first.bias), activation, in_place=True)
         contract.multiply(hidden, second.bias, out)
     return result.view(*x.shape[:-1], -1)
-
-
-def _int8_rows(width: int) -> int:
-    """Return how many tokens to take at once. Several passes go over them, best in the cache."""
-    return max(FEWEST_INT8_ROWS, INT8_VALUES_AT_ONCE // width)
 
 
 def _float_rows(x: Tensor) -> Tensor:
@@ -139,28 +135,10 @@ def _float_rows(x: Tensor) -> Tensor:
 
 
 def convolve(grid: Tensor, layer: nn.Conv2d) -> Tensor:
-    """Map (B, H, W, in) to (B, H', W', out)."""
+    """Map (B, H, W, in) to (B, H', W', out). Never in int8, which would save no time here."""
     if layer.kernel_size == layer.stride == (1, 1):
         return linear(grid, Dense(layer.weight.flatten(1), layer.bias))
-    # Only these run in int8. The others feed the whole stream, and take little time.
-    if layer.stride == (1, 1) and int8.is_marked(layer):
-        as_linear = Dense(layer.weight.permute(0, 2, 3, 1).flatten(1), layer.bias, (layer,))
-        if quantised := int8.quantised(as_linear):
-            return _convolve_in_int8(grid, layer, quantised)
     return convolve_maps(grid.permute(0, 3, 1, 2), layer).permute(0, 2, 3, 1)
-
-
-def _convolve_in_int8(grid: Tensor, layer: nn.Conv2d, weight: QuantisedWeight) -> Tensor:
-    """Take each pixel's patch as a token: oneDNN's convolution reorders its weight in each call."""
-    (height, width), (above, beside) = layer.kernel_size, map(int, layer.padding)
-    padded = F.pad(grid.float(), (0, 0, beside, beside, above, above))
-    patches = padded.unfold(1, height, 1).unfold(2, width, 1).movedim(3, 5)  # (B, H, W, k, k, in)
-    result = padded.new_empty(*patches.shape[:3], weight.out_features)
-    lines = max(1, _int8_rows(layer.weight[0].numel()) // result.shape[2])
-    for image, image_out in zip(patches, result, strict=True):
-        for band, out in zip(image.split(lines), image_out.split(lines), strict=True):
-            weight.multiply(_float_rows(band.flatten(2)), layer.bias, out.flatten(0, 1))
-    return result
 
 
 def convolve_maps(maps: Tensor, layer: nn.Conv2d) -> Tensor:
