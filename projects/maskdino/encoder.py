@@ -33,9 +33,7 @@ class EncoderLayer(nn.Module):
             norm1=self.norm1,
             mlp=FeedForward(self.linear1, self.linear2, "relu"),
             norm2=self.norm2,
-            attention_dropout=dropout,
-            hidden_dropout=dropout,
-            output_dropout=dropout,
+            dropouts=(dropout, dropout, dropout),
         )
 
     def forward(

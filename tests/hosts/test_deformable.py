@@ -255,7 +255,9 @@ def test_a_checkout_needs_no_compiled_op(gradients, monkeypatch):
     monkeypatch.delattr(deformable.MSDeformAttn, "sample")
     with torch.set_grad_enabled(gradients):
         close(token_adapter.apply(head)(), expected)
-    assert shadowed(head) == ["layers.0", "layers.1", "cross_attn"]
+    assert [name for name in shadowed(head) if "attn" not in name] == ["layers.0", "layers.1"]
+    with head.layers[0].linear1.register_forward_hook(lambda *_: None):  # so its own code runs
+        close(head(), expected)
     assert 0.01 < error(token_adapter.apply(head, encoder_r=0.5)(), expected) < 1
 
 
@@ -264,7 +266,7 @@ def test_a_forks_layer_keeps_its_own_code_around_our_attention():
     head.layers[0].activation = nn.SiLU()
     expected = head()
     close(token_adapter.apply(head)(), expected)
-    assert shadowed(head) == ["layers.0.self_attn", "layers.1", "cross_attn"]
+    assert shadowed(head) == ["layers.0.self_attn", "layers.1", "layers.1.self_attn", "cross_attn"]
 
 
 def test_a_fork_that_keeps_the_names_but_computes_otherwise_is_refused(monkeypatch):

@@ -16,8 +16,8 @@ from tests.support.helpers import METHODS, close, reduce, shake, small_swin
 from tests.support.libraries import SWINS, TIMM_VIT, VITS, CheckoutBlock, timm_swin, vision_swin
 from token_adapter import UnsupportedModelError
 from token_adapter.blocks.span import SpanState
+from token_adapter.hosts.backbones import Call
 from token_adapter.hosts.discovery import find_backbone
-from token_adapter.hosts.host import idle_view
 from token_adapter.patch.apply import apply_setting
 from token_adapter.reduction.groups import Groups
 from token_adapter.reduction.span import Span
@@ -176,11 +176,28 @@ def test_dropout_in_training_is_refused_and_not_skipped():
         model(torch.randn(1, 3, 160, 224))
 
 
+@pytest.mark.parametrize("name", [*SWINS, *VITS])
+def test_training_is_refused_only_for_a_dropout_that_the_block_has(name):
+    backbone = find_backbone((SWINS | VITS)[name][0]().train())
+    block, call = backbone.stack(3)[1], Call(torch.empty(0), (9, 9), {})
+    backbone.host.view(block, call)
+    rates = {
+        (part, key)
+        for part in block.modules()
+        for key, value in vars(part).items()
+        if isinstance(value, int | float)
+        and ("dropout" in key or (key == "p" and isinstance(part, nn.Dropout)))
+    }
+    for part, key in rates:
+        with mock.patch.object(part, key, 0.1), pytest.raises(UnsupportedModelError, match="drop"):
+            backbone.host.view(block, call)
+
+
 @pytest.mark.parametrize("name", ["timm ViT", "ViTDet, absolute positions"])
 def test_a_group_is_attended_to_like_its_equal_tokens(name):
     model = shake(VITS[name][0]())
     backbone = find_backbone(model)
-    view = idle_view(backbone.host, backbone.stack(1)[0])
+    view = backbone.host.idle_view(backbone.stack(1)[0])
     groups = Groups.from_leaders(torch.tensor([[0, 0, 0, 0, 0, 5, 6, 6]]), 3)
     means = torch.randn(1, 3, 16)
     expected = view.on_grid(groups.spread(means), (2, 4))
@@ -189,7 +206,7 @@ def test_a_group_is_attended_to_like_its_equal_tokens(name):
 
 def test_groups_in_a_global_block_keep_their_relative_positions():
     backbone = find_backbone(shake(VITS["ViTDet"][0]()))
-    view, tokens = idle_view(backbone.host, backbone.stack(1)[1]), torch.randn(1, 12, 16)
+    view, tokens = backbone.host.idle_view(backbone.stack(1)[1]), torch.randn(1, 12, 16)
     alone = Groups.from_leaders(torch.arange(12)[None], 12)
     close(view.on_groups(tokens, (3, 4), alone), view.on_grid(tokens, (3, 4)))
     assert Groups.from_leaders(torch.tensor([[1, 1, 2, 4, 4]]), 3).cells().tolist() == [[1, 2, 4]]

@@ -18,7 +18,6 @@ from token_adapter import InputError, cli
 from token_adapter.blocks.encoder import PassCache
 from token_adapter.calibration.fitting import Regression, expand, fit_scorer, in_8_bits
 from token_adapter.hosts.discovery import find_backbone
-from token_adapter.hosts.host import idle_view
 from token_adapter.ops.precision import set_precision
 from token_adapter.patch.forwards import token_map
 from token_adapter.reduction.focus import score
@@ -173,7 +172,7 @@ def test_attention_paid_follows_the_librarys_weights():
     with block.attn.attn_drop.register_forward_hook(lambda *call: seen.append(call[2])):
         block(tokens)
     expected = torch.einsum("bq,bhqk->bk", shares, seen[0][:, :, 1:, 1:]) / 2
-    close(idle_view(find_backbone(model).host, block).attention_paid(tokens, shares), expected)
+    close(find_backbone(model).host.idle_view(block).attention_paid(tokens, shares), expected)
 
 
 def test_calibration_finds_what_matters_and_predicts_the_rest():

@@ -55,10 +55,7 @@ class EncoderView:
     norm1: nn.Module
     mlp: FeedForward
     norm2: nn.Module
-    # Rates of dropout, which are 0 outside training.
-    attention_dropout: float = 0.0
-    hidden_dropout: float = 0.0
-    output_dropout: float = 0.0
+    dropouts: tuple[float, ...]  # after the attention, the activation and the MLP; 0 in eval mode
 
     @property
     def dtype(self) -> torch.dtype:
@@ -89,14 +86,14 @@ class EncoderView:
         return layer_norm(tokens, self.norm2, self.feed_forward(tokens))
 
     def attend(self, attention: BoundAttention, queries: Tensor, references: Tensor) -> Tensor:
-        return _dropout(attention(queries, references), self.attention_dropout)
+        return _dropout(attention(queries, references), self.dropouts[0])
 
     def feed_forward(self, tokens: Tensor) -> Tensor:
-        mlp = self.mlp
-        if not self.hidden_dropout:
-            return _dropout(mlp(tokens), self.output_dropout)
-        hidden = F.dropout(activate(linear(tokens, mlp.fc1), mlp.activation), self.hidden_dropout)
-        return _dropout(linear(hidden, mlp.fc2), self.output_dropout)
+        mlp, (_, hidden_rate, output_rate) = self.mlp, self.dropouts
+        if not hidden_rate:
+            return _dropout(mlp(tokens), output_rate)
+        hidden = F.dropout(activate(linear(tokens, mlp.fc1), mlp.activation), hidden_rate)
+        return _dropout(linear(hidden, mlp.fc2), output_rate)
 
 
 def _dropout(values: Tensor, rate: float) -> Tensor:

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from token_adapter.calibration.file import ENCODER, HOW, Calibration, check_weights
 from token_adapter.calibration.fitting import compose, expand
 from token_adapter.errors import InputError
-from token_adapter.hosts.host import Host, idle_view, require
+from token_adapter.hosts.backbones import BlockHost
+from token_adapter.hosts.host import require
 from token_adapter.ops import int8
 from token_adapter.ops.backend import is_recording, without_autocast
 from token_adapter.ops.versions import weights_version
@@ -66,7 +67,7 @@ class Folded(ABC):
 
 @dataclass(eq=False)
 class FoldedSpan(Folded):
-    host: Host
+    host: BlockHost
     span: Span
 
     def __post_init__(self) -> None:
@@ -93,7 +94,7 @@ class FoldedSpan(Folded):
 
     def _keys_values(self, block: nn.Module) -> Tensor:
         """Return the block's own map from normalised tokens, (C + 1, 2 C)."""
-        view: Any = idle_view(self.host, block)
+        view: Any = self.host.idle_view(block)
         norm, qkv = view.norm1, view.qkv
         require(isinstance(norm, nn.LayerNorm), block, "focus needs its norms to be LayerNorm")
         weight = _values(qkv.weight)

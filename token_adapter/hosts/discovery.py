@@ -3,100 +3,76 @@
 from __future__ import annotations
 
 import re
-from itertools import product
-from typing import NamedTuple
+from collections.abc import Iterable
+from itertools import product, takewhile
+from typing import NamedTuple, TypeVar
 
 from torch import nn
 
 from token_adapter.errors import InputError, UnsupportedModelError
-from token_adapter.hosts import (
-    checkout,
-    deformable,
-    own,
-    sam2,
-    timm,
-    torchvision,
-    transformers,
-    vitdet,
-)
-from token_adapter.hosts.deformable import EncoderHost
+from token_adapter.hosts.backbones import BLOCK_HOSTS, BlockHost
+from token_adapter.hosts.deformable import ENCODER_HOSTS, EncoderHost
 from token_adapter.hosts.host import Host
 
-HOSTS: tuple[Host, ...] = (
-    own.Swin(),
-    own.Vit(),
-    timm.Swin(),
-    timm.Vit(),
-    torchvision.Swin(),
-    transformers.Swin(),
-    transformers.Vit(),
-    transformers.Dinov2(),
-    transformers.Dinov3(),
-    transformers.VisionTower(),
-    vitdet.Sam(),
-    vitdet.VitDet(),
-    vitdet.Detectron2VitDet(),
-    sam2.Hiera(),
-    checkout.Swin(),
-)
-ENCODER_HOSTS: tuple[EncoderHost, ...] = (
-    deformable.Own(),
-    deformable.Mask2Former(),
-    deformable.OneFormer(),
-    deformable.DeformableDetr(),
-    deformable.GroundingDino(),
-    deformable.MmGroundingDino(),
-    deformable.Checkout(),
-)
-
-
-def host_of(module: nn.Module) -> Host | None:
-    return next((host for host in HOSTS if host.recognises(module)), None)
+AnyHost = TypeVar("AnyHost", bound=Host)
+MOST_STAGES = 4
 
 
 class Backbone(NamedTuple):
-    host: Host
+    host: BlockHost
     stages: list[list[nn.Module]]  # a plain ViT has one
     patch_embedding: nn.Conv2d | None  # the last convolution before the blocks
     between: list[nn.Module]  # blocks that lead from one stage to the next, and join no span
 
+    def stack_index(self, stage: int) -> int:
+        return stage - 1 if self.host.is_staged else 0
+
     def stack(self, stage: int) -> list[nn.Module]:
         """Return the blocks that a span of `stage` counts in."""
-        if self.host.layout.stack_index(stage) >= len(self.stages):
+        if self.stack_index(stage) >= len(self.stages):
             raise InputError(f"STAGE is {stage}, but the backbone has {len(self.stages)} stages")
-        return self.stages[self.host.layout.stack_index(stage)]
+        return self.stages[self.stack_index(stage)]
+
+
+class Encoder(NamedTuple):
+    host: EncoderHost
+    layers: list[nn.Module]
+
+
+def _stacks(
+    model: nn.Module, hosts: Iterable[AnyHost]
+) -> dict[tuple[AnyHost, str], list[nn.Module]]:
+    """Group the layers that `hosts` know by their host, and by their path without their number."""
+    stacks: dict[tuple[AnyHost, str], list[nn.Module]] = {}
+    for (path, module), host in product(model.named_modules(), hosts):
+        if host.recognises(module):
+            stacks.setdefault((host, re.sub(r"\.?\d+(?=\D*$)", "", path)), []).append(module)
+    return stacks
 
 
 def find_backbone(model: nn.Module) -> Backbone:
     """Return the model's one Swin or ViT. If it has a `backbone`, only that is searched."""
     inner = getattr(model, "backbone", None)
     root = inner if isinstance(inner, nn.Module) else model
-    name = type(root).__name__
-    stages: list[list[nn.Module]] = []
-    hosts, paths, convolution = [], [], None
-    for path, module in root.named_modules():
-        if isinstance(module, nn.Conv2d) and not stages:
-            convolution = module
-        blocks = [child for child in module.children() if host_of(child)]
-        if blocks:
-            hosts += [host_of(block) for block in blocks]
-            stages.append(blocks)
-            paths.append(path)
-    if not stages:
+    name, stacks = type(root).__name__, _stacks(root, BLOCK_HOSTS)
+    if not stacks:
         reason = "it has no Swin or ViT blocks of a supported kind"
         if attention := unknown_attention(model):
             reason += f", and its {attention} is not a deformable attention that we can run"
         raise UnsupportedModelError(f"{name} cannot be reduced: {reason}")
-    host = hosts[0]
-    assert host is not None
-    if len({*hosts}) > 1 or not _are_siblings(paths) or len(stages) > host.layout.most_stages:
+    hosts, paths = zip(*stacks, strict=True)
+    # The paths of one Swin's stages differ in nothing but their number.
+    kinds = {(host, re.sub(r"\b\d+\b|(?<=layers_)\d+", "", path)) for host, path in stacks}
+    if len(kinds) > 1 or len(stacks) > (MOST_STAGES if hosts[0].is_staged else 1):
         raise UnsupportedModelError(
             f"{name} holds more than one backbone ({paths[0]} and {paths[-1]}): pass one of them"
         )
-    divided = [stage for blocks in stages for stage in host.stages(blocks)]
-    inside = {block for stage in divided for block in stage}
-    between = [block for blocks in stages for block in blocks if block not in inside]
-    return Backbone(host, divided, convolution, between)
+    blocks = [block for stack in stacks.values() for block in stack]
+    stages = [stage for stack in stacks.values() for stage in hosts[0].stages(stack)]
+    between = [block for block in blocks if not any(block in stage for stage in stages)]
+    stem = takewhile(lambda module: module is not blocks[0], root.modules())
+    convolutions = [module for module in stem if isinstance(module, nn.Conv2d)]
+    return Backbone(hosts[0], stages, convolutions[-1] if convolutions else None, between)
 
 
 def backbone_of(model: nn.Module) -> Backbone | None:
@@ -109,20 +85,9 @@ def backbone_of(model: nn.Module) -> Backbone | None:
         raise
 
 
-class Encoder(NamedTuple):
-    host: EncoderHost
-    layers: list[nn.Module]
-
-
 def find_encoders(model: nn.Module) -> list[Encoder]:
     """Return the model's deformable encoders, ours or another library's."""
-    encoders: dict[tuple[EncoderHost, str], Encoder] = {}
-    for path, module in model.named_modules():
-        for host in ENCODER_HOSTS:
-            if host.is_layer(module):
-                stack = re.sub(r"\d+(?=\D*$)", "", path)  # without the layer's number
-                encoders.setdefault((host, stack), Encoder(host, [])).layers.append(module)
-    return list(encoders.values())
+    return [Encoder(host, layers) for (host, _), layers in _stacks(model, ENCODER_HOSTS).items()]
 
 
 def encoder_layers(model: nn.Module) -> list[nn.Module]:
@@ -150,8 +115,3 @@ def has_foreign_parts(model: nn.Module) -> bool:
     backbone = backbone_of(model)
     is_foreign = backbone is not None and backbone.host.library != "token_adapter"
     return is_foreign or bool(foreign_attentions(model))
-
-
-def _are_siblings(paths: list[str]) -> bool:
-    """One Swin's stages differ in nothing but their number."""
-    return len({re.sub(r"\b\d+\b|(?<=layers_)\d+", "", path) for path in paths}) == 1

@@ -11,9 +11,13 @@ from torch.nn import functional as F
 
 from token_adapter.blocks.hooks import has_hooks, honour_hooks
 from token_adapter.blocks.mlp import is_class
-from token_adapter.hosts.deformable import named_arguments
-from token_adapter.hosts.host import plain_linear, require
-from token_adapter.hosts.transformers import are_attentions_wanted, attentions_wanted
+from token_adapter.hosts.host import (
+    are_attentions_wanted,
+    attentions_wanted,
+    named_arguments,
+    plain_linear,
+    require,
+)
 from token_adapter.hosts.unused_parts import unused_parts
 
 FUSIONS = "GroundingDinoBiMultiHeadAttention", "MMGroundingDinoBiMultiHeadAttention"
@@ -33,7 +37,7 @@ ATTENTION_COLLECTORS = (
 LOWEST_FUSION_LOGIT = -50000  # below the highest, as the library clamps them
 
 
-def faster_forms(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
+def faster_forms(model: Any) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
     """Yield modules, each with a function of it and its arguments that gives its output."""
     for module in model.modules():
         if is_class(module, "transformers", *ATTENTION_COLLECTORS):
@@ -43,10 +47,9 @@ def faster_forms(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[..., An
         if is_class(module, "transformers", *MASK_DECODER_LAYERS):
             yield from ((attention, attend_to_pixels) for attention in _attentions(module))
         if is_class(module, "transformers", "Mask2FormerMaskedAttentionDecoder"):
-            decoder: Any = module
-            is_usual = is_class(decoder.mask_predictor, "transformers", "Mask2FormerMaskPredictor")
-            if is_usual and all(map(_takes_shared_masks, decoder.layers)):
-                yield decoder.mask_predictor, predict_masks
+            is_usual = is_class(module.mask_predictor, "transformers", "Mask2FormerMaskPredictor")
+            if is_usual and all(map(_takes_shared_masks, module.layers)):
+                yield module.mask_predictor, predict_masks
         if is_class(module, "transformers", *PIXEL_DECODERS):
             laterals = (part for name, part in module.named_children() if "adapter_" in name)
             yield from ((lateral, convolve_channels_last) for lateral in laterals)
@@ -73,7 +76,7 @@ def announce_attentions(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 def attend_to_pixels(attention: nn.MultiheadAttention, *args: Any, **kwargs: Any) -> Any:
     """Leave out the weights, which nothing reads, and take one mask (B, Q, S) for all heads."""
-    arguments = dict(named_arguments(attention, args, kwargs))
+    arguments = named_arguments(attention, args, kwargs)
     queries, mask = arguments["query"], arguments.get("attn_mask")  # (Q, B, C)
     if mask is not None and mask.dim() == 3 and len(mask) == queries.shape[1]:
         bias = torch.zeros_like(mask, dtype=queries.dtype).masked_fill_(mask, -torch.inf)

@@ -240,7 +240,8 @@ def _state_of(modules: list[nn.Module]) -> list[Any]:
 
 
 def _is_watched(attributes: dict[str, Any]) -> bool:
-    observer = getattr(getattr(attributes.get("forward"), "bound", None), "observer", None)
+    function = getattr(attributes.get("forward"), "function", None)
+    observer = getattr(getattr(function, "bound", None), "observer", None)
     return bool(attributes["_forward_hooks"] or attributes["_forward_pre_hooks"] or observer)
 
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ from token_adapter.blocks.modules import StopsEarly
 from token_adapter.calibration.file import Calibration, check_weights, load_calibration
 from token_adapter.calibration.folding import FoldedSpan
 from token_adapter.errors import InputError, UnsupportedModelError
+from token_adapter.hosts.backbones import run_between_stages
 from token_adapter.hosts.discovery import (
     Backbone,
     backbone_of,
@@ -23,25 +25,31 @@ from token_adapter.hosts.discovery import (
     find_backbone,
     has_foreign_parts,
 )
-from token_adapter.hosts.host import idle_view, require
-from token_adapter.ops.precision import PRECISIONS, check_precision, require_whole, set_precision
+from token_adapter.hosts.host import UnknownBlockError
+from token_adapter.ops.precision import (
+    PRECISIONS,
+    check_precision,
+    require_whole,
+    set_precision,
+    unrounded,
+)
 from token_adapter.patch.deformable import (
     EncoderLayerForward,
-    encoder_shadows,
-    exact_shadows,
+    deformable_shadows,
     required_calibration,
 )
 from token_adapter.patch.detectors import blank, class_heads, score_without_copies
 from token_adapter.patch.forwards import (
     BoundSpan,
-    FunctionForward,
     Shadow,
     SpanForward,
-    TunedForward,
     embed_with_grid,
+    function_of,
+    note_library_code,
+    run_unreduced,
     spans_in,
 )
-from token_adapter.patch.saved import keep_on_save, read_setting, write_setting
+from token_adapter.patch.saved import SETTING, read_setting, write_setting
 from token_adapter.reduction.methods import is_calibrated
 from token_adapter.reduction.span import Span
 from token_adapter.setting import Setting
@@ -90,11 +98,17 @@ def apply(
     setting = replace(setting, every_block=has_foreign_parts(model))
     if named and not setting.reduces:
         warnings.warn("nothing is reduced, since l_m is 0: say how many blocks", stacklevel=2)
+    return apply_setting(model, setting, checked_calibration(model, calibration))
+
+
+def checked_calibration(
+    model: nn.Module, calibration: Calibration | str | Path | None
+) -> Calibration | None:
     if isinstance(calibration, str | Path):
         calibration = load_calibration(calibration)
     if calibration is not None:
         check_weights(model, calibration)
-    return apply_setting(model, setting, calibration)
+    return calibration
 
 
 def apply_setting(model: Model, setting: Setting, calibration: Calibration | None = None) -> Model:
@@ -126,11 +140,8 @@ def apply_setting(model: Model, setting: Setting, calibration: Calibration | Non
             parts += [block for stack in (*backbone.stages, backbone.between) for block in stack]
     check_precision(parts, dtype)
     shadows = _block_shadows(model, setting, calibration)
-    shadows += encoder_shadows(model, setting, calibration)
-    shadows += exact_shadows(model) if setting.every_block or setting.encoder_r else []
-    for shadow in shadows:
-        is_free = isinstance(vars(shadow.module).get("forward"), Shadow | None)
-        require(is_free, shadow.module, "something else has already replaced its forward")
+    if setting.every_block or setting.encoder_r:
+        shadows += deformable_shadows(model, setting, calibration)
 
     _unpatch(model)  # from here on nothing is refused
     set_precision(model, dtype, parts)
@@ -143,7 +154,8 @@ def apply_setting(model: Model, setting: Setting, calibration: Calibration | Non
     if set_zoom:
         set_zoom(setting.zoom)
     vars(model)[_APPLIED] = Applied(setting, calibration)
-    keep_on_save(model, setting, calibration)
+    if hasattr(type(model), "save_pretrained"):
+        vars(model).setdefault("save_pretrained", partial(_save_pretrained, model))
     with suppress(InputError):
         _fold(model)
     return model
@@ -151,8 +163,9 @@ def apply_setting(model: Model, setting: Setting, calibration: Calibration | Non
 
 def remove(model: Model) -> Model:
     """Take the whole setting away, in place. A model that never had one stays as it is."""
-    for part in [module for module in model.modules() if _APPLIED in vars(module)] or [model]:
+    for part in [module for module in model.modules() if _APPLIED in vars(module)]:
         apply_setting(part, Setting())
+    set_precision(model, torch.float32, [])  # of a part, whose setting was applied to the whole
     _unpatch(model)
     return model
 
@@ -178,8 +191,8 @@ def _fold(model: nn.Module) -> None:
         if span.fitted is not None:
             span.fitted(span.blocks)
     for module in model.modules():
-        if isinstance(module.forward, EncoderLayerForward) and module.forward.index == 0:
-            module.forward.selection()
+        if isinstance(layer := function_of(module), EncoderLayerForward) and layer.index == 0:
+            layer.selection(module)
 
 
 def _unpatch(model: nn.Module) -> None:
@@ -200,36 +213,44 @@ def _block_shadows(
     backbone = find_backbone(model) if setting.spans else backbone_of(model)
     if backbone is None:
         return []
-    host, plan = backbone.host, dict[nn.Module, Shadow]()
+    host, shadows = backbone.host, dict[nn.Module, Shadow]()
     last_start = max((span.l_b for span in setting.spans), default=0)
     for span in setting.spans:
         bound = BoundSpan(span, _blocks_of(span, backbone), hands_on_grid=span.l_b < last_start)
         if is_calibrated(span.method):
             bound.fitted = FoldedSpan(model, required_calibration(calibration), host, span)
             for head in class_heads(model) if span.end == len(backbone.stages[-1]) else ():
-                bound.blank, plan[head] = blank, FunctionForward(head, score_without_copies)
+                bound.blank, shadows[head] = blank, Shadow(head, score_without_copies)
         for step, block in enumerate(bound.blocks):
-            if block in plan:
+            if block in shadows:
                 raise InputError(f"two spans overlap in stage {span.stage}")
-            idle_view(host, block)
-            plan[block] = SpanForward(host, block, bound, step)
+            host.idle_view(block)
+            shadows[block] = Shadow(block, SpanForward(host, bound, step), is_exact=False)
     if setting.every_block and host.library != "token_adapter":
+        functions = {block: partial(run_between_stages, host) for block in backbone.between}
         for stage in backbone.stages:
             for index, block in enumerate(stage):
-                hands_on_grid = index < last_start and not host.is_told_grid
-                plan.setdefault(block, TunedForward(host, block, hands_on_grid))
-        plan |= {block: TunedForward(host, block, is_between=True) for block in backbone.between}
+                functions[block] = partial(run_unreduced, host, index < last_start)
+        for block, function in functions.items():
+            try:
+                host.idle_view(block)
+            except UnknownBlockError:
+                raise
+            except UnsupportedModelError as reason:
+                note_library_code(type(block).__name__, reason)
+            else:
+                shadows.setdefault(block, Shadow(block, function))
     if setting.spans and not host.is_told_grid:
         if backbone.patch_embedding is None:
             raise UnsupportedModelError("pass the whole ViT: its patch embedding gives the grid")
-        plan[backbone.patch_embedding] = FunctionForward(backbone.patch_embedding, embed_with_grid)
-    return list(plan.values())
+        shadows[backbone.patch_embedding] = Shadow(backbone.patch_embedding, embed_with_grid)
+    return list(shadows.values())
 
 
 def _blocks_of(span: Span, backbone: Backbone) -> list[nn.Module]:
     blocks = backbone.stack(span.stage)
     if span.end > len(blocks):
-        where = backbone.host.layout.describe(span.stage)
+        where = f"stage {span.stage}" if backbone.host.is_staged else "the ViT"
         after = ", after the one that pools" if backbone.between and span.stage > 1 else ""
         raise InputError(
             f"L_B + L_M is {span.l_b} + {span.l_m}, but {where} has {len(blocks)} blocks{after}"
@@ -245,7 +266,20 @@ def save_setting(model: nn.Module, folder: str | Path) -> None:
 def load_setting(model: Model, folder: str | Path) -> Model:
     """Apply the setting that was saved in `folder`. Works in place."""
     setting, calibration = read_setting(Path(folder))
-    if calibration is not None:
-        check_weights(model, calibration)
-    keep_on_save(apply_setting(model, setting, calibration), setting, calibration, always=True)
-    return model
+    return apply_setting(model, setting, checked_calibration(model, calibration))
+
+
+def _save_pretrained(model: Any, save_directory: str | Path, *args: Any, **kwargs: Any) -> Any:
+    """Shadow transformers' method, to write the setting too, or to overwrite an outdated one."""
+    is_applied = any(_APPLIED in vars(module) for module in model.modules())
+    is_wanted = is_applied or Path(save_directory, SETTING).exists()
+    if is_wanted and kwargs.get("is_main_process", True):
+        save_setting(model, save_directory)
+    if setting_of(model) != Setting():
+        warnings.warn(
+            f"the setting is saved as {SETTING}, which from_pretrained does not read: "
+            "after it, call token_adapter.load_setting(model, folder)",
+            stacklevel=2,
+        )
+    with unrounded(model):
+        return type(model).save_pretrained(model, save_directory, *args, **kwargs)

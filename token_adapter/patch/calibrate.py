@@ -74,7 +74,7 @@ def calibrate(
     if not all(value.isfinite().all() for value in fitted.values()):
         raise InputError("the model's features are not finite: calibrate in fp32")
     signatures = signatures_of(model)
-    staged = backbone is not None and backbone.host.layout.most_stages > 1
+    staged = backbone is not None and backbone.host.is_staged
     return Calibration(fitted, signatures, photos, staged)
 
 
@@ -83,8 +83,7 @@ def _collectors(
 ) -> list[Collector]:
     collectors: list[Collector] = []
     if backbone is not None:
-        layout = backbone.host.layout
-        by_index = {layout.stack_index(stage): backbone.stack(stage) for stage in stages}
+        by_index = {backbone.stack_index(stage): backbone.stack(stage) for stage in stages}
         for index, blocks in by_index.items():
             collectors.append(BlockCollector(f"stack{index}", blocks, backbone))
     for encoder in find_encoders(model):

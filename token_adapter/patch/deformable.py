@@ -2,88 +2,88 @@
 
 from __future__ import annotations
 
-import logging
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+import copy
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from token_adapter.blocks.hooks import has_hooks, honour_hooks, is_hooked
 from token_adapter.blocks.queries import FocusedQueries, MergedQueries
 from token_adapter.calibration.file import HOW, Calibration
 from token_adapter.calibration.folding import Folded, FoldedEncoder
 from token_adapter.errors import InputError, UnsupportedModelError
-from token_adapter.hosts.deformable import EncoderHost, defer_to_compiled_op, honour_layer_hooks
-from token_adapter.hosts.discovery import (
-    encoder_layers,
-    find_encoders,
-    foreign_attentions,
-    unknown_attention,
-)
+from token_adapter.hosts.deformable import EncoderHost, defer_to_compiled_op, honour_attention_hooks
+from token_adapter.hosts.discovery import find_encoders, foreign_attentions, unknown_attention
 from token_adapter.hosts.heads import faster_forms
-from token_adapter.hosts.host import checked_view, require
-from token_adapter.ops.backend import note, plain_ops
-from token_adapter.patch.forwards import FunctionForward, Shadow, evaluating
+from token_adapter.hosts.host import require
+from token_adapter.ops.backend import plain_ops
+from token_adapter.ops.self_check import random_source
+from token_adapter.patch.forwards import Shadow, evaluating, function_of, note_library_code
 from token_adapter.reduction.shrunk import Selection
 from token_adapter.setting import Setting
 
-TRIAL_TOLERANCE = 0.01  # of the output's norm, which leaves room for TF32
+FORK_TOLERANCE = 0.01  # of the output's norm, which leaves room for TF32
 
 
 @dataclass(eq=False)
-class EncoderLayerForward(Shadow):
+class EncoderLayerForward:
     """One layer of a deformable encoder, on our operations and perhaps on fewer queries."""
 
     host: EncoderHost
-    module: nn.Module
-    index: int
-    depth: int  # of the encoder
-    share: float  # `encoder_r`
-    fitted: Folded | None  # with a calibration the queries stop, and are not merged
-    is_exact: bool  # so the library's own code may run in its place
+    index: int = 0
+    depth: int = 1  # of the encoder
+    share: float = 0.0  # `encoder_r`
+    fitted: Folded | None = None  # with a calibration the queries stop, and are not merged
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            if self.host.library != "token_adapter":
-                honour_layer_hooks(self.module)
-                if self.is_exact:
-                    defer_to_compiled_op(self.module.self_attn)
-            view, call = self.host.view(self.module), self.host.unpack(self.module, *args, **kwargs)
-        except UnsupportedModelError as reason:
-            if not self.is_exact:
-                raise
-            return self.run_library_code(reason, *args, **kwargs)
+    def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.host.library != "token_adapter":
+            attention = layer.self_attn
+            is_plain = function_of(attention) is not None and not has_hooks(attention)
+            require(is_plain, layer, "a hook on its self_attn would not run")
+            honour_hooks(layer, attention)
+            honour_attention_hooks(attention)
+            if layer.forward.is_exact:
+                defer_to_compiled_op(attention)
+        view, call = self.host.view(layer), self.host.unpack(layer, *args, **kwargs)
         # The library's other modules expect its own type. Our encoder's stream has the view's.
         dtype, call = call.tokens.dtype, call._replace(tokens=call.tokens.to(view.dtype))
         if not self.share:
             return self.host.pack(view.on_all(call).to(dtype))
         if self.index == 0 or call.cache.queries is None:
-            if selection := self.selection():
+            if selection := self.selection(layer):
                 call.cache.queries = FocusedQueries(call, self.share, selection)
             else:
                 call.cache.queries = MergedQueries(call, self.share)
         return self.host.pack(call.cache.queries.run(view, call, self.index).to(dtype))
 
-    def selection(self) -> Selection | None:
+    def selection(self, layer: nn.Module) -> Selection | None:
         """Only the layers' number and device count, and a replica knows no layer but its own."""
-        return None if self.fitted is None else self.fitted([self.module] * self.depth)[0]
+        return None if self.fitted is None else self.fitted([layer] * self.depth)[0]
 
 
-def encoder_shadows(
+def deformable_shadows(
     model: nn.Module, setting: Setting, calibration: Calibration | None
 ) -> list[Shadow]:
-    """Return what stands in for the layers of the model's deformable encoders."""
-    encoders, shadows = find_encoders(model), list[Shadow]()
+    """Return what stands in for the model's deformable parts, and for the modules around them."""
+    encoders = find_encoders(model)
     if setting.encoder_r and len(encoders) != 1:
         name, count = type(model).__name__, len(encoders) or "none"
         raise UnsupportedModelError(
             f"ENCODER_R needs one deformable encoder, and {name} has {count}"
         )
+    if variant := unknown_attention(model):
+        note_library_code(variant, "we cannot run this variant")
+    shadows = [Shadow(module, function) for module, function in faster_forms(model)]
+    for attention, host in foreign_attentions(model).items():
+        host.require_usual(attention)
+        shadows.append(Shadow(attention, host.attend))
+        _check_fork(host, attention)
     is_exact = not setting.encoder_r and setting.precision in ("fp32", "int8")
     for host, layers in encoders:
-        if not (setting.encoder_r or (setting.every_block and host.library != "token_adapter")):
+        if host.library == "token_adapter" and not setting.encoder_r:
             continue
         fitted = None
         if setting.stops_queries:
@@ -91,24 +91,10 @@ def encoder_shadows(
             require(not host.is_interleaved, layers[0], reason)
             fitted = FoldedEncoder(model, required_calibration(calibration))
         for index, layer in enumerate(layers):
-            checked_view(layer, host.library, partial(host.view, layer))
-            shadow = EncoderLayerForward(host, layer, index, len(layers), 0.0, None, is_exact)
-            _require_same_output(host, shadow)
-            shadows.append(replace(shadow, share=setting.encoder_r, fitted=fitted))
-    return shadows
-
-
-def exact_shadows(model: nn.Module) -> list[Shadow]:
-    """Return what stands in for another library's modules around its deformable encoder."""
-    if name := unknown_attention(model):
-        note(name, "its library's own code (we cannot run this variant)", logging.WARNING)
-    in_encoder = {part for layer in encoder_layers(model) for part in layer.modules()}
-    shadows: list[Shadow] = [FunctionForward(*form) for form in faster_forms(model)]
-    for attention, host in foreign_attentions(model).items():
-        if attention not in in_encoder:
-            host.check_attention(attention)
-            shadows.append(shadow := FunctionForward(attention, host.attend))
-            _require_same_output(host, shadow)
+            host.checked_view(layer, partial(host.view, layer))
+            forward = EncoderLayerForward(host, index, len(layers), setting.encoder_r, fitted)
+            shadows.append(Shadow(layer, forward, is_exact))
+            _check_fork(host, layer)
     return shadows
 
 
@@ -121,24 +107,30 @@ def required_calibration(calibration: Calibration | None) -> Calibration:
     return calibration
 
 
-def _require_same_output(host: EncoderHost, shadow: EncoderLayerForward | FunctionForward) -> None:
+def _check_fork(host: EncoderHost, module: Any) -> None:
     """A fork may keep every name and still compute otherwise, so its code runs once beside ours."""
-    module = shadow.module
-    is_checked = isinstance(module.forward, Shadow)
-    if is_checked or next(module.parameters()).is_meta:
+    attention = getattr(module, "self_attn", module)
+    weight = attention.value_proj.weight
+    if host.library or weight.is_meta or function_of(module) or is_hooked(*module.children()):
         return
-    if not (arguments := host.trial_arguments(module)):
-        return
-    with evaluating(module), plain_ops(), ExitStack() as context:
-        if (attention := getattr(module, "self_attn", None)) and "forward" not in vars(attention):
-            _require_same_output(host, inner := FunctionForward(attention, host.attend))
-            inner.install()  # so that the rest of the layer is checked even without the op
-            context.callback(inner.uninstall)
+    random, levels = random_source(weight.device), attention.n_levels
+    tokens, positions = random(2, 2, 12 * levels, weight.shape[1]).to(weight.dtype)
+    references = random(2, 12 * levels, levels, 2).sigmoid().to(weight.dtype)
+    sizes = torch.tensor([[3, 4]] * levels, device=weight.device)
+    geometry = sizes, 12 * torch.arange(levels, device=weight.device), random(2, 12 * levels) > 1
+    with evaluating(module), plain_ops():
+        fork = copy.copy(module)
+        if module is attention:
+            arguments = positions, references, tokens, *geometry
+            actual = host.attend(module, *arguments)
+        else:
+            arguments = tokens, positions, references, *geometry
+            actual = host.view(module).on_all(host.unpack(module, *arguments))
+            vars(fork)["self_attn"] = partial(host.attend, attention)  # which needs no compiled op
         try:
-            expected = type(module).forward(module, *arguments)
+            expected = type(fork).forward(fork, *arguments)
         except (AttributeError, NameError, RuntimeError):
             return  # it needs its compiled op, which is absent or not for this device
-        context.close()
-        error = (shadow(*arguments) - expected).norm() / expected.norm()
-    tolerance = max(TRIAL_TOLERANCE, 10 * torch.finfo(expected.dtype).eps)
-    require(bool(error <= tolerance), module, "its output is not that of the original's code")
+    tolerance = max(FORK_TOLERANCE, 10 * torch.finfo(expected.dtype).eps)
+    is_close = bool((actual - expected).norm() <= tolerance * expected.norm())
+    require(is_close, module, "its output is not that of the original's code")

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 import threading
-from abc import ABC
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,7 +17,8 @@ from token_adapter.blocks.span import SpanState, first_tile
 from token_adapter.blocks.view import View
 from token_adapter.calibration.folding import Folded
 from token_adapter.errors import InputError, UnsupportedModelError
-from token_adapter.hosts.host import Call, Host, UnknownBlockError, idle_view, require
+from token_adapter.hosts.backbones import BlockHost, Call
+from token_adapter.hosts.host import require
 from token_adapter.ops.backend import is_recording, note
 from token_adapter.ops.windows import Size
 from token_adapter.patch.taps import Embedded, Tap, carry_gradient, grid_of, plain
@@ -41,10 +40,26 @@ class _Handover(NamedTuple):
     result: Tensor | None  # and then the span's output
 
 
-class Shadow(ABC):
-    """Stands in for the `forward` of one module."""
+@dataclass(eq=False)
+class Shadow:
+    """Stands in for the `forward` of `module`, with a `function` of it and its arguments."""
 
     module: nn.Module
+    function: Callable[..., Any]
+    is_exact: bool = True  # so the library's own code runs where the function refuses
+
+    def __post_init__(self) -> None:
+        is_free = isinstance(vars(self.module).get("forward"), Shadow | None)
+        require(is_free, self.module, "something else has already replaced its forward")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.function(self.module, *args, **kwargs)
+        except UnsupportedModelError as reason:
+            if not self.is_exact:
+                raise
+            note_library_code(type(self.module).__name__, reason)
+        return type(self.module).forward(self.module, *args, **kwargs)
 
     def install(self) -> None:
         # A replica, as DataParallel makes them, would copy this shadow with the attributes.
@@ -55,17 +70,20 @@ class Shadow(ABC):
 
     def _replicate(self) -> nn.Module:
         replica = type(self.module)._replicate_for_data_parallel(self.module)
-        self.on_replica(replica).install()
+        function = self.function
+        if isinstance(function, SpanForward):
+            function = function.on_replica(replica)
+        Shadow(replica, function, self.is_exact).install()
         return replica
 
-    def on_replica(self, replica: nn.Module) -> Shadow:
-        shadow = copy.copy(self)
-        shadow.module = replica
-        return shadow
 
-    def run_library_code(self, reason: Exception, /, *args: Any, **kwargs: Any) -> Any:
-        note(type(self.module).__name__, f"its library's own code ({reason})", logging.WARNING)
-        return type(self.module).forward(self.module, *args, **kwargs)
+def note_library_code(name: str, reason: object) -> None:
+    note(name, f"its library's own code ({reason})", logging.WARNING)
+
+
+def function_of(module: nn.Module) -> Callable[..., Any] | None:
+    """Return the function that shadows the module's `forward`, if one of ours does."""
+    return module.forward.function if isinstance(module.forward, Shadow) else None
 
 
 @dataclass(eq=False)
@@ -98,19 +116,18 @@ class BoundSpan:
 
 
 @dataclass(eq=False)
-class SpanForward(Shadow):
+class SpanForward:
     """One block of a span, in a loop that is not ours.
 
     It returns a `Tap`, which the next block takes without reading it.
     """
 
-    host: Host
-    module: nn.Module
+    host: BlockHost
     bound: BoundSpan
     step: int  # its index in the span
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = self.host.unpack(self.module, *args, **kwargs)
+    def __call__(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        call = self.host.unpack(block, *args, **kwargs)
         return self.host.pack(self._recorded(call) if is_recording() else self._eager(call))
 
     def on_replica(self, replica: nn.Module) -> SpanForward:
@@ -122,7 +139,11 @@ class SpanForward(Shadow):
         bound.blocks.append(replica)
         if not self.later:
             waiting.remove(bound)
-        return replace(self, module=replica, bound=bound)
+        return replace(self, bound=bound)
+
+    @property
+    def module(self) -> nn.Module:
+        return self.bound.blocks[self.step]
 
     @property
     def later(self) -> list[nn.Module]:
@@ -134,10 +155,7 @@ class SpanForward(Shadow):
         if handover is not None and handover.receiver is not self.module:
             handover = None
         if handover is not None and handover.result is not None:
-            (state, *later_states), result = (
-                handover.later_states,
-                carry_gradient(tokens, handover.result),
-            )
+            states, result = [*handover.later_states], carry_gradient(tokens, handover.result)
         else:
             states, result = [self._advance(handover and handover.state, call)], None
             # A checkpoint replays each block alone. So with gradients the first does all the work.
@@ -145,22 +163,21 @@ class SpanForward(Shadow):
                 for block in self.later:
                     states.append(states[-1].through(self.host.view(block, call)))
                 result = self.host.unflatten(self.bound.eject(states[-1]), shape)
-            state, *later_states = states
         if not self.later:
             assert result is not None
             is_wanted = self.bound.hands_on_grid and not self.host.is_told_grid
             return Embedded.of(result, size, shape[-1]) if is_wanted else result
 
         def restore() -> Tensor:
-            return self.host.unflatten(state.eject(), shape)
+            return self.host.unflatten(states[0].eject(), shape)
 
-        handover = _Handover(self.later[0], state, tuple(later_states), result)
+        handover = _Handover(self.later[0], states[0], tuple(states[1:]), result)
         return Tap.of(tokens, restore, None if self.host.is_told_grid else size, handover, result)
 
     def _recorded(self, call: Call) -> Tensor:
         """Restore after every block, since a graph drops what nothing reads."""
         shape = call.tokens.shape
-        if not (self.host.layout.is_tapped or self.bound.has_hooks()):  # spare the tracer that work
+        if self.host.is_staged and not self.bound.has_hooks():  # no model reads between its blocks
             if self.step:
                 return call.tokens
             state = self._advance(None, call)
@@ -194,54 +211,17 @@ class SpanForward(Shadow):
         return size
 
 
-@dataclass(eq=False)
-class TunedForward(Shadow):
-    """An unreduced block of another library, on our operations."""
-
-    host: Host
-    module: nn.Module
-    hands_on_grid: bool = False
-    is_between: bool = False  # two stages
-    refusal: str = field(default="", init=False)  # why its parts could not be checked
-
-    def __post_init__(self) -> None:
-        try:
-            idle_view(self.host, self.module)
-        except UnknownBlockError:
-            raise
-        except UnsupportedModelError as reason:
-            self.refusal = str(reason)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            if self.refusal:
-                raise UnsupportedModelError(self.refusal)
-            call = self.host.unpack(self.module, *args, **kwargs)
-            if self.is_between:
-                return self.host.pack(self.host.between_stages(self.module, call))
-            view = self.host.view(self.module, call)
-        except UnsupportedModelError as reason:
-            return self.run_library_code(reason, *args, **kwargs)
-        tokens = self.host.flatten(plain(call.tokens))
-        tokens = view.on_grid(tokens, call.size or (1, int(tokens.shape[1])))
-        tokens = self.host.unflatten(tokens, call.tokens.shape)
-        if self.hands_on_grid and (grid := grid_of(call.tokens)):
-            tokens = Embedded.of(tokens, grid, tokens.shape[-1])
-        return self.host.pack(tokens)
-
-
-@dataclass(eq=False)
-class FunctionForward(Shadow):
-    """Any other module, computed by a `function` of it and its arguments, unless that refuses."""
-
-    module: nn.Module
-    function: Callable[..., Any]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return self.function(self.module, *args, **kwargs)
-        except UnsupportedModelError as reason:
-            return self.run_library_code(reason, *args, **kwargs)
+def run_unreduced(
+    host: BlockHost, hands_on_grid: bool, block: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Run another library's block on our operations."""
+    call = host.unpack(block, *args, **kwargs)
+    view, tokens = host.view(block, call), host.flatten(plain(call.tokens))
+    tokens = view.on_grid(tokens, call.size or (1, int(tokens.shape[1])))
+    tokens = host.unflatten(tokens, call.tokens.shape)
+    if hands_on_grid and (grid := grid_of(call.tokens)):
+        tokens = Embedded.of(tokens, grid, tokens.shape[-1])
+    return host.pack(tokens)
 
 
 def embed_with_grid(embedding: nn.Module, images: Tensor) -> Tensor:
@@ -269,12 +249,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def spans_in(modules: Iterable[nn.Module]) -> list[BoundSpan]:
     """List the spans that start at any of `modules`, in their order."""
-    forwards = [module.forward for module in modules]
-    return [
-        forward.bound
-        for forward in forwards
-        if isinstance(forward, SpanForward) and not forward.step
-    ]
+    functions = [function_of(module) for module in modules]
+    return [first.bound for first in functions if isinstance(first, SpanForward) and not first.step]
 
 
 def token_map(model: nn.Module, run: Callable[[], object]) -> TokenMap:

@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import json
-import warnings
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from torch import nn
 
 from token_adapter.calibration.file import Calibration, load_calibration
 from token_adapter.errors import InputError
 from token_adapter.io.digest import file_digest
 from token_adapter.io.writing import Outputs
-from token_adapter.ops.precision import unrounded
 from token_adapter.setting import Setting
 
 FORMAT = 2
@@ -55,41 +49,3 @@ def _earlier_files(folder: Path) -> dict[str, str]:
         names = [SETTING] if read_setting(folder)[1] is None else [SETTING, CALIBRATION]
         return {name: file_digest(folder / name) for name in names}
     return {}
-
-
-@dataclass(eq=False)
-class _SavePretrained:
-    """Shadows transformers' `save_pretrained`, which knows nothing of the setting."""
-
-    model: nn.Module
-    setting: Setting
-    calibration: Calibration | None
-    is_chosen: bool  # so it is written even if it changes nothing
-
-    def __call__(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> Any:
-        folder, is_changed = Path(save_directory), self.setting != Setting()
-        is_wanted = self.is_chosen or (folder / SETTING).exists()
-        if kwargs.get("is_main_process", True) and is_wanted:
-            write_setting(folder, self.setting, self.calibration)
-        if is_changed:
-            warnings.warn(
-                f"the setting is saved as {SETTING}, which from_pretrained does not read: "
-                "after it, call token_adapter.load_setting(model, folder)",
-                stacklevel=2,
-            )
-        model_class: Any = type(self.model)
-        with unrounded(self.model):
-            return model_class.save_pretrained(self.model, save_directory, *args, **kwargs)
-
-
-def keep_on_save(
-    model: nn.Module, setting: Setting, calibration: Calibration | None, always: bool = False
-) -> None:
-    """Make any `save_pretrained` of `model` write the setting too, or overwrite an outdated one.
-
-    A setting that changes nothing is written only if `always`.
-    """
-    shadow, is_chosen = vars(model).get("save_pretrained"), always or setting != Setting()
-    is_wanted = hasattr(type(model), "save_pretrained") and is_chosen
-    if isinstance(shadow, _SavePretrained) or (shadow is None and is_wanted):
-        vars(model)["save_pretrained"] = _SavePretrained(model, setting, calibration, is_chosen)

@@ -28,7 +28,6 @@ from token_adapter.ops.precision import PRECISIONS
 from token_adapter.patch.apply import apply_setting, setting_of
 from token_adapter.patch.calibrate import calibrate
 from token_adapter.patch.copies import twin
-from token_adapter.patch.saved import keep_on_save
 from token_adapter.setting import Setting
 from token_adapter.study.agreement import judge_of
 from token_adapter.study.explanation import explain, say, show_step
@@ -99,7 +98,6 @@ def accelerate(
         return model
     setting = replace(tuned.choice, scale=present.scale)
     apply_setting(module, setting, tuned.calibration)
-    keep_on_save(module, setting, tuned.calibration, always=True)
     (score,) = tuned.confirmed.scores.values()
     # Changed answers are worth a warning, which Python shows without any logging set up.
     logger.log(
