@@ -112,7 +112,7 @@ def test_it_shows_progress_then_what_it_tried_and_why_it_chose_so(model, capsys)
     token_adapter.accelerate(model, photos=IMAGES)
     progress, table = capsys.readouterr().err.split("setting: verdict\n")
     assert "may lose 3 of 100 in the cosine" in progress
-    assert re.search(r"^Screening .*, on 4 photos$", progress, re.M)
+    assert re.search(r"^Screening .*, on 4 images$", progress, re.M)
     rows = re.findall(r"^ *([\d.]+)x +([\d.]+) +\d+  (.*): (.*)$", table, re.M)
     rows = {name: (float(speed), float(loss), verdict) for speed, loss, name, verdict in rows}
     assert rows["our operations"] == (1.25, 0, "slower than the choice")

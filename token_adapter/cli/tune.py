@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import argparse
 import inspect
-import logging
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +21,6 @@ from token_adapter.d2.study.examples import StudyData, config_variants
 from token_adapter.d2.study.tuned_files import TunedFiles
 from token_adapter.d2.study.worst import MOST_ROWS, worst_sheet
 from token_adapter.errors import InputError
-from token_adapter.io.progress import progress
 from token_adapter.io.resume import ResumeLog, resume_key
 from token_adapter.measure.environment import describe_environment
 from token_adapter.reduction.methods import METHODS
@@ -33,8 +30,6 @@ from token_adapter.study.reports import OBJECTS_LEGEND, object_rows, show_change
 from token_adapter.study.screening import Screening
 from token_adapter.study.trial import Measurement
 from token_adapter.study.tune import Goal, Tuned, find_setting
-
-logger = logging.getLogger(__name__)
 
 MOST_IMAGES, MOST_FOR_FEATURES = 250, 50  # the unreduced model's features are kept for each
 LEGEND = """\
@@ -90,8 +85,6 @@ def run(args: argparse.Namespace) -> None:
         hardware = describe_environment(cfg.MODEL.DEVICE)["hardware"]
         scope = f"the {'model' if whole_model else 'backbone'} on {hardware}"
         lines = _verdict(tuned, trial.base, data.scored_against, scope)
-        for warning in tuned.warnings:
-            logger.warning("%s", warning)
         files.save_setting(cfg, trial.variants.model, tuned, [*lines, *tuned.warnings])
         sheet, names = None, class_names(cfg)
         if whole_model and tuned.choice != trial.base:
@@ -142,14 +135,7 @@ def _screening(args: argparse.Namespace, cfg: CfgNode, data: StudyData, log: Pat
     label = (lambda example: evaluation.labels(example.record)) if evaluation else None
     changes = next(iter(changes_metric(data.tasks, threshold)), None)
     batches = examples.batches(batch_size(cfg))
-    return Screening(
-        variants, examples, metric, label, passes, _shown, changes, batches, data.skipped
-    )
-
-
-def _shown(images: Sequence[int], text: str) -> Iterable[int]:
-    print(f"{text}, on {len(images)} images", flush=True)
-    return progress(images, unit="image", leave=False)
+    return Screening(variants, examples, metric, label, passes, changes, batches, data.skipped)
 
 
 def _verdict(tuned: Tuned, base: Setting, against: str, scope: str) -> list[str]:

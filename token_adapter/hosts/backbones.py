@@ -162,53 +162,56 @@ class OwnVit(OwnSwin):
         return args[1]
 
 
-class TimmSwin(BlockHost):
-    library, classes, attention_classes = "timm", ("SwinTransformerBlock",), ("WindowAttention",)
+class Swin(BlockHost):
+    rolls_first: ClassVar[bool] = False  # and pads afterwards
+
+    @abstractmethod
+    def windows(self, block: Any, call: Any) -> tuple[Size, Size]:
+        """Return the window and its shift on the grid of `call`."""
 
     def view(self, block: Any, call: Call) -> SwinView:
+        parts, attention = self.parts(block), _attention(block)
+        table = getattr(attention, "relative_position_bias", attention).relative_position_bias_table
+        window, shift = self.windows(block, call)
         return SwinView(
-            **self.parts(block),
-            bias_table=block.attn.relative_position_bias_table,
-            window=tuple(block.window_size),
-            shift=tuple(block.shift_size),
-            rolls_first=True,
+            **parts, bias_table=table, window=window, shift=shift, rolls_first=self.rolls_first
         )
 
 
-class TorchvisionSwin(BlockHost):
+class TimmSwin(Swin):
+    library, classes, attention_classes = "timm", ("SwinTransformerBlock",), ("WindowAttention",)
+    rolls_first = True
+
+    def windows(self, block: Any, call: Any) -> tuple[Size, Size]:
+        return tuple(block.window_size), tuple(block.shift_size)
+
+
+class TorchvisionSwin(Swin):
     library, classes = "torchvision", ("SwinTransformerBlock",)
     attention_classes = ("ShiftedWindowAttention",)
 
-    def view(self, block: Any, call: Call) -> SwinView:
-        parts, window, shift = self.parts(block), block.attn.window_size, block.attn.shift_size
-        assert call.size is not None
-        # An axis that fits in one window is not shifted.
+    def windows(self, block: Any, call: Any) -> tuple[Size, Size]:
+        """An axis that fits in one window is not shifted."""
+        window, shift = block.attn.window_size, block.attn.shift_size
         down, across = (shift[axis] if call.size[axis] > window[axis] else 0 for axis in (0, 1))
-        table = block.attn.relative_position_bias_table
-        return SwinView(**parts, bias_table=table, window=tuple(window), shift=(down, across))
+        return tuple(window), (down, across)
 
 
-class TransformersSwin(BlockHost):
+class TransformersSwin(Swin):
     classes, attention_classes, tuple_length = ("SwinLayer",), ("SwinAttention",), 2
 
     def grid_size(self, block: Any, args: Sequence[Any]) -> Sequence[int]:
         return args[1]
 
-    def view(self, block: Any, call: Call) -> SwinView:
-        bias = block.attention.relative_position_bias
-        assert call.size is not None
-        # SwinModel shifts neither axis once one of them fits in a window. SwinBackbone always does.
-        shifts = call.arguments.get("always_partition") or min(call.size) > bias.window_size[0]
+    def windows(self, block: Any, call: Any) -> tuple[Size, Size]:
+        """SwinModel shifts neither axis once one fits in a window. SwinBackbone always does."""
+        window = tuple(block.attention.relative_position_bias.window_size)
+        shifts = call.arguments.get("always_partition") or min(call.size) > window[0]
         shift = int(block.shift_size) if shifts else 0
-        return SwinView(
-            **self.parts(block),
-            bias_table=bias.relative_position_bias_table,
-            window=tuple(bias.window_size),
-            shift=(shift, shift),
-        )
+        return window, (shift, shift)
 
 
-class CheckoutSwin(BlockHost):
+class CheckoutSwin(Swin):
     """The Swin that MaskDINO, Mask2Former and their forks carry in their own source."""
 
     library = ""
@@ -225,13 +228,8 @@ class CheckoutSwin(BlockHost):
     def grid_size(self, block: Any, args: Sequence[Any]) -> Sequence[int]:
         return block.H, block.W  # its stage writes them on each block before calling it
 
-    def view(self, block: Any, call: Call) -> SwinView:
-        return SwinView(
-            **self.parts(block),
-            bias_table=block.attn.relative_position_bias_table,
-            window=(block.window_size, block.window_size),
-            shift=(block.shift_size, block.shift_size),
-        )
+    def windows(self, block: Any, call: Any) -> tuple[Size, Size]:
+        return (block.window_size, block.window_size), (block.shift_size, block.shift_size)
 
 
 class TransformersVit(BlockHost):

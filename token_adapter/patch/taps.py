@@ -75,7 +75,7 @@ class Tap(_TensorWithGrid):
     handover: Any  # for the next block
     _restore: Callable[[], Tensor]
     _memory: Tensor  # the tap's own, untouched until it is read
-    _restored: tuple[Tensor, int] | None
+    _restored: tuple[Tensor, int] | None = None  # the values, and their version
     _has_graph: bool
 
     @classmethod
@@ -91,13 +91,7 @@ class Tap(_TensorWithGrid):
         with torch.inference_mode(False):  # an inference tensor would not count its edits
             memory = torch.empty(like.shape, dtype=like.dtype, device=like.device)
             tap = Tensor._make_subclass(cls, memory, dispatch_sizes_strides_policy="strides")  # type: ignore[call-arg]
-        tap.grid, tap.handover, tap._restore, tap._memory, tap._restored = (
-            grid,
-            handover,
-            restore,
-            memory,
-            None,
-        )
+        tap.grid, tap.handover, tap._restore, tap._memory = grid, handover, restore, memory
         tap._has_graph = torch.is_grad_enabled() and result is not None and result.requires_grad
         return _GradientLink.apply(result, lambda: tap) if tap._has_graph else tap
 

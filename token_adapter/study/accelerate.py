@@ -14,26 +14,20 @@ from typing import Any, TypeVar
 from PIL import Image
 from torch import Tensor, nn
 
-from token_adapter.calibration.file import (
-    PACKAGED,
-    Calibration,
-    check_weights,
-    first_difference,
-    load_calibration,
-)
+from token_adapter.calibration.file import PACKAGED, Calibration, first_difference, load_calibration
 from token_adapter.errors import InputError
 from token_adapter.hosts.discovery import backbone_of
 from token_adapter.io.photos import find_photos
 from token_adapter.ops.precision import PRECISIONS
-from token_adapter.patch.apply import apply_setting, setting_of
+from token_adapter.patch.apply import apply_setting, checked_calibration, setting_of
 from token_adapter.patch.calibrate import calibrate
 from token_adapter.patch.copies import twin
 from token_adapter.setting import Setting
 from token_adapter.study.agreement import judge_of
-from token_adapter.study.explanation import explain, say, show_step
 from token_adapter.study.inputs import Feeder, packaged_photos
-from token_adapter.study.screening import Screening
-from token_adapter.study.trial import Trial
+from token_adapter.study.screening import Screening, say
+from token_adapter.study.search import WORTHWHILE
+from token_adapter.study.trial import Measurement, Trial
 from token_adapter.study.tune import Goal, Tuned, find_setting, split_images
 from token_adapter.study.variants import Variants
 
@@ -41,7 +35,6 @@ logger = logging.getLogger(__name__)
 
 Given = TypeVar("Given")
 FEWEST_GIVEN, CALIBRATION_PHOTOS, USUAL_STAGE = 8, 40, 3
-_LATE = ". Time ran out, so a faster setting may hold too: raise time_limit"
 
 
 def accelerate(
@@ -71,14 +64,14 @@ def accelerate(
         raise InputError(f"speedup must be a number, 1 or more, got {speedup!r}")
     backbone, feeder = backbone_of(module), Feeder(module, pipeline, processor)
     stage = min(USUAL_STAGE, len(backbone.stages)) if backbone else USUAL_STAGE
-    inputs = _inputs(feeder, photos)
+    inputs, given = _inputs(feeder, photos), checked_calibration(module, calibration)
 
     # Our own models scale their inputs as they prepare them.
     base = Setting(every_block=getattr(module, "borrows_blocks", False))
     unreduced = apply_setting(twin(module, castable=setting_of(module) != base), base).eval()
     say(f"Accelerating {type(module).__name__} on {len(inputs)} photos")
     variants = Variants(unreduced, feeder.call, finish=feeder.finish)
-    variants.calibration = _calibration(module, calibration, inputs, importance, stage)
+    variants.calibration = given or _calibration(module, inputs, importance, stage)
     judge = judge_of(module, inputs[0], variants.candidate(base).timed(inputs[0])[0])
     only = Setting(precision=precision).precision if precision else None
     goal = Goal(
@@ -89,22 +82,20 @@ def accelerate(
         left_out=[name for name in PRECISIONS if only not in (None, name)],
     )
     say(f"A setting may lose {goal.max_drop:g} of 100 in the {judge.metric.name}")
-    trial = Screening(variants, inputs, judge.metric, progress=show_step, changes=judge.changes)
+    trial = Screening(variants, inputs, judge.metric, changes=judge.changes)
     tuned = find_setting(trial, goal, stage)
-    say(explain(tuned, goal))
+    _explain(tuned, goal, base)
     present = setting_of(module)
     has_other_setting = replace(present, scale=1.0) not in (base, tuned.choice)
     if has_other_setting and _present_setting_stays(module, trial, tuned, goal):
         return model
-    setting = replace(tuned.choice, scale=present.scale)
-    apply_setting(module, setting, tuned.calibration)
-    (score,) = tuned.confirmed.scores.values()
+    apply_setting(module, replace(tuned.choice, scale=present.scale), tuned.calibration)
+    chosen, score = tuned.confirmed, tuned.confirmed.scores[judge.metric.name].score
     # Changed answers are worth a warning, which Python shows without any logging set up.
     logger.log(
-        logging.WARNING if score.score < 99.99 or tuned.choice == base else logging.INFO,
-        "%s: %.2fx as fast. The %s is %.1f of 100, on %d photos%s",
-        *(tuned.confirmed.name, tuned.confirmed.speed_up.median, judge.metric.name, score.score),
-        *(tuned.confirmed.images, "" if tuned.is_searched else _LATE),
+        logging.WARNING if score < 99.99 or tuned.choice == base else logging.INFO,
+        "%s: %.2fx as fast. The %s is %.1f of 100, on %d photos",
+        *(chosen.name, chosen.speed_up.median, judge.metric.name, score, chosen.images),
     )
     return model
 
@@ -122,17 +113,9 @@ def _inputs(feeder: Feeder, photos: Any) -> list[Any]:
 
 
 def _calibration(
-    model: nn.Module,
-    given: Calibration | str | Path | None,
-    inputs: list[Any],
-    importance: Any,
-    stage: int,
+    model: nn.Module, inputs: list[Any], importance: Any, stage: int
 ) -> Calibration | None:
-    """Return the user's, or one made of enough photos, or the packaged one for these weights."""
-    if given is not None:
-        calibration = load_calibration(given) if isinstance(given, str | Path) else given
-        check_weights(model, calibration)
-        return calibration
+    """Return one that is made of enough photos, or the packaged one for these weights."""
     if importance or (hasattr(model, "importance") and len(inputs) >= CALIBRATION_PHOTOS):
         searched, _ = split_images(len(inputs))
         return calibrate(model, (inputs[image] for image in searched), importance, stage)
@@ -161,3 +144,43 @@ def _present_setting_stays(model: nn.Module, trial: Screening, tuned: Tuned, goa
         )
     say(f"The model keeps its present setting ({present.name}), which is faster and holds too.")
     return True
+
+
+def _explain(tuned: Tuned, goal: Goal, base: Setting) -> None:
+    """Print a line for each setting that the search ran, and then the reason for its choice."""
+    chosen, budget = tuned.confirmed, goal.max_drop or 0
+    say("speed-up    loss  photos  setting: verdict")
+    for tried in tuned.tried:
+        figures = f"{tried.speed_up.median:7.2f}x {_loss(tried):7.2f} {tried.images:7d}"
+        say(f"{figures}  {tried.name}: {_verdict(tried, tuned, budget)}")
+    if tuned.choice == base:
+        say(f"Nothing is changed, since no setting that loses at most {budget:g} was faster.")
+        return
+    kind = f"gentlest setting that reaches {goal.speedup:g}x and" if goal.speedup else ""
+    say(
+        f"Chose {chosen.name}, the {kind or 'fastest setting that'} loses at most {budget:g}. "
+        f"Checked again on {chosen.images} photos, it is {chosen.speed_up.median:.2f}x as fast "
+        f"and loses {_loss(chosen):.2f}."
+    )
+
+
+def _loss(measurement: Measurement) -> float:
+    (score,) = measurement.scores.values()
+    return 0.0 - score.change  # never -0.0
+
+
+def _verdict(tried: Measurement, tuned: Tuned, budget: float) -> str:
+    speeds = {other.name: other.speed_up.median for other in tuned.tried}
+    if tried.name == tuned.confirmed.name:
+        return "chosen"
+    if _loss(tried) > budget:
+        return "loses too much"
+    if tried.objects and tried.objects.bursts:
+        return "adds bursts of objects"
+    if any(warning.startswith(f"{tried.name} ") for warning in tuned.warnings):
+        return "failed the last check"
+    if tried.speed_up.median <= WORTHWHILE:
+        return "no faster"
+    if tried.speed_up.median <= speeds.get(tuned.confirmed.name, 1.0):
+        return "slower than the choice"
+    return "too close to the choice, or to the bound, to be sure of"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from token_adapter.errors import InputError
 from token_adapter.metrics.ap import Objects, box_overlaps
 from token_adapter.metrics.changes import object_agreement, object_changes
-from token_adapter.metrics.metric import Metric, Tally, mean_of, same
+from token_adapter.metrics.metric import Metric, mean_of, same
 from token_adapter.patch.detectors import class_heads
 
 # The scores from which transformers' own post-processing keeps an object.
@@ -48,96 +48,89 @@ def judge_of(model: nn.Module, given: Any, output: Any) -> Judge:
         has_no_object = "text_embeds" not in named and named["logits"].shape[-1] == labels + 1
         return _detections(partial(_boxes, has_no_object=has_no_object), threshold)
     if {"pred_masks", "iou_scores"} <= {*named}:
-        return _masks(
-            lambda result: ((result.pred_masks > 0).flatten(0, 2), result.iou_scores.flatten())
-        )
+        return _masks(lambda sam: ((sam.pred_masks > 0).flatten(0, 2), sam.iou_scores))
     if "masks_queries_logits" in named:
-        return _pixels_and_instances()
-    is_classifier = getattr(model, "num_classes", 0) or type(model).__module__.startswith(
-        "torchvision"
-    )
-    for key in ("logits", "logits_per_image"):
-        if key in named:
-            return _classes(itemgetter(key), named[key].dim())
-    if is_classifier and isinstance(output, Tensor):
-        return _classes(same, output.dim())
+        metric = _metric("agreement of the pixels and the instances", _queries, _query_agreement)
+        return Judge(metric, PIXELS_DROP, object_changes(_query_instances, SEGMENTER_THRESHOLD))
+    is_classifier = getattr(model, "num_classes", 0) or "torchvision" in type(model).__module__
+    keys = [key for key in ("logits", "logits_per_image") if key in named]
+    if keys or (is_classifier and isinstance(output, Tensor)):
+        logits = itemgetter(keys[0]) if keys else same
+        if logits(output).dim() == 4:
+            return _pixels(lambda result: logits(result).argmax(dim=1))
+        return Judge(
+            _metric(
+                "overlap of the class probabilities",
+                lambda result: _probabilities(logits(result)),
+                _overlap,
+            ),
+            4.0,
+        )
     if not _floats(output):
         raise InputError(f"cannot judge a {type(output).__name__}: use token_adapter.study.tune")
-    return Judge(mean_of("cosine of the embeddings", _cosine, _floats), 3.0)
+    return Judge(_metric("cosine of the embeddings", _floats, _cosine), 3.0)
+
+
+def _metric(name: str, read: Callable[[Any], Any], compare: Callable[[Any, Any], Any]) -> Metric:
+    return mean_of(name, lambda output, truth: compare(read(output), truth), read)
 
 
 def _detections(objects: Callable[[Any], Objects], threshold: float) -> Judge:
-    def agreement(output: Any, truth: Objects) -> list[float]:
-        detected = objects(output)
-        if not any(len(side.above(threshold / 2).classes) for side in (detected, truth)):
-            return []  # nothing was found, so nothing was checked
-        return [100 * object_agreement(detected, truth, _overlaps, with_scores=True)]
-
-    metric = mean_of("agreement of the detections", agreement, objects)
+    compare = partial(_object_agreement, threshold=threshold)
+    metric = _metric("agreement of the detections", objects, compare)
     return Judge(metric, DETECTIONS_DROP, object_changes(objects, threshold))
 
 
 def _masks(masks: Callable[[Any], tuple[Tensor, Tensor | None]]) -> Judge:
-    def iou(output: Any, truth: tuple[Tensor, Tensor | None]) -> Tensor:
-        (after, _), (before, qualities) = masks(output), truth
-        shared, either = (after & before).sum(dim=(1, 2)), (after | before).sum(dim=(1, 2))
-        values = 100 * (shared + 1e-6) / (either + 1e-6)
-        return values if qualities is None else values[qualities >= CONFIDENT_MASK]
-
-    return Judge(mean_of("IoU of the masks", iou, masks), 6.0)
+    return Judge(_metric("IoU of the masks", masks, _mask_ious), 6.0)
 
 
 def _pixels(classes: Callable[[Any], Tensor]) -> Judge:
-    def share(output: Any, truth: Tensor) -> Tensor:
-        return 100 * (classes(output) == truth).float().mean()
-
-    return Judge(mean_of("share of pixels with the same class", share, classes), PIXELS_DROP)
+    return Judge(_metric("share of pixels with the same class", classes, _same_pixels), PIXELS_DROP)
 
 
-def _pixels_and_instances() -> Judge:
+def _object_agreement(after: Objects, before: Objects, threshold: float) -> list[float]:
+    if not any(len(side.above(threshold / 2).classes) for side in (after, before)):
+        return []  # nothing was found, so nothing was checked
+    return [100 * object_agreement(after, before, _overlaps, with_scores=True)]
+
+
+def _mask_ious(output: tuple[Tensor, Any], truth: tuple[Tensor, Tensor | None]) -> Tensor:
+    (after, _), (before, qualities) = output, truth
+    shared, either = (after & before).sum(dim=(1, 2)), (after | before).sum(dim=(1, 2))
+    ious = 100 * (shared + 1e-6) / (either + 1e-6)
+    return ious if qualities is None else ious[qualities.flatten() >= CONFIDENT_MASK]
+
+
+def _same_pixels(after: Tensor, before: Tensor) -> float:
+    return 100 * float((after == before).float().mean())
+
+
+def _query_agreement(after: tuple[Tensor, Objects], before: tuple[Tensor, Objects]) -> float:
     """Small objects can vanish while nearly all pixels keep their class, so the worse loss counts.
 
     That of the instances is brought to the pixels' scale, by the ratio of their usual bounds.
     """
-    pixels = _pixels(_query_classes).metric
-    instances, _, changes = _detections(_query_instances, SEGMENTER_THRESHOLD)
-
-    def as_truth(output: Any) -> tuple[Tensor, Objects]:
-        return pixels.as_truth(output), instances.as_truth(output)
-
-    def match(output: Any, truth: tuple[Tensor, Objects]) -> Tally:
-        return *pixels.match(output, truth[0]), *instances.match(output, truth[1])
-
-    def score(tallies: Sequence[Tally], counts: Tensor) -> Tensor:
-        half = len(tallies[0]) // 2
-        loss = 100 - instances.score([tally[half:] for tally in tallies], counts)  # NaN if none
-        share = pixels.score([tally[:half] for tally in tallies], counts)
-        return share.fmin(100 - loss * PIXELS_DROP / DETECTIONS_DROP)
-
-    metric = Metric("agreement of the pixels and the instances", match, score, as_truth)
-    return Judge(metric, PIXELS_DROP, changes)
+    instances = _object_agreement(after[1], before[1], SEGMENTER_THRESHOLD)
+    scaled = [100 - (100 - score) * PIXELS_DROP / DETECTIONS_DROP for score in instances]
+    return min([_same_pixels(after[0], before[0]), *scaled])
 
 
-def _classes(logits: Callable[[Any], Tensor], dimensions: int) -> Judge:
-    if dimensions == 4:
-        return _pixels(lambda output: logits(output).argmax(dim=1))
-
-    def chances(output: Any) -> Tensor:
-        values = logits(output).float()  # a single logit means two classes
-        return F.pad(values, (0, int(values.shape[-1] == 1))).softmax(dim=-1)
-
-    def overlap(output: Any, truth: Tensor) -> Tensor:
-        return 100 * chances(output).minimum(truth).sum(dim=-1)
-
-    return Judge(mean_of("overlap of the class probabilities", overlap, chances), 4.0)
+def _overlap(after: Tensor, before: Tensor) -> Tensor:
+    return 100 * after.minimum(before).sum(dim=-1)
 
 
-def _cosine(output: Any, truth: list[Tensor]) -> Tensor:
+def _cosine(after: list[Tensor], before: list[Tensor]) -> Tensor:
     """Return the lowest of any output's. The class token, a sequence's first, counts alone too."""
-    pairs = list(zip(_floats(output), truth, strict=True))
-    pairs += [(after[:, 0], before[:, 0]) for after, before in pairs if after.dim() == 3]
+    pairs = list(zip(after, before, strict=True))
+    pairs += [(first[:, 0], second[:, 0]) for first, second in pairs if first.dim() == 3]
     centred = ([values.flatten() - values.mean() for values in pair] for pair in pairs)
     return 100 * torch.stack([F.cosine_similarity(a, b, dim=0) for a, b in centred]).min()
+
+
+def _probabilities(logits: Tensor) -> Tensor:
+    """A single logit means two classes."""
+    return F.pad(logits.float(), (0, int(logits.shape[-1] == 1))).softmax(dim=-1)
 
 
 def _floats(output: Any) -> list[Tensor]:
@@ -190,6 +183,8 @@ def _overlaps(first: Objects, second: Objects) -> Tensor:
     return (shared + 1e-6) / (rows.sum(dim=1)[:, None] + columns.sum(dim=1) - shared + 1e-6)
 
 
-def _query_classes(output: Any) -> Tensor:
+def _queries(output: Any) -> tuple[Tensor, Objects]:
+    """Return a segmenter's map of classes, and its instances."""
     chances = output.class_queries_logits.softmax(dim=2)[..., :-1]
-    return torch.einsum("bqk,bqhw->bkhw", chances, output.masks_queries_logits.sigmoid()).argmax(1)
+    scores = torch.einsum("bqk,bqhw->bkhw", chances, output.masks_queries_logits.sigmoid())
+    return scores.argmax(dim=1), _query_instances(output)

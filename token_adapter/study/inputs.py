@@ -59,7 +59,10 @@ class Feeder:
             made = self.processor(picture)
             return made[None].to(weight) if isinstance(made, Tensor) and made.dim() == 3 else made
         if self.library == "transformers" or self.processor is not None:
-            return dict(self._for_transformers(picture).to(weight.device, weight.dtype))
+            return {
+                name: tensor.to(weight if tensor.is_floating_point() else weight.device)
+                for name, tensor in self._for_transformers(picture).items()
+            }
         if self.library == "timm":
             data = import_module("timm.data")
             config = data.resolve_model_data_config(model)
@@ -87,42 +90,32 @@ class Feeder:
     def finish(self, model: Any, given: Any, output: Any) -> Any:
         """Score our prompts for all `EVERYDAY_THINGS`. Only one of them was timed."""
         if self._queries is not None and given["input_ids"] is self._prompt:
-            output["logits"] = model.class_predictor(
-                output.image_embeds.flatten(1, 2), self._queries
-            )[0]
+            tokens = output.image_embeds.flatten(1, 2)
+            output["logits"], _ = model.class_predictor(tokens, self._queries)
         return output
 
-    def _for_transformers(self, picture: Any) -> Any:
+    def _for_transformers(self, picture: Image.Image) -> Mapping[str, Tensor]:
         config: Any = getattr(self.model, "config", None)
-        family = getattr(config, "model_type", "")
+        family, images = getattr(config, "model_type", ""), self._image_processor
         if family == "oneformer":
-            inputs = self._image_processor([picture], ["panoptic"], return_tensors="pt")
-            task = self._tokens("the task is panoptic", config.task_seq_len, padding="max_length")
-            return type(inputs)(
-                {
-                    "pixel_values": inputs["pixel_values"],
-                    "task_inputs": task["input_ids"] * task["attention_mask"],
-                }
-            )
-        inputs = self._image_processor(images=picture, return_tensors="pt")
+            pixels = images([picture], ["panoptic"], return_tensors="pt")["pixel_values"]
+            task = self._tokens("the task is panoptic", config.task_seq_len, "max_length")
+            return {"pixel_values": pixels, "task_inputs": task.input_ids * task.attention_mask}
+        inputs = images(images=picture, return_tensors="pt")
         if family.endswith("grounding-dino"):
-            inputs.update(
-                self._tokens(EVERYDAY_THINGS.replace(",", ".") + ".", config.max_text_len)
-            )
+            phrases = EVERYDAY_THINGS.replace(",", ".") + "."
+            return {**inputs, **self._tokens(phrases, config.max_text_len)}
         if hasattr(self.model, "prompt_encoder"):  # SAM
             stretched = inputs["pixel_values"].shape[2:]  # SAM 2 does not pad
             height, width = inputs.get("reshaped_input_sizes", [stretched])[0]
             steps = (torch.arange(POINTS_PER_SIDE) + 0.5) / POINTS_PER_SIDE
             points = torch.cartesian_prod(steps * width, steps * height)[None, :, None]
-            return type(inputs)({"pixel_values": inputs["pixel_values"], "input_points": points})
-        if class_heads(self.model):
-            inputs["input_ids"] = self._prompt
-        return inputs
+            return {"pixel_values": inputs["pixel_values"], "input_points": points}
+        return {**inputs, "input_ids": self._prompt} if class_heads(self.model) else inputs
 
-    def _tokens(self, text: str, most: int, **options: Any) -> Any:
-        return self._tokenizer(
-            text, max_length=most, truncation=True, return_tensors="pt", **options
-        )
+    def _tokens(self, text: Any, most: int | None = None, padding: str = "longest") -> Any:
+        options = {"max_length": most, "truncation": bool(most), "padding": padding}
+        return self._tokenizer(text, **options, return_tensors="pt")
 
     @cached_property
     def _image_processor(self) -> Any:
@@ -137,11 +130,10 @@ class Feeder:
     @cached_property
     def _prompt(self) -> Tensor:
         texts = [f"a photo of a {name}" for name in EVERYDAY_THINGS.split(", ")]
-        tokens = self._tokenizer(texts, padding=True, return_tensors="pt").to(self.model.device)
+        tokens = self._tokens(texts).to(self.model.device)
+        towers = next(self.model.children())
         with torch.no_grad():
-            self._queries = (
-                next(self.model.children()).get_text_features(**tokens).pooler_output[None]
-            )
+            self._queries = towers.get_text_features(**tokens).pooler_output[None]
         return tokens["input_ids"][:1]
 
     def _loaded(self, part: str, loader: str) -> Any:

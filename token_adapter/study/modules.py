@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,12 +15,10 @@ from token_adapter.measure.environment import describe_environment
 from token_adapter.metrics.metric import Metric
 from token_adapter.setting import CONFIG_KEYS, Setting
 from token_adapter.study.candidates import AXES
-from token_adapter.study.screening import Progress, Screening, logged
+from token_adapter.study.screening import Screening
 from token_adapter.study.trial import Candidate, Measurement, Trial
 from token_adapter.study.tune import Goal, Tuned, find_setting
 from token_adapter.study.variants import Variants
-
-logger = logging.getLogger(__name__)
 
 
 def compare(
@@ -77,7 +74,6 @@ def tune(
     methods: Sequence[str] | None = None,
     time_limit: float | None = None,
     resume: str | Path | None = None,
-    progress: Progress = logged,
 ) -> Tuned:
     """Find the fastest setting within `max_drop`, or the best one at a speed. See `compare`.
 
@@ -92,7 +88,4 @@ def tune(
         hardware = describe_environment(next(model.parameters()).device)["hardware"]
         facts = metric.name, stage, hardware, str(model)
         log = ResumeLog(Path(resume), resume_key(model, None, facts, data))
-    tuned = find_setting(Screening(variants, inputs, metric, label, log, progress), goal, stage)
-    for warning in tuned.warnings:
-        logger.warning("%s", warning)
-    return tuned
+    return find_setting(Screening(variants, inputs, metric, label, log), goal, stage)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 import math
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -27,17 +27,20 @@ from token_adapter.setting import Setting
 from token_adapter.study.trial import Candidate, Measurement, Trial
 from token_adapter.study.variants import Variants
 
-logger = logging.getLogger(__name__)
-
-# Wraps the images of one step, which the text describes.
-Progress = Callable[[Sequence[int], str], Iterable[int]]
 MOST_BURSTS = 0.01  # as a share of the images
 _FIDELITY = "against the unreduced model"  # the metric's name where it ignores the labels
 
 
-def logged(images: Sequence[int], text: str) -> Iterable[int]:
-    logger.info("%s, on %d images", text, len(images))
-    return images
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def shown(images: Sequence[int], step: str) -> Iterable[int]:
+    """Name a step of the search, and show how far it is through its `images`."""
+    from token_adapter.io.progress import progress  # `apply` alone needs no tqdm
+
+    say(f"{step}, on {len(images)} images")
+    return progress(images, unit="image", leave=False)
 
 
 class Screening(Trial):
@@ -50,7 +53,6 @@ class Screening(Trial):
         metric: Metric,
         label: Callable[[Any], Any] | None = None,
         log: ResumeLog | None = None,
-        progress: Progress = logged,
         changes: Metric | None = None,
         batches: Iterable[Sequence[int]] = (),
         skipped: SkippedFiles | None = None,
@@ -62,13 +64,13 @@ class Screening(Trial):
         fidelity = [replace(metric, name=_FIDELITY, ignores_labels=True)] if label else []
         super().__init__([metric, *fidelity, *filter(None, [changes])], log, skipped)
         self.variants, self.inputs, self.metric, self.label = variants, inputs, metric, label
-        self.base, self.progress, self.reported = variants.base, progress, [metric.name]
+        self.base, self.reported = variants.base, [metric.name]
         self._batch_of = {image: tuple(batch) for batch in batches for image in batch}
         self.screened: Sequence[int] = ()  # with labels, these are held against both truths
         self.deadline, self.ran_out = math.inf, False
         self.running = self.base  # in the latest pass
         self._sign = -1 if metric.higher_is_better else 1
-        self._unreduced: dict[int, dict[str, Any]] = {}  # the truths that its outputs give
+        self._truths: dict[int, dict[str, Any]] = {}
         self._failed: set[int] = set()
         self._shared = SharedBlocks()
         self._candidates: dict[Setting, Candidate] = {}
@@ -100,19 +102,17 @@ class Screening(Trial):
             return all(image in by_image for by_image in passes.values())
 
         left = [image for image in images if not is_done(image) and image not in self._failed]
-        for done, image in enumerate(self.progress(left, text) if left else ()):
+        for done, image in enumerate(shown(left, text) if left else ()):
             if len(images) - len(left) + done >= FEWEST_IMAGES and self.is_late():
                 break
             if is_done(image) or image in self._failed:  # it came with an earlier batch
                 continue
             batch = self._batch(image)
-            labels = {index: self.label(batch[index]) for index in batch} if self.label else {}
             self._shared.new_image()
             for setting, by_image in passes.items():
-                # After resuming, the unreduced model's predictions have to be made again.
-                lacks_truth = any(map(self._label_free_metrics, batch - self._unreduced.keys()))
-                if not batch.keys() <= by_image.keys() or lacks_truth:
-                    self._run(setting, batch, labels)
+                # After resuming, the unreduced model has to give the truths again.
+                if not batch.keys() <= (self._truths if setting == self.base else by_image).keys():
+                    self._run(setting, batch)
                     batch = {index: batch[index] for index in batch if index not in self._failed}
         if not (seen := list(filter(is_done, images))):
             raise InputError(f"{text}: none of its {len(images)} images can be run")
@@ -124,16 +124,7 @@ class Screening(Trial):
         self._failed.update(set(images) - batch.keys())
         return batch
 
-    def _label_free_metrics(self, image: int) -> list[Metric]:
-        """List the metrics that hold this image against the unreduced model."""
-        return [
-            metric
-            for metric in self.metrics.values()
-            if (metric.ignores_labels or not self.label)
-            and (metric.name != _FIDELITY or image in self.screened)
-        ]
-
-    def _run(self, setting: Setting, batch: Mapping[int, Any], labels: Mapping[int, Any]) -> None:
+    def _run(self, setting: Setting, batch: Mapping[int, Any]) -> None:
         if setting not in self._candidates:
             model = self.variants.model_in(setting)
             self._shared.install(model, setting)
@@ -149,14 +140,11 @@ class Screening(Trial):
                 self._failed.add(image)
                 continue
             if setting == self.base:
-                metrics = self._label_free_metrics(image)
-                self._unreduced[image] = {
-                    metric.name: metric.as_truth(output) for metric in metrics
-                }
+                self._truths[image] = self.truths(batch[image], output, self.label)
+                if image not in self.screened:
+                    self._truths[image].pop(_FIDELITY, None)
             if image not in self.passes[key]:
-                truths = {self.metric.name: labels[image]} if labels else {}
-                truths |= self._unreduced.get(image, {})
-                self.record(key, image, seconds + saved, output, truths)
+                self.record(key, image, seconds + saved, output, self._truths[image])
 
     def median_seconds(self, images: Sequence[int]) -> float:
         """Run the unreduced model on `images`, and return its time."""
@@ -198,10 +186,10 @@ class Screening(Trial):
     def timed_afresh(self, setting: Setting, images: Sequence[int]) -> Measurement:
         """Time whole passes in turns: a search's times are pieced together, and may be old."""
         candidates = list(map(self.variants.candidate, dict.fromkeys((self.base, setting))))
-        shown = self.progress(images, f"Timing {setting.name}")
         numbers = count()  # an image may come twice
         batches = (
-            {next(numbers): source for source in self._batch(image).values()} for image in shown
+            {next(numbers): source for source in self._batch(image).values()}
+            for image in shown(images, f"Timing {setting.name}")
         )
         return Trial(skipped=self.skipped).run_batches(candidates, batches)[-1]
 

@@ -117,6 +117,16 @@ class Trial:
             self.skipped.add(output)
         return isinstance(output, Failure)
 
+    def truths(
+        self, source: Any, baseline_output: Any, label: Callable[[Any], Any] | None
+    ) -> dict[str, Any]:
+        """Return each metric's truth for one input. Without a `label`, the baseline gives it."""
+        truths = dict.fromkeys(self.metrics, label(source) if label else None)
+        for name, metric in self.metrics.items():
+            if metric.ignores_labels or not label:
+                truths[name] = metric.as_truth(baseline_output)
+        return truths
+
     def record(
         self, key: str, image: int, seconds: float, output: Any, truths: Mapping[str, Any]
     ) -> None:
@@ -158,7 +168,7 @@ class Trial:
                 if any(self.is_failure(outputs[position][0]) for outputs in timed.values()):
                     images.remove(image)
                     continue
-                truths = self._truths(source, timed[0][position][0], label)
+                truths = self.truths(source, timed[0][position][0], label)
                 for index in order:
                     output, seconds = timed[index][position]
                     self.record(str(index), image, seconds, output, truths)
@@ -169,17 +179,6 @@ class Trial:
             self.measurement(candidate.name, candidate.family, str(index), "0", self.images)
             for index, candidate in enumerate(candidates)
         ]
-
-    def _truths(
-        self, source: Any, baseline_output: Any, label: Callable[[Any], Any] | None
-    ) -> dict[str, Any]:
-        labels = label(source) if label else None
-        return {
-            name: labels
-            if label and not metric.ignores_labels
-            else metric.as_truth(baseline_output)
-            for name, metric in self.metrics.items()
-        }
 
     def tallies(self, key: str, metric: str, images: Iterable[int]) -> list[Tally]:
         return [self.passes[key][image].tallies[metric] for image in images]

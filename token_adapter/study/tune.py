@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 import math
 import random
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from token_adapter.calibration.file import Calibration
 from token_adapter.errors import InputError
@@ -17,7 +17,7 @@ from token_adapter.patch.apply import Model, apply_setting
 from token_adapter.reduction.methods import METHODS, is_calibrated
 from token_adapter.setting import Setting
 from token_adapter.study.candidates import AXES, SearchSpace
-from token_adapter.study.screening import Screening
+from token_adapter.study.screening import Screening, shown
 from token_adapter.study.search import ROUNDS, AtSpeed, Search, WithinBudget
 from token_adapter.study.trial import Measurement
 
@@ -113,8 +113,11 @@ def find_setting(
     if trial.variants.calibration is None and calibrated:
         # The last images, which the screening reaches least. Their labels play no part.
         count = 8 * math.ceil(CALIBRATION_IMAGES * effort / 8)
-        if failure := _calibrate(trial, searched[-count:], stage):
-            warnings.append(f"{' and '.join(calibrated)} was not tried: {failure}")
+        loaded = (trial.load(trial.inputs, [i]) for i in shown(searched[-count:], "Calibrating"))
+        try:
+            trial.variants.calibrate((source for read in loaded for source in read.values()), stage)
+        except InputError as error:
+            warnings.append(f"{' and '.join(calibrated)} was not tried: {error}")
             space.methods = [name for name in space.methods if name not in calibrated]
     suggested = [
         setting
@@ -156,6 +159,8 @@ def find_setting(
     if not is_searched:
         warnings.append(_unreached(search))
     warnings += doubts
+    for warning in warnings:
+        logger.warning("%s", warning)
     lasting = sorted(dict.fromkeys(search.scored), key=search.speed)
     tried = {setting: trial.measurement_of(setting, seen) for setting, seen in search.seen.items()}
     calibration = trial.variants.calibration_for(choice)
@@ -196,20 +201,6 @@ def _require_a_score(trial: Screening, images: Sequence[int]) -> None:
             return
     cause = "they have no labels" if trial.label else "the model finds nothing in them"
     raise InputError(f"{len(seen)} images give no {trial.metric.name} to tune by: {cause}")
-
-
-def _calibrate(trial: Screening, images: Sequence[int], stage: int) -> str | None:
-    """Return the reason if it fails."""
-
-    def inputs() -> Iterator[Any]:
-        for image in trial.progress(images, "Calibrating"):
-            yield from trial.load(trial.inputs, [image]).values()
-
-    try:
-        trial.variants.calibrate(inputs(), stage)
-    except InputError as error:
-        return str(error)
-    return None
 
 
 def _first_in_budget(
