@@ -88,7 +88,7 @@ def test_a_step_that_we_lack_or_a_contradiction_is_refused(hub, tmp_path, steps,
         ("sam", "vision_encoder.layers.0.adapter.down.weight", "would drop.*an adapter"),
         ("sam", "mask_decoder.hf_token.weight", r"would drop \(mask_decoder.hf_token"),
         ("owl", "class_head.dense0.lora_A.weight", "merge_and_unload"),
-        ("owl", "layer_norm.bias", "wrong shape for 1 tensors"),
+        ("owl", "layer_norm.bias", "1 tensors of the wrong shape"),
     ],
 )
 def test_tensors_that_would_be_dropped_are_refused(hub, tmp_path, capfd, name, extra, cause):

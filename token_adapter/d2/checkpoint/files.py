@@ -7,11 +7,12 @@ import json
 import pickle
 import re
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile, ZipFile, is_zipfile
+from zipfile import ZipFile, is_zipfile
 
 import numpy as np
 import safetensors.torch
@@ -59,15 +60,17 @@ def _load_storage(data: bytes) -> Any:
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Return the file's contents, with the weights under `model`."""
-    try:
-        contents = checkpoint_contents(path)
+    with _reading(path):
+        contents = _read(path)
+        if isinstance(contents, torch.nn.Module):  # only from a trusted file
+            contents = contents.state_dict()
+        if not isinstance(contents, Mapping):
+            raise InputError(f"it holds a {type(contents).__name__}, not weights")
         if CLASSES_KEY in contents and is_zipfile(path):  # torch ignores the archive's checksums
             with ZipFile(path) as archive:
                 if archive.testzip():
-                    raise ValueError("it is damaged")
+                    raise InputError("it is damaged")
         return {**contents, "model": _bare_weights(contents)}
-    except (ValueError, TypeError, BadZipFile) as error:
-        raise InputError(f"cannot read the checkpoint {path}: {error}") from error
 
 
 def read_record(path: Path) -> Mapping[str, Any]:
@@ -79,25 +82,20 @@ def read_record(path: Path) -> Mapping[str, Any]:
 
 @lru_cache(maxsize=8)
 def _read_record(path: Path, *version: int) -> dict[str, Any]:
-    try:
-        contents = checkpoint_contents(path)  # both formats are only mapped into memory
-    except ValueError as error:
-        raise InputError(f"cannot read the checkpoint {path}: {error}") from error
-    return {key: contents[key] for key in (CLASSES_KEY, RECORD_KEY) if key in contents}
+    with _reading(path):
+        contents = _read(path)  # both formats are only mapped into memory
+    keys = (CLASSES_KEY, RECORD_KEY) if isinstance(contents, Mapping) else ()
+    return {key: contents[key] for key in keys if key in contents}
 
 
-def checkpoint_contents(path: Path) -> Mapping[Any, Any]:
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        contents = _read(path)
-    except InputError:
-        raise
+        yield
     except Exception as error:  # a damaged file can fail anywhere in a decoder
-        raise ValueError(f"it is cut short or not a checkpoint ({type(error).__name__})") from error
-    if isinstance(contents, torch.nn.Module):  # only from a trusted file
-        return contents.state_dict()
-    if not isinstance(contents, Mapping):
-        raise ValueError(f"it holds a {type(contents).__name__}, not weights")
-    return contents
+        damaged = f"it is cut short or not a checkpoint ({type(error).__name__})"
+        cause = error if isinstance(error, InputError) else damaged
+        raise InputError(f"cannot read the checkpoint {path}: {cause}") from error
 
 
 def _read(path: Path) -> Any:
@@ -125,10 +123,10 @@ def _bare_weights(contents: Mapping[Any, Any]) -> dict[str, Tensor]:
     """Return the tensors under the names that the bare model has."""
     tensors = _tensors(contents)
     if not tensors:
-        raise ValueError(f"it holds no weights, under {', '.join(_WRAPPERS)} or at its top")
+        raise InputError(f"it holds no weights, under {', '.join(_WRAPPERS)} or at its top")
     plain = {_PREFIXES.sub("", key): torch.as_tensor(value) for key, value in tensors.items()}
     if len(plain) < len(tensors):
-        raise ValueError("it holds several models under different prefixes")
+        raise InputError("it holds several models under different prefixes")
     return plain
 
 

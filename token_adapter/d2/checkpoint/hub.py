@@ -42,23 +42,17 @@ def load_pretrained(class_name: str, source: str, key: str = "MODEL.WEIGHTS") ->
         model, report = model_class.from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
         )
-    if extra := sorted(report["unexpected_keys"]):
-        raise InputError(
-            f"{key}: {source} has {len(extra)} tensors that a {class_name} would drop "
-            f"({first_few(extra)}). Merge an adapter such as LoRA into the weights, as peft's "
-            "merge_and_unload() does, and delete tensors that only training uses"
-        )
     faults = {
-        "lacks": sorted(report["missing_keys"]),
-        "has, against its config.json, the wrong shape for": sorted(
-            name for name, *_ in report["mismatched_keys"]
-        ),
+        "tensors that a {} would drop": report["unexpected_keys"],
+        "tensors of a {} missing": report["missing_keys"],
+        "tensors of the wrong shape for a {}": [name for name, *_ in report["mismatched_keys"]],
     }
     for fault, names in faults.items():
         if names:
             raise InputError(
-                f"{key}: {source} {fault} {len(names)} tensors of a {class_name} "
-                f"({first_few(names)}). Save the whole model again with save_pretrained"
+                f"{key}: {source} has {len(names)} {fault.format(class_name)} "
+                f"({first_few(sorted(names))}). Merge an adapter such as LoRA, as peft's "
+                "merge_and_unload() does, and save the whole model again with save_pretrained"
             )
     return model.eval()
 

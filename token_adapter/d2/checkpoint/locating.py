@@ -13,7 +13,7 @@ from detectron2.utils.file_io import PathHandler, PathManager
 from filelock import FileLock
 from iopath.common.file_io import get_cache_dir
 
-from token_adapter.d2.checkpoint.files import CLASSES_KEY, checkpoint_contents, read_record
+from token_adapter.d2.checkpoint.files import CLASSES_KEY, read_checkpoint, read_record
 from token_adapter.errors import InputError
 from token_adapter.io.digest import PACKAGE
 from token_adapter.io.urls import hide_secrets, hide_url, url_digest, whole_url
@@ -79,7 +79,7 @@ def _download(url: str, key: str) -> Path:
                     raise ValueError("a user name and password cannot be sent")
                 with replacing(path) as scratch:
                     torch.hub.download_url_to_file(address, str(scratch))
-                    checkpoint_contents(scratch)
+                    read_checkpoint(scratch)
     except (OSError, HTTPException, ValueError) as error:
         advice = f"Fetch it another way and set {key} to it"
         if _REPORTED_DEAD in url:

@@ -40,7 +40,7 @@ class CocoDataset:
             return instance_records(
                 self.files.instances, self.files.images, self.classes, self.is_foreign
             )
-        contents = read_panoptic_labels(self.files.panoptic, self.files.panoptic_masks)
+        contents = read_panoptic_labels(self.files.panoptic)
         records = _image_records(contents, self.files.images)
         labels = [s for entry in contents["annotations"] for s in entry["segments_info"]]
         _renumber(labels, contents, self.classes, self.files.panoptic, self.is_foreign)

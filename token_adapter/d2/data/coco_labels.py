@@ -25,20 +25,11 @@ from token_adapter.d2.data.coco_json import (
 )
 from token_adapter.d2.data.lvis import is_federated
 from token_adapter.errors import InputError
-from token_adapter.io.photos import read_segment_ids
 
 
 def read_instance_labels(path: str | Path) -> Record:
     """Return the file in the form that pycocotools expects. A box without a mask is enough."""
     return checked_instances(read_coco_json(path), path)
-
-
-def require_mask(annotation: Record, image: str, source: object) -> None:
-    if "segmentation" not in annotation:
-        raise InputError(
-            f"{source}: annotation {annotation['id']} of {image} has no segmentation: "
-            "it needs a polygon of three points or more, or run lengths"
-        )
 
 
 def checked_instances(
@@ -162,8 +153,7 @@ def _check_bare_boxes(objects: list[Record], images: dict[Any, Record], source: 
         )
 
 
-def read_panoptic_labels(path: str | Path, masks: str | Path) -> Record:
-    """Return the labels. `masks` is their PNG files' folder."""
+def read_panoptic_labels(path: str | Path) -> Record:
     contents = read_coco_json(path)
     images, categories = by_plain_id(contents["images"]), by_plain_id(contents["categories"])
     notes, kept = Notes(path), dict[Any, Record]()
@@ -190,19 +180,11 @@ def read_panoptic_labels(path: str | Path, masks: str | Path) -> Record:
             notes.add("images without a label image, left out", image["file_name"])
     segments = [segment for entry in kept.values() for segment in entry["segments_info"]]
     _check_whole(segments, 0 if kept else len(contents["annotations"]), notes)
-
-    contents["annotations"] = list(kept.values())
-    for entry in contents["annotations"]:
-        if not all(segment["area"] for segment in entry["segments_info"]):
-            ids = read_segment_ids(Path(masks, entry["file_name"]))
-            for segment in entry["segments_info"]:
-                segment["area"] = int((ids == segment["id"]).sum())
-    return contents
+    return {**contents, "annotations": list(kept.values())}
 
 
 def _segment(entry: Record, categories: dict[Any, Record]) -> Record:
     colour = plain_id(read_id(entry, "id"))
     if not (isinstance(colour, int) and 0 < colour < 2**24):
         raise ValueError(f"has the id {colour!r}, which no colour spells: 0 is void")
-    area = shapes.number(entry.get("area") or 0, "area")
-    return {"id": colour, **_class(entry, flags_of(entry), categories), "area": area}
+    return {"id": colour, **_class(entry, flags_of(entry), categories)}

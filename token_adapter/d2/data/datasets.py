@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from token_adapter.d2.data.coco_format import instance_records
 from token_adapter.d2.data.coco_json import Notes, Record, plain_id
-from token_adapter.d2.data.coco_labels import require_mask
 from token_adapter.d2.data.foreign import read_registered
 from token_adapter.d2.data.lvis import CLASS_LISTS
 from token_adapter.d2.data.metadata import dataset_classes
@@ -30,7 +29,7 @@ from token_adapter.io.threads import prefetch
 from token_adapter.metrics.runs import value_counts
 
 MOST_THREADS = 8
-FILE_KEYS = ("file_name", "pan_seg_file_name", "sem_seg_file_name")
+FILE_KEYS = "file_name", "pan_seg_file_name", "sem_seg_file_name"
 _WHERE = "Datasets are read from $DETECTRON2_DATASETS, or else from ./datasets"
 
 
@@ -42,20 +41,12 @@ def load_records(name: str, limit: int = 0, *, instances: bool = False) -> list[
     if limit < 0:
         raise InputError(f"TEST.MAX_IMAGES must be 0 (all) or more, got {limit}")
     records = read_dataset(name)[: limit or None]
-    locations = ["image_root"]
-    if any("pan_seg_file_name" in record for record in records):
-        locations.append("panoptic_root")
-    if any("sem_seg_file_name" in record for record in records):
-        locations.append("sem_seg_root")
-    if instances:
-        locations.append("json_file")
-    _check_locations(name, locations)
-    if not records:
-        raise InputError(f"the dataset {name} has no images")
     files = (record[key] for record in records for key in FILE_KEYS if key in record)
     absent = [file for file in files if not Path(file).is_file()]
-    if absent:
-        raise InputError(f"the dataset {name} lacks {len(absent)} files, such as {absent[0]}")
+    if absent or not records:
+        _check_locations(name)
+        fault = f"lacks {len(absent)} files, such as {absent[0]}" if absent else "has no images"
+        raise InputError(f"the dataset {name} {fault}")
     if instances and "annotations" not in records[0] and MetadataCatalog.get(name).get("json_file"):
         _add_instances(records, name)
     return records
@@ -67,15 +58,16 @@ def read_dataset(name: str) -> list[Record]:
     try:
         return read_registered(name)
     except (InputError, OSError, AssertionError, KeyError, json.JSONDecodeError) as error:
-        _check_locations(name, ["panoptic_json", "json_file", "image_root", "sem_seg_root"])
+        _check_locations(name)
         if isinstance(error, InputError):
             raise
         raise InputError(f"cannot load the dataset {name}: {error!r}") from error
 
 
-def _check_locations(name: str, keys: list[str]) -> None:
+def _check_locations(name: str) -> None:
+    """A missing folder or label file explains any other fault."""
     metadata = MetadataCatalog.get(name)
-    for key in keys:
+    for key in ("panoptic_json", "json_file", "image_root", "panoptic_root", "sem_seg_root"):
         if metadata.get(key) and not Path(metadata.get(key)).exists():
             hint = "" if metadata.get("origin") else f". {_WHERE}"
             raise InputError(f"the dataset {name} needs {metadata.get(key)}{hint}")
@@ -109,14 +101,15 @@ def require_masks(records: list[Record], name: str) -> None:
     source = MetadataCatalog.get(name).get("json_file") or f"the dataset {name}"
     for record in records:
         for annotation in record.get("annotations", ()):
-            require_mask(annotation, Path(record["file_name"]).name, source)
+            if "segmentation" not in annotation:
+                raise InputError(
+                    f"{source}: annotation {annotation['id']} of {Path(record['file_name']).name} "
+                    "has no segmentation: a polygon of three points or more, or run lengths"
+                )
 
 
 def check_files(records: list[Record], name: str, ignore: int, decoded: int | None = None) -> None:
-    """Hold the labels against the photos' headers, and the first `decoded` label images too.
-
-    Segments get the areas that they have in their label image.
-    """
+    """Hold the labels against the photos' headers, and the first `decoded` label images too."""
     notes, seen, pixel_labels = Notes(f"the dataset {name}"), set(), set()
 
     def check(job: tuple[int, Record]) -> bool:
@@ -131,7 +124,7 @@ def check_files(records: list[Record], name: str, ignore: int, decoded: int | No
             labels = read_semantic_labels(record, 0, ignore)
             _require_size(labels, record["sem_seg_file_name"], size)
             pixel_labels.update(value_counts(labels)[0].tolist())
-        return "pan_seg_file_name" in record and _measure_segments(record, size)
+        return "pan_seg_file_name" in record and _check_segments(record, size)
 
     checked = prefetch(check, enumerate(records), min(torch.get_num_threads(), MOST_THREADS))
     for record, has_strays in zip(records, checked, strict=True):
@@ -149,17 +142,13 @@ def check_files(records: list[Record], name: str, ignore: int, decoded: int | No
     notes.warn()
 
 
-def _measure_segments(record: Record, size: tuple[int, ...]) -> bool:
-    """Return whether any other ids are left."""
-    ids, areas = value_counts(read_record_segments(record, size))
-    area_by_id, segments = (
-        dict(zip(ids.tolist(), areas.tolist(), strict=True)),
-        record["segments_info"],
-    )
-    if absent := [segment["id"] for segment in segments if segment["id"] not in area_by_id]:
-        raise InputError(f"{record['pan_seg_file_name']} lacks its segment {absent[0]}")
-    record["segments_info"] = [{**s, "area": area_by_id.pop(s["id"])} for s in segments]
-    return bool(area_by_id.keys() - {0})
+def _check_segments(record: Record, size: tuple[int, ...]) -> bool:
+    """Return whether the label image has ids beside those of its segments."""
+    drawn = {*value_counts(read_record_segments(record, size))[0].tolist()}
+    listed = {segment["id"] for segment in record["segments_info"]}
+    if absent := listed - drawn:
+        raise InputError(f"{record['pan_seg_file_name']} lacks its segment {min(absent)}")
+    return bool(drawn - listed - {0})
 
 
 def read_record_segments(record: Record, size: tuple[int, ...]) -> NDArray[np.int32]:
