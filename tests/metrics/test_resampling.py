@@ -10,7 +10,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from token_adapter.metrics.ap import Objects, average_precision
-from token_adapter.metrics.features import Features, Moments, feature_error
+from token_adapter.metrics.features import Features, feature_error
 from token_adapter.metrics.intervals import paired_change, resampling
 from token_adapter.metrics.iou import mean_iou
 from token_adapter.metrics.metric import mean_of, mean_ratio
@@ -131,13 +131,12 @@ def test_too_few_images_give_no_interval():
 
 
 def test_feature_error_equals_its_definition():
-    unreduced, reduced, population = 1 + torch.randn(3, 2, 5, 40) * torch.arange(1, 6)[:, None]
-    pooled = torch.cat(list(population), dim=1)
+    unreduced, reduced = 1 + torch.randn(2, 2, 5, 40) * torch.arange(1, 6)[:, None]
+    pooled = torch.cat(list(unreduced), dim=1)
     mean, deviation = pooled.mean(1, keepdim=True), pooled.std(1, keepdim=True, correction=0)
     pairs = zip((reduced - mean) / deviation, (unreduced - mean) / deviation, strict=True)
     expected = np.mean([(a - b).norm() / b.norm() for a, b in pairs])
-    moments = list(map(Moments.of, population))
 
-    metric = feature_error(lambda table: Features([table.view(1, 5, 5, 8)]), moments)
+    metric = feature_error(lambda table: Features([table.view(1, 5, 5, 8)]))
     tallies = [metric.match(a, metric.as_truth(b)) for a, b in zip(reduced, unreduced, strict=True)]
     assert metric.score(tallies, torch.ones(1, 2)) == pytest.approx(expected, rel=1e-4)

@@ -70,9 +70,8 @@ def box_overlaps(detected: Objects, truth: Objects) -> Tensor:
     sides = first[..., 2:].minimum(second[..., 2:]) - first[..., :2].maximum(second[..., :2])
     shared = sides.clamp(min=0).prod(dim=2)
     area, other_area = ((boxes[..., 2:] - boxes[..., :2]).prod(dim=2) for boxes in (first, second))
-    return (
-        shared / torch.where(truth.is_crowd.cpu(), area, area + other_area - shared)
-    ).nan_to_num()
+    union = torch.where(truth.is_crowd.cpu(), area, area + other_area - shared)
+    return (shared / union).nan_to_num()
 
 
 def average_precision(
@@ -133,10 +132,8 @@ def match_objects(
 def _scored_rows(detected: Objects, truth: Objects, most: int) -> list[int]:
     """Return the detections that count, best first."""
     assert detected.scores is not None
-    ranked, categories = (
-        detected.scores.cpu().argsort(descending=True, stable=True),
-        detected.classes.tolist(),
-    )
+    ranked = detected.scores.cpu().argsort(descending=True, stable=True)
+    categories = detected.classes.tolist()
     if truth.federated:
         known = {*truth.federated.absent, *truth.classes.tolist()}
         areas, best = detected.pixel_areas(), ranked[:MOST_FEDERATED].tolist()

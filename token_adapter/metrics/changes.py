@@ -16,7 +16,7 @@ CHANGES = "objects changed"  # the metric's name
 SAME_OBJECT_IOU = 0.5
 BURST = 3  # a photo that gains more objects than this, and half as many again as it had
 KEPT, LOST, GAINED = range(3)
-_SIZE_NAMES, _SIZE_LIMITS = ("small", "medium", "large"), (32**2, 96**2)
+_SIZE_NAMES, _SIZE_LIMITS = ("small", "medium", "large"), torch.tensor([32**2, 96**2])
 
 
 class ObjectChanges(NamedTuple):
@@ -50,24 +50,14 @@ def object_changes(objects: Callable[[Any], Objects], threshold: float) -> Metri
                 fates[(row * (fates == LOST)).argmax()] = KEPT
         new = torch.tensor(is_new, dtype=torch.bool)
         boxes = torch.cat([before.boxes.cpu(), after.boxes.cpu()[new]])
-        sizes = torch.bucketize(
-            (boxes[:, 2:] - boxes[:, :2]).prod(dim=1), torch.tensor(_SIZE_LIMITS)
-        )
+        areas = (boxes[:, 2:] - boxes[:, :2]).prod(dim=1)
         classes = torch.cat([before.classes.cpu(), after.classes.cpu()[new]])
-        return (
-            classes,
-            sizes,
-            F.pad(fates, (0, int(new.sum())), value=GAINED),
-            torch.tensor([threshold]),
-        )
+        fates = F.pad(fates, (0, int(new.sum())), value=GAINED)
+        return classes, torch.bucketize(areas, _SIZE_LIMITS), fates, torch.tensor([threshold])
 
     def score(tallies: Sequence[Tally], counts: Tensor) -> Tensor:
-        return (
-            100
-            * counts
-            @ torch.tensor([float(is_burst(tally)) for tally in tallies])
-            / len(tallies)
-        )
+        bursts = torch.tensor([float(is_burst(tally)) for tally in tallies])
+        return 100 * counts @ bursts / len(tallies)
 
     return Metric(CHANGES, match, score, confident, higher_is_better=False, ignores_labels=True)
 
@@ -88,9 +78,8 @@ def summarise_changes(tallies: Sequence[Tally]) -> ObjectChanges:
     def counted(chosen: Tensor) -> tuple[int, int]:
         return int((fates[chosen] == LOST).sum()), int((fates[chosen] == GAINED).sum())
 
-    by_class = {
-        index: counted(classes == index) for index in classes[fates != KEPT].long().tolist()
-    }
+    changed_classes = classes[fates != KEPT].long().tolist()
+    by_class = {index: counted(classes == index) for index in changed_classes}
     return ObjectChanges(
         round(float(thresholds[0]), 6),
         int((fates != GAINED).sum()),
@@ -120,7 +109,5 @@ def object_agreement(
     if not iou.numel():
         return 0.0
     if with_scores:
-        iou = (
-            iou * scores[:, None].minimum(others) / scores[:, None].maximum(others).clamp(min=1e-12)
-        )
+        iou *= scores[:, None].minimum(others) / scores[:, None].maximum(others).clamp(min=1e-12)
     return float((torch.cat([iou.amax(dim=1), iou.amax(dim=0)]) * weights).sum() / weights.sum())

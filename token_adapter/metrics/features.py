@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from token_adapter.metrics.metric import Metric, Tally, same
+from token_adapter.metrics.metric import Metric, Tally, joined, same
 
 FEATURE_ERROR = "feature error"
 
@@ -39,52 +39,29 @@ class Features(NamedTuple):
         return torch.cat(maps, dim=1)[0].flatten(1)
 
 
-class Moments(NamedTuple):
-    """What the error needs of a table (C, n), so that features need not be kept."""
+def feature_error(features: Callable[[Any], Features] = same) -> Metric:
+    """For a bare backbone. Channels are standardised over all the images.
 
-    tokens: int
-    sums: Tensor
-    squares: Tensor
+    A tally has each channel's sums over the tokens, so that no features need be kept.
+    """
 
-    @classmethod
-    def of(cls, table: Tensor) -> Moments:
-        sums = (values.sum(dim=1).cpu().double() for values in (table, table.square()))
-        return cls(table.shape[1], *sums)
+    def as_truth(output: Any) -> tuple[Features, Tensor]:
+        return features(output), features(output).table()
 
-
-def feature_error(
-    features: Callable[[Any], Features] = same, population: Sequence[Moments] = ()
-) -> Metric:
-    """For a bare backbone. Channels are standardised over `population`, or over the images."""
-
-    def as_truth(output: Any) -> tuple[Features, Tensor, Moments]:
-        table = features(output).table()
-        return features(output), table, Moments.of(table)
-
-    def match(output: Any, truth: tuple[Features, Tensor, Moments]) -> Tally:
-        like, table, (tokens, sums, squares) = truth
-        difference = Moments.of(features(output).table(like) - table).squares
-        if not difference.isfinite().all():
+    def match(output: Any, truth: tuple[Features, Tensor]) -> Tally:
+        unreduced, table = truth
+        difference = features(output).table(unreduced) - table
+        sums = [part.sum(dim=1).cpu() for part in (difference.square(), table, table.square())]
+        if not sums[0].isfinite().all():
             raise FloatingPointError("the model's features are not finite")
-        return difference, torch.tensor([tokens]), sums, squares
+        return *sums, torch.tensor([table.shape[1]])
 
     def score(tallies: Sequence[Tally], counts: Tensor) -> Tensor:
-        unreduced = [Moments(int(tokens), sums, squares) for _, tokens, sums, squares in tallies]
-        errors = _errors([tally[0] for tally in tallies], unreduced, population or unreduced)
+        differences, sums, squares, tokens = (t.view(len(tallies), -1) for t in joined(tallies))
+        mean = sums.sum(dim=0) / tokens.sum()
+        variance = (squares.sum(dim=0) / tokens.sum() - mean**2).clamp(min=1e-12)
+        centred = squares - 2 * mean * sums + tokens * mean**2
+        errors = ((differences / variance).sum(dim=1) / (centred / variance).sum(dim=1)).sqrt()
         return counts.double() @ errors / counts.sum(dim=1)
 
     return Metric(FEATURE_ERROR, match, score, as_truth, higher_is_better=False)
-
-
-def _errors(
-    differences: Sequence[Tensor], unreduced: Sequence[Moments], population: Sequence[Moments]
-) -> Tensor:
-    tokens = sum(image.tokens for image in population)
-    mean = torch.stack([image.sums for image in population]).sum(dim=0) / tokens
-    square = torch.stack([image.squares for image in population]).sum(dim=0) / tokens
-    variance = (square - mean**2).clamp(min=1e-12)
-    errors = []
-    for difference, image in zip(differences, unreduced, strict=True):
-        centred = image.squares - 2 * mean * image.sums + image.tokens * mean**2
-        errors.append(((difference / variance).sum() / (centred / variance).sum()).sqrt())
-    return torch.stack(errors)

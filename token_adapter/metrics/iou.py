@@ -30,17 +30,11 @@ def match_pixels(predicted: Tensor, truth: Tensor) -> Tally:
     pairs = pair_counts(truth.cpu(), predicted.cpu())
     labels, predictions, pixels = (part[pairs[0] >= 0] for part in pairs)
     size = max(labels.max(initial=-1), predictions.max(initial=-1)) + 1
-    both, labelled, claimed = (
-        torch.from_numpy(np.bincount(indices, counts, size)).long()
-        for indices, counts in (
-            (labels, pixels * (labels == predictions)),
-            (labels, pixels),
-            (predictions, pixels),
-        )
-    )
-    union = labelled + claimed - both
-    classes = union.nonzero()[:, 0]
-    return classes, 100 * both[classes], union[classes], labelled[classes]
+    both = np.bincount(labels, pixels * (labels == predictions), size)
+    labelled = np.bincount(labels, pixels, size)
+    union = labelled + np.bincount(predictions, pixels, size) - both
+    classes = np.flatnonzero(union)
+    return torch.tensor(classes), *torch.tensor(np.stack([100 * both, union, labelled]))[:, classes]
 
 
 def resampled_miou(tallies: Sequence[Tally], counts: Tensor) -> Tensor:

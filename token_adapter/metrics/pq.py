@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,9 +26,7 @@ class Segments(NamedTuple):
 
 def match_segments(predicted: Segments, truth: Segments) -> Tally:
     """Tally classes, IoU in %, and weights: 1 for a match, a half for a miss or an extra."""
-    labels, segments, sizes = (
-        v.tolist() for v in pair_counts(truth.ids.cpu(), predicted.ids.cpu())
-    )
+    labels, segments, sizes = np.stack(pair_counts(truth.ids.cpu(), predicted.ids.cpu())).tolist()
     shared = dict(zip(zip(labels, segments, strict=True), sizes, strict=True))
     labelled, claimed = Counter[int](), Counter[int]()
     for (label, segment), size in shared.items():
