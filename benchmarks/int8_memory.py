@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from benchmarks.saving import save_results
-from token_adapter.d2.config.loading import load_config
+from token_adapter.d2 import load_config
 from token_adapter.d2.modeling.build import build_untrained
 
 CONFIG = "coco/instance/swin_large_int8"

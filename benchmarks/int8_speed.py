@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from benchmarks.saving import save_results
-from token_adapter.d2.config.loading import load_config
+from token_adapter.d2 import load_config
 from token_adapter.d2.modeling.build import build_untrained
 from token_adapter.measure.timer import time_in_turns
 from token_adapter.ops.versions import trust_versions

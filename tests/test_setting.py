@@ -6,7 +6,7 @@ import pytest
 
 import token_adapter
 from tests.support.helpers import close
-from token_adapter.d2.config.loading import load_config
+from token_adapter.d2 import load_config
 from token_adapter.d2.modeling import hook
 from token_adapter.d2.modeling.build import load_model
 from token_adapter.d2.modeling.hook import with_setting

@@ -25,14 +25,7 @@ def sliding_logits(
         long = min(long, max(height, width, LONGEST_STRIP * window))
         height, width = (window, long) if height < width else (long, window)
         image = F.interpolate(image[None], (height, width), mode="bilinear")[0]
-    rows, columns = (
-        [
-            slice(start, start + window)
-            for start in (*range(0, size - window, stride), size - window)
-        ]
-        for size in (height, width)
-    )
-    windows = list(product(rows, columns))
+    windows = list(product(_spans(height, window, stride), _spans(width, window, stride)))
     if len(windows) == 1:
         return logits_of(image[None])[0]
 
@@ -47,3 +40,8 @@ def sliding_logits(
             cover[y, x] += 1
     assert total is not None
     return total.div_(cover)
+
+
+def _spans(side: int, window: int, stride: int) -> list[slice]:
+    starts = *range(0, side - window, stride), side - window  # the last ends with the image
+    return [slice(start, start + window) for start in starts]

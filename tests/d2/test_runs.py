@@ -15,12 +15,12 @@ from tests.support.helpers import evaluate
 from token_adapter.cli import train_net
 from token_adapter.d2 import load_config, load_model
 from token_adapter.d2.checkpoint.files import CLASSES_KEY, RECORD_KEY
-from token_adapter.d2.data.classes import model_classes
 from token_adapter.d2.data.coco_format import register_coco_format
 from token_adapter.d2.data.own_data import scene_files
 from token_adapter.d2.engine.evaluation import Evaluation
 from token_adapter.d2.engine.training.feature_cache import CachedFeatures
 from token_adapter.d2.engine.training.trainer import Trainer
+from token_adapter.d2.modeling.classes import model_classes
 from token_adapter.io.digest import file_digest
 from token_adapter.io.writing import Outputs
 from token_adapter.sample.dataset import CATEGORIES
@@ -161,9 +161,9 @@ def test_a_checkpoint_and_the_model_folder_know_their_classes(
     edit(own / "panoptic.json", swap_names)
     options = ["DATASETS.TRAIN", [], *own_files(own)]
     weights = "MODEL.WEIGHTS", finished / "model_final.pth"
-    assert model_classes(load_config(tiny_config, options)) != CATEGORIES
-    assert model_classes(load_config(tiny_config, [*options, *weights])) == CATEGORIES
-    assert model_classes(load_config(finished / "model", options)) == CATEGORIES
+    assert model_classes(load_config(tiny_config, options)).categories != CATEGORIES
+    assert model_classes(load_config(tiny_config, [*options, *weights])).categories == CATEGORIES
+    assert model_classes(load_config(finished / "model", options)).categories == CATEGORIES
     trained = torch.load(finished / "model_final.pth")["model"]
     torch.testing.assert_close(load_model(finished / "model").state_dict(), trained, rtol=0, atol=0)
 
@@ -224,7 +224,7 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_stays(tiny_config, run, mo
         pytest.raises(OSError, match=r"No space .*model_final\.pth"),
     ):
         patch.setattr(Path, "open", lambda path, how: Full() if how == "wb" else opened(path, how))
-        trainer.checkpointer.save("model_final")
+        trainer.save("model_final")
     assert (run / "model_final.pth").read_bytes() == before
 
 

@@ -21,8 +21,7 @@ from token_adapter.d2 import load_config, load_model
 from token_adapter.d2.config.loading import input_files
 from token_adapter.d2.engine.evaluation import Evaluation, expected_results, require_expected
 from token_adapter.d2.engine.launch import Cluster, launch
-from token_adapter.d2.engine.training.checkpointer import last_checkpoint
-from token_adapter.d2.engine.training.trainer import Trainer
+from token_adapter.d2.engine.training.trainer import Trainer, last_checkpoint
 from token_adapter.d2.evaluation.result_files import INSTANCE_RESULTS, PANOPTIC_RESULTS
 from token_adapter.d2.evaluation.scores import headline_scores
 from token_adapter.d2.modeling.build import free_memory

@@ -85,15 +85,14 @@ def matching_cost(
     """Return (Q, n). `masks` (Q, P) are logits at the points where `labels` (n, P) were read."""
     positive, negative = focal_terms(logits[:, target.classes])
     distance = (boxes[:, None] - target.boxes).abs().sum(dim=2)
-    box_cost = weights.bbox * distance - weights.giou * generalised_iou(
-        boxes[:, None], target.boxes
-    )
+    overlap = generalised_iou(boxes[:, None], target.boxes)
     entropy = (F.softplus(masks).sum(dim=1, keepdim=True) - masks @ labels.t()) / masks.shape[1]
     probability = masks.sigmoid()
     total = probability.sum(dim=1, keepdim=True) + labels.sum(dim=1)
     return (
         weights.ce * (positive - negative)
-        + box_cost  # of stuff too, as in the original, even where its boxes are not trained
+        + weights.bbox * distance  # as in the original, even where a box is not trained
+        - weights.giou * overlap
         + weights.mask * entropy
         + weights.dice * dice_loss(probability @ labels.t(), total)
     )

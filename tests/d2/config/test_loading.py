@@ -123,10 +123,14 @@ MANY = "{" + ", ".join(f"KEY_{index}: 1" for index in range(40)) + "}"
         (
             "a.yaml",
             f"MODEL: {{META_ARCHITECTURE: MaskFormer, MASK_FORMER: {MANY}}}",
-            "another model, Mask2Former",
+            "another model, MaskFormer",
         ),
         ("a.yaml", "MODEL: {META_ARCHITECTURE: MaskDINO, OWN: 1}", "MODEL.OWN in"),
-        ("config.json", '{"model_type": "sam"}', "not a Detectron2 config"),
+        (
+            "config.json",
+            '{"model_type": "sam"}',
+            r"unknown config key model_type in \S+config.json",
+        ),
         ("lazy.py", "model = 1", "is Python"),
         ("model.pth", "", "add it as MODEL.WEIGHTS"),
     ],

@@ -408,11 +408,11 @@ def test_evaluation_needs_no_training_labels(folder, expected):
     assert [category["name"] for category in read_categories(path)] == NAMES
     assert score(cfg) == expected[0] and model_classes(cfg).names == NAMES
     gone = ["DATASETS.TRAIN_FILES.IMAGES", "gone", "DATASETS.TRAIN_FILES.INSTANCES", "gone.json"]
-    with pytest.raises(InputError, match=r"gone\.json does not exist.*is unknown") as refusal:
+    with pytest.raises(InputError, match=r"gone\.json: No such file.*is unknown") as refusal:
         score(configure(folder, *gone, TEST_INSTANCES=clean()))
     offer = shlex.split(str(refusal.value).partition("add: ")[2])
     assert score(configure(folder, *gone, *offer, TEST_INSTANCES=clean())) == expected[0]
-    with pytest.raises(InputError, match=r"gone\.json does not exist"):
+    with pytest.raises(InputError, match=r"gone_train\w* needs gone\.json"):
         targets(configure(folder, *gone))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
 import shlex
 from collections import defaultdict
@@ -66,7 +67,7 @@ def load_weights(
         elif len(listed) == 1 and damaged:
             advice = "Its training diverged, or it is damaged: take an earlier one"
         elif len(listed) == 1 and extra:
-            offer = shlex.quote(json.dumps([*ignored, *_unknown_prefixes(extra, state)]))
+            offer = shlex.quote(json.dumps([*ignored, os.path.commonprefix(extra)]))
             advice += f". If it predicts the same without them, add: MODEL.IGNORED_WEIGHTS {offer}"
         raise InputError(
             f"the checkpoint {source} does not fit the config: {'; '.join(listed)}. "
@@ -77,18 +78,6 @@ def load_weights(
         targets = model.state_dict()
         for key, tensor in usable.items():
             targets[key].copy_(tensor)
-
-
-def _unknown_prefixes(extra: Sequence[str], state: Mapping[str, Tensor]) -> list[str]:
-    """Shorten each key to the outermost module that the model lacks."""
-
-    def prefixes(key: str) -> list[str]:
-        return [key[: dot.end()] for dot in re.finditer(r"\.|$", key)]
-
-    known = {prefix for key in state for prefix in prefixes(key)}
-    return sorted(
-        {next(prefix for prefix in prefixes(key) if prefix not in known) for key in extra}
-    )
 
 
 def _window_advice(weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> str:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from detectron2.config import CfgNode
 
@@ -17,18 +17,6 @@ from token_adapter.io.digest import PACKAGE
 from token_adapter.io.urls import hide_url
 
 CHECKPOINT_SUFFIXES = ".pth", ".pt", ".pkl", ".ckpt", ".bin", ".safetensors"
-
-
-class Layer(NamedTuple):
-    """The values of one file, or of the overrides, under dotted keys."""
-
-    file: Path | None
-    pairs: list[tuple[str, Any]]
-
-    @property
-    def is_packaged(self) -> bool:
-        configs = (PACKAGE / "configs").resolve()
-        return self.file is not None and self.file.resolve().is_relative_to(configs)
 
 
 def add_default_keys(cfg: CfgNode) -> None:
@@ -58,32 +46,23 @@ def find_config(name: str | Path) -> Path:
     return path
 
 
-def read_layers(
-    name: str | Path, translate: Callable[[Mapping[str, Any], Path], Mapping[str, Any]]
-) -> Iterator[Layer]:
-    """Yield a config's files, bases first. `translate` turns another format into config keys."""
+def read_layers(name: str | Path) -> list[tuple[Path, dict[str, Any]]]:
+    """Return a config's files and their values, bases first."""
     path = find_config(name)
     if path.is_dir():
-        yield Layer(path / CONFIG, folder_settings(path))
-    elif path.suffix == ".onnx":
-        yield Layer(path, onnx_settings(path))
-    elif path.suffix == ".py":
+        return [(path / CONFIG, folder_settings(path))]
+    if path.suffix == ".onnx":
+        return [(path, onnx_settings(path))]
+    if path.suffix == ".py":
         raise InputError(
             f"{name} is Python, and configs are YAML. In a lazy config's project, call "
             "token_adapter.apply"
         )
-    elif path.suffix in CHECKPOINT_SUFFIXES:
+    if path.suffix in CHECKPOINT_SUFFIXES:
         raise InputError(
             f"{name} is a checkpoint: name its model's config, and add it as MODEL.WEIGHTS"
         )
-    else:
-        for file, contents in read_with_bases(path):
-            values = dict(flatten(translate(contents, file)))
-            # A calibration is looked for beside its config first, so the two can move together.
-            calibration = file.parent.resolve() / str(values.get("MODEL.CALIBRATION", ""))
-            if calibration.is_file():
-                values["MODEL.CALIBRATION"] = str(calibration)
-            yield Layer(file, list(values.items()))
+    return read_with_bases(path)
 
 
 def input_files(name: str | Path, cfg: CfgNode) -> list[Path]:
@@ -98,9 +77,3 @@ def input_files(name: str | Path, cfg: CfgNode) -> list[Path]:
     # Unlike Path.is_dir, this takes text that is too long for a path, such as a prompt.
     folders = list(filter(os.path.isdir, configs + models))
     return configs + models + datasets + [file for folder in folders for file in folder.rglob("*")]
-
-
-def load_config(*args: Any) -> Any:  # TEMPORARY
-    from token_adapter import d2
-
-    return d2.load_config(*args)

@@ -37,31 +37,31 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield key, value
 
 
-def pair_up(options: Sequence[Any]) -> list[tuple[str, Any]]:
-    """Turn a command line's `KEY value KEY value` into pairs."""
+def pair_up(options: Sequence[Any]) -> dict[str, Any]:
+    """Read a command line's `KEY value KEY value`."""
     if len(options) % 2:
         words = " ".join(hide_url(str(option)) for option in options)
         raise InputError(f"overrides come as `KEY value` pairs, got {hide_secrets(words)}")
-    return list(zip(options[::2], options[1::2], strict=True))
+    return dict(zip(map(str, options[::2]), options[1::2], strict=True))
 
 
-def merge(cfg: CfgNode, pairs: Sequence[tuple[str, Any]], file: object = None) -> None:
+def merge(cfg: CfgNode, values: Mapping[str, Any], file: object = None) -> None:
     """Set dotted keys, converting each value to the type that its key already has."""
     current = dict(flatten(cfg))
     sections = {key[:end] for key in current for end, letter in enumerate(key) if letter == "."}
     # A section whose lines were all commented out reads as null.
-    pairs = [(key, value) for key, value in pairs if key not in sections or value not in (None, {})]
-    if unknown := [str(key) for key, _ in pairs if key not in current]:
+    keys = [key for key in values if key not in sections or values[key] not in (None, {})]
+    if unknown := [key for key in keys if key not in current]:
         raise _unknown_keys_error(unknown, current, file)
-    for key, value in pairs:
+    for key in keys:
         section, _, name = key.rpartition(".")
         node = attrgetter(section)(cfg) if section else cfg
-        node[name] = _read_value(key, value, current)
+        node[name] = _read_value(key, values[key], current)
 
 
 def with_overrides(cfg: CfgNode, overrides: Mapping[str, Any]) -> CfgNode:
     changed = cfg.clone()
-    merge(changed, list(overrides.items()))
+    merge(changed, overrides)
     return changed
 
 
@@ -98,7 +98,7 @@ def _read_value(key: str, value: Any, current: Mapping[str, Any]) -> Any:
     if not isinstance(value, list | tuple):
         raise InputError(f"{key} must be a list, got {hide_secrets(repr(value)):.100}")
     if key == _CLASSES:
-        return [_class_entry(entry) for entry in value]
+        return [_class_name(entry) for entry in value]
     if key == f"{SECTION}.MORE_SPANS":
         return [_span_entry(entry, current) for entry in value]
     if example and type(example[0]) in _TYPE_NAMES:
@@ -139,17 +139,6 @@ def _class_name(value: Any) -> Any:
     if value is None:
         return "null"
     return str(value) if isinstance(value, int | float) else value
-
-
-def _class_entry(entry: Any) -> Any:
-    if not isinstance(entry, Mapping):
-        return _class_name(entry)
-    entry = dict(entry)
-    if entry.get("name") is not None:
-        entry["name"] = _class_name(entry["name"])
-    if "isthing" in entry:
-        entry["isthing"] = int(_scalar(f"isthing in {_CLASSES}", entry["isthing"], bool))
-    return entry
 
 
 def _span_entry(entry: Any, current: Mapping[str, Any]) -> Any:

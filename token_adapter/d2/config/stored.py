@@ -6,7 +6,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from token_adapter.d2.config.overrides import flatten
 from token_adapter.d2.config.yaml_files import read_config_file
 from token_adapter.errors import InputError
 from token_adapter.io.digest import file_digest
@@ -37,19 +36,19 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     )
 
 
-def folder_settings(folder: Path) -> list[tuple[str, Any]]:
-    """Return dotted config keys and their values, with paths that lead into the folder."""
+def folder_settings(folder: Path) -> dict[str, Any]:
+    """Return its config, with paths that lead into the folder."""
     manifest = read_manifest(folder)
     for name, recorded in manifest["files"].items():
         if not (folder / name).is_file():
             raise InputError(f"the model folder {folder} lacks its {name}")
         if name != CONFIG and file_digest(folder / name) != recorded:  # which may be edited
             raise InputError(f"{folder / name} is damaged, or not the file that was saved there")
-    paths = [(key, str(folder.resolve() / name)) for key, name in manifest["parts"].items()]
-    return [*flatten(read_config_file(folder / CONFIG)), *paths]
+    paths = {key: str(folder.resolve() / name) for key, name in manifest["parts"].items()}
+    return read_config_file(folder / CONFIG) | paths
 
 
-def onnx_settings(path: Path) -> list[tuple[str, Any]]:
+def onnx_settings(path: Path) -> dict[str, Any]:
     """Return the config keys under which a ready ONNX file is a model."""
     import onnx
     from google.protobuf.message import DecodeError
@@ -59,27 +58,21 @@ def onnx_settings(path: Path) -> list[tuple[str, Any]]:
         if metadata["format"] > ONNX_FORMAT:
             raise InputError(f"{path} has format {metadata['format']}: update Token Adapter")
         columns = metadata["class_names"], metadata["class_ids"], metadata["class_is_thing"]
-        section = {
-            "TASKS": metadata["tasks"],
-            "THRESHOLD": metadata["threshold"],
-            "SETTING": metadata["setting"],
+        classes = [
+            {"name": name, "id": category_id, "isthing": is_thing}
+            for name, category_id, is_thing in zip(*columns, strict=True)
+        ]
+        return {
+            "MODEL.META_ARCHITECTURE": "TokenAdapterOnnx",
+            "MODEL.WEIGHTS": str(path.resolve()),
+            "MODEL.ONNX": {key.upper(): metadata[key] for key in ("tasks", "threshold", "setting")},
+            "MODEL.DEVICE": "cpu",
+            "MODEL.CLASSES": classes,
+            "MODEL.SEM_SEG_HEAD.NUM_CLASSES": len(classes),
+            "INPUT": {"FORMAT": "RGB", "MIN_SIZE_TEST": 0},
+            "TEST.DETECTIONS_PER_IMAGE": metadata["detections"],
         }
     except (DecodeError, json.JSONDecodeError, KeyError) as error:
         raise InputError(
             f"{path} is damaged, or not from this version's `export --scope ready`"
         ) from error
-    classes = [
-        {"name": name, "id": key, "isthing": is_thing}
-        for name, key, is_thing in zip(*columns, strict=True)
-    ]
-    model: dict[str, Any] = {
-        "META_ARCHITECTURE": "TokenAdapterOnnx",
-        "WEIGHTS": str(path.resolve()),
-        "ONNX": section,
-    }
-    model |= {"DEVICE": "cpu", "CLASSES": classes, "SEM_SEG_HEAD.NUM_CLASSES": len(classes)}
-    others = {
-        "INPUT": {"FORMAT": "RGB", "MIN_SIZE_TEST": 0},
-        "TEST.DETECTIONS_PER_IMAGE": metadata["detections"],
-    }
-    return list(flatten({"MODEL": model, **others}))

@@ -24,10 +24,6 @@ VARIABLE = "TOKEN_ADAPTER_TRUST_FILES"
 HINT = f"if you trust the file, set {VARIABLE}=1"
 
 
-class _SafeLoader(yaml.SafeLoader):
-    """The safe loader, with the two Python tags that official files use."""
-
-
 def _lossless_scalar(loader: Any, node: yaml.ScalarNode) -> Any:
     """Read a number or a boolean only where `str` gives its text back.
 
@@ -40,7 +36,7 @@ def _lossless_scalar(loader: Any, node: yaml.ScalarNode) -> Any:
     return next((value for value in values if str(value) == node.value), node.value)
 
 
-def _size_list(loader: _SafeLoader, node: yaml.SequenceNode) -> list[int]:
+def _size_list(loader: Any, node: yaml.SequenceNode) -> list[int]:
     expression = " ".join(map(str, loader.construct_sequence(node)))
     match = _SIZE_LIST.fullmatch(expression)
     if match is None:
@@ -48,19 +44,17 @@ def _size_list(loader: _SafeLoader, node: yaml.SequenceNode) -> list[int]:
     return [int(x * float(match[1]) * int(match[2])) for x in range(int(match[3]), int(match[4]))]
 
 
-def _tuple(loader: _SafeLoader, node: yaml.SequenceNode) -> tuple[Any, ...]:
-    return tuple(loader.construct_sequence(node))
-
-
-_SafeLoader.add_constructor("tag:yaml.org,2002:python/object/apply:eval", _size_list)
-_SafeLoader.add_constructor("tag:yaml.org,2002:python/tuple", _tuple)
-
-
 def parse_config_text(text: bytes | str) -> Any:
     _check_limits(text)
-    loader = type("Loader", (yaml.UnsafeLoader if files_are_trusted() else _SafeLoader,), {})
-    for tag in ("int", "float", "bool", "timestamp", "value"):
-        yaml.add_constructor(f"tag:yaml.org,2002:{tag}", _lossless_scalar, loader)
+    base = yaml.UnsafeLoader if files_are_trusted() else yaml.SafeLoader
+    loader = type("Loader", (base,), {})  # constructors belong to a class
+    scalars = "int", "float", "bool", "timestamp", "value"
+    constructors: dict[str, Any] = dict.fromkeys(scalars, _lossless_scalar)
+    if not files_are_trusted():  # the two Python tags that official files use
+        constructors["python/object/apply:eval"] = _size_list
+        constructors["python/tuple"] = yaml.FullLoader.construct_python_tuple
+    for tag, constructor in constructors.items():
+        yaml.add_constructor(f"tag:yaml.org,2002:{tag}", constructor, loader)
     return yaml.load(text, loader)
 
 
@@ -91,19 +85,15 @@ def read_config_file(path: Path) -> dict[str, Any]:
 def read_with_bases(path: Path) -> list[tuple[Path, dict[str, Any]]]:
     """Read a file and those that its `_BASE_` names, in the order in which they apply."""
     layers: list[tuple[Path, dict[str, Any]]] = []
-
-    def add(file: Path, children: tuple[Path, ...]) -> None:
-        if file.resolve() in children:
-            raise InputError(f"the config {file} is its own _BASE_")
-        if len(layers) + len(children) >= MAX_FILES:
-            raise InputError(f"the config {path} has over {MAX_FILES} files with its _BASE_ files")
-        values = read_config_file(file)
+    waiting = [path]
+    while waiting:
+        if len(layers) == MAX_FILES:
+            raise InputError(f"the config {path} has over {MAX_FILES} files, or a cycle of _BASE_")
+        values = read_config_file(file := waiting.pop())
+        layers.insert(0, (file, values))
         bases = values.pop("_BASE_", None) or []
         for base in bases if isinstance(bases, list) else [bases]:
-            add(file.parent / Path(str(base)).expanduser(), (*children, file.resolve()))
-        layers.append((file, values))
-
-    add(path, ())
+            waiting.append(file.parent / Path(str(base)).expanduser())
     return layers
 
 

@@ -50,9 +50,3 @@ def match_classes(source: Classes, target: Classes) -> dict[int, int]:
             if len(candidates) == 1:
                 matches.setdefault(index, candidates[0])
     return matches
-
-
-def model_classes(cfg: Any) -> Classes:  # TEMPORARY
-    from token_adapter.d2.modeling import classes
-
-    return classes.model_classes(cfg).categories

@@ -1,19 +1,19 @@
-"""Registering any dataset in COCO's instance or panoptic format."""
+"""Registering and reading any dataset in COCO's instance or panoptic format."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
-from token_adapter.d2.data.classes import Classes, match_classes, sorted_classes
+from token_adapter.d2.data.classes import match_classes, sorted_classes
 from token_adapter.d2.data.coco_json import Record, by_plain_id, plain_id
 from token_adapter.d2.data.coco_labels import read_instance_labels, read_panoptic_labels
 from token_adapter.d2.data.lvis import class_lists
+from token_adapter.d2.data.metadata import dataset_classes, label_file
 from token_adapter.errors import InputError
 
 
@@ -22,38 +22,6 @@ class CocoFiles(NamedTuple):
     instances: Path | None = None
     panoptic: Path | None = None
     panoptic_masks: Path | None = None
-
-
-@dataclass(frozen=True)
-class CocoDataset:
-    """An entry of Detectron2's catalogue, whose records have been through our reader."""
-
-    files: CocoFiles
-    classes: Classes
-    prepare: Callable[[], object] = lambda: None
-    is_foreign: bool = False  # registered through Detectron2, which links classes by their ids
-
-    def __call__(self) -> list[Record]:
-        self.prepare()
-        if self.files.panoptic is None or self.files.panoptic_masks is None:
-            assert self.files.instances is not None
-            return instance_records(
-                self.files.instances, self.files.images, self.classes, self.is_foreign
-            )
-        contents = read_panoptic_labels(self.files.panoptic)
-        records = _image_records(contents, self.files.images)
-        labels = [s for entry in contents["annotations"] for s in entry["segments_info"]]
-        _renumber(labels, contents, self.classes, self.files.panoptic, self.is_foreign)
-        for label in labels:
-            label["isthing"] = bool(self.classes[label["category_id"]]["isthing"])
-        for entry in contents["annotations"]:
-            records[entry["image_id"]].update(
-                pan_seg_file_name=str(self.files.panoptic_masks / entry["file_name"]),
-                segments_info=entry["segments_info"],
-            )
-        if self.is_foreign and contents["annotations"]:  # in the order that Detectron2 has
-            return [records[entry["image_id"]] for entry in contents["annotations"]]
-        return [r for r in records.values() if "segments_info" in r] or list(records.values())
 
 
 def register_coco_format(
@@ -65,11 +33,16 @@ def register_coco_format(
     order: str = "things_first",
 ) -> None:
     """Number the classes by id, in one of `CLASS_ORDERS`. `prepare` runs before files are read."""
+
+    def load() -> list[Record]:
+        prepare()
+        return panoptic_records(name) if files.panoptic else instance_records(name)
+
     classes = sorted_classes(categories, order)
     if not files.panoptic and order == "id":
         classes = [{**category, "isthing": 1} for category in classes]
     things = {c["id"]: index for index, c in enumerate(classes) if c["isthing"]}
-    metadata = register_anew(name, CocoDataset(files, classes, prepare)).set(
+    metadata = register_anew(name, load).set(
         image_root=str(files.images),
         thing_classes=[category["name"] for category in classes if category["isthing"]],
         thing_dataset_id_to_contiguous_id=things,
@@ -94,18 +67,35 @@ def register_anew(name: str, load: Callable[[], list[Record]]) -> Any:
     return MetadataCatalog.get(name)
 
 
-def instance_records(
-    path: Path, images: Path, classes: Classes, by_id: bool = False
-) -> list[Record]:
-    contents = read_instance_labels(path)
-    indices = _renumber(contents["annotations"], contents, classes, path, by_id)
-    records = _image_records(contents, images)
+def instance_records(name: str) -> list[Record]:
+    """Read the `json_file` of a dataset's metadata."""
+    metadata = MetadataCatalog.get(name)
+    contents = read_instance_labels(metadata.json_file)
+    indices = _renumber(contents["annotations"], contents, name, metadata.json_file)
+    records = _image_records(contents, Path(metadata.get("image_root", "")))
     for image in contents["images"]:
         records[image["id"]].update(class_lists(image, indices), annotations=[])
     for annotation in contents["annotations"]:
         annotation["bbox_mode"] = BoxMode.XYWH_ABS
         records[annotation["image_id"]]["annotations"].append(annotation)
     return list(records.values())
+
+
+def panoptic_records(name: str) -> list[Record]:
+    """Read its `panoptic_json`, in the order of the label images, as Detectron2 does."""
+    metadata, classes = MetadataCatalog.get(name), dataset_classes(name)
+    contents = read_panoptic_labels(metadata.panoptic_json)
+    records = _image_records(contents, Path(metadata.image_root))
+    segments = [segment for entry in contents["annotations"] for segment in entry["segments_info"]]
+    _renumber(segments, contents, name, metadata.panoptic_json)
+    for segment in segments:
+        segment["isthing"] = bool(classes[segment["category_id"]]["isthing"])
+    for entry in contents["annotations"]:
+        records[entry["image_id"]].update(
+            pan_seg_file_name=str(Path(metadata.panoptic_root, entry["file_name"])),
+            segments_info=entry["segments_info"],
+        )
+    return [records[entry["image_id"]] for entry in contents["annotations"]] or [*records.values()]
 
 
 def _image_records(contents: Record, folder: Path) -> dict[Any, Record]:
@@ -121,16 +111,15 @@ def _photo(image: Record, folder: Path) -> Path:
     return next((path for path in paths if len(paths) == 1 or path.is_file()), paths[0])
 
 
-def _renumber(
-    labels: list[Record], contents: Record, classes: Classes, path: Path, by_id: bool
-) -> dict[Any, int]:
-    """Replace the file's category ids by indices into `classes`, and return that mapping."""
+def _renumber(labels: list[Record], contents: Record, dataset: str, path: str) -> dict[Any, int]:
+    """Replace the file's category ids by indices into the dataset's classes. Returns that map."""
+    classes = dataset_classes(dataset)
     in_file = sorted_classes(contents["categories"], "things_first")
     indices = {in_file[i]["id"]: index for i, index in match_classes(in_file, classes).items()}
-    has_same_ids = by_plain_id(in_file).keys() == by_plain_id(classes).keys()
-    if by_id and has_same_ids and len(indices) < len(in_file):
-        order = [plain_id(category["id"]) for category in classes]
-        indices = {category["id"]: order.index(plain_id(category["id"])) for category in in_file}
+    ids = [plain_id(category["id"]) for category in classes]
+    is_renamed = len(indices) < len(in_file) and by_plain_id(in_file).keys() == {*ids}
+    if is_renamed and path == label_file(MetadataCatalog.get(dataset)):  # by its own metadata
+        indices = {category["id"]: ids.index(plain_id(category["id"])) for category in in_file}
     for label in labels:
         if label["category_id"] not in indices:
             name = next(c["name"] for c in in_file if c["id"] == label["category_id"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -104,9 +104,7 @@ def read_coco_json(path: str | Path) -> Record:
                     image[key] = number(value, key)
                     if image[key] < 1 or image[key] % 1:
                         raise ValueError(f"needs a whole number above 0 as {key!r}: got {value!r}")
-    _refuse_repeats(
-        [image["id"] for image in images], f"{path} gives the same id to several images"
-    )
+    _refuse_repeated_ids(images, "images", path)
     has_labels = contents.get("annotations") is not None
     contents["annotations"] = _entries(contents, "annotations", path) if has_labels else []
     return {"info": {}, **contents}
@@ -165,21 +163,23 @@ def _categories(contents: Record, path: str | Path) -> list[Record]:
     categories = _entries(contents, "categories", path)
     for index, category in enumerate(categories, start=1):
         with naming(path, f"entry {index} of its categories"):
-            category.update(id=read_id(category, "id"), name=str(needed(category, "name")))
-            category["name"].encode()  # refuses what is not Unicode
-            category["isthing"] = flag(category.get("isthing"), "isthing", default=1)
+            category.update(read_category(category))
             refuse_flags(category)
     if not categories:
         raise InputError(f"{path} lists no categories")
-    _refuse_repeats(
-        [c["id"] for c in categories], f"{path} gives the same id to several categories"
-    )
+    _refuse_repeated_ids(categories, "categories", path)
     return categories
 
 
-def _refuse_repeats(ids: list[Any], message: str) -> None:
-    seen = set()
-    for value in map(plain_id, ids):
-        if value in seen:
-            raise InputError(f"{message}: {value!r}")
-        seen.add(value)
+def read_category(entry: Record) -> Record:
+    name = needed(entry, "name")
+    if isinstance(name, list | dict) or not str(name).encode().strip():  # it must be Unicode too
+        raise ValueError(f"needs text as 'name': got {name!r:.40}")
+    is_thing = flag(entry.get("isthing"), "isthing", default=1)
+    return {"id": read_id(entry, "id"), "name": str(name), "isthing": is_thing}
+
+
+def _refuse_repeated_ids(entries: list[Record], part: str, path: str | Path) -> None:
+    for value, count in Counter(plain_id(entry["id"]) for entry in entries).items():
+        if count > 1:
+            raise InputError(f"{path} gives the same id to several {part}: {value!r}")

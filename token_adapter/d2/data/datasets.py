@@ -16,7 +16,7 @@ from token_adapter.d2.data.coco_format import instance_records
 from token_adapter.d2.data.coco_json import Notes, Record, plain_id
 from token_adapter.d2.data.foreign import read_registered
 from token_adapter.d2.data.lvis import CLASS_LISTS
-from token_adapter.d2.data.metadata import dataset_classes
+from token_adapter.d2.data.metadata import IGNORED, dataset_classes
 from token_adapter.errors import InputError
 from token_adapter.io.photos import (
     MAX_LABEL,
@@ -75,8 +75,7 @@ def _check_locations(name: str) -> None:
 
 def _add_instances(records: list[Record], name: str) -> None:
     """The two files may number the images differently, so a photo's name decides."""
-    path = Path(MetadataCatalog.get(name).json_file)
-    instances = instance_records(path, Path(), dataset_classes(name))
+    path, instances = MetadataCatalog.get(name).json_file, instance_records(name)
     repeats = Counter(Path(record["file_name"]).stem for record in instances)
 
     def key_of(record: Record) -> tuple[str, Any]:
@@ -108,7 +107,7 @@ def require_masks(records: list[Record], name: str) -> None:
                 )
 
 
-def check_files(records: list[Record], name: str, ignore: int, decoded: int | None = None) -> None:
+def check_files(records: list[Record], name: str, decoded: int | None = None) -> None:
     """Hold the labels against the photos' headers, and the first `decoded` label images too."""
     notes, seen, pixel_labels = Notes(f"the dataset {name}"), set(), set()
 
@@ -121,9 +120,7 @@ def check_files(records: list[Record], name: str, ignore: int, decoded: int | No
         if decoded is not None and index >= decoded:
             return False
         if "sem_seg_file_name" in record:
-            labels = read_semantic_labels(record, 0, ignore)
-            _require_size(labels, record["sem_seg_file_name"], size)
-            pixel_labels.update(value_counts(labels)[0].tolist())
+            pixel_labels.update(value_counts(read_semantic_labels(record, size))[0].tolist())
         return "pan_seg_file_name" in record and _check_segments(record, size)
 
     checked = prefetch(check, enumerate(records), min(torch.get_num_threads(), MOST_THREADS))
@@ -133,7 +130,7 @@ def check_files(records: list[Record], name: str, ignore: int, decoded: int | No
         seen.add(record["file_name"])
         if has_strays:
             notes.add("label images with ids that no segment has", record["pan_seg_file_name"])
-    if len(dataset_classes(name)) == len(pixel_labels) == 2 and ignore in pixel_labels:
+    if len(dataset_classes(name)) == len(pixel_labels) == 2 and IGNORED in pixel_labels:
         raise InputError(
             f"the label images of {name} hold only one of its two classes, beside the value of "
             "ignored pixels, so giving that class to every pixel would score 100. Store the "
@@ -175,22 +172,17 @@ def read_record_photo(record: Record) -> NDArray[np.uint8]:
     return photo
 
 
-def ignored_label(classes: int) -> int:
-    """Return the value of unlabelled pixels, once labels are in a model's numbering."""
-    return max(255, classes)
-
-
-def read_semantic_labels(record: Record, classes: int, ignore: int) -> NDArray[np.int64]:
-    """Return the classes (H, W) of a record's label image."""
-    path = record["sem_seg_file_name"]
+def read_semantic_labels(record: Record, size: tuple[int, ...]) -> NDArray[np.int64]:
+    """Return the classes (H, W) of a photo of that size. `label_classes` has each value's."""
+    path, known = record["sem_seg_file_name"], record["label_classes"]
     stored = read_label_image(path)
     if stored.ndim != 2:
         raise InputError(f"{path} is a colour image, not a map of labels")
-    known = record.get("label_classes") or {value: value for value in (*range(classes), ignore)}
+    _require_size(stored, path, size)
     if not 0 <= stored.min() <= stored.max() <= MAX_LABEL:
         raise InputError(f"{path} has labels outside 0 to {MAX_LABEL}")
     values = np.flatnonzero(np.bincount(stored.flat)).tolist()
     if unknown := [value for value in values if value not in known]:
-        count = len({*known.values()} - {ignore})
+        count = len({*known.values()} - {IGNORED})
         raise InputError(f"{path} has the label {unknown[0]}, beyond the {count} classes")
-    return np.array([known.get(value, ignore) for value in range(values[-1] + 1)])[stored]
+    return np.array([known.get(value, IGNORED) for value in range(values[-1] + 1)])[stored]

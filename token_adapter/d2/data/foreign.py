@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,11 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 from pycocotools import mask as rle
 
-from token_adapter.d2.data.coco_format import CocoDataset, CocoFiles
+from token_adapter.d2.data import coco_format
 from token_adapter.d2.data.coco_json import Record, id_order, naming
 from token_adapter.d2.data.coco_labels import checked_instances
 from token_adapter.d2.data.lvis import is_federated
-from token_adapter.d2.data.metadata import Numbering, dataset_classes, read_numbering
+from token_adapter.d2.data.metadata import IGNORED, Numbering, read_numbering
 from token_adapter.errors import InputError
 from token_adapter.io.photos import photo_size
 
@@ -27,16 +26,13 @@ _PANOPTIC = "detectron2.data.datasets.coco_panoptic"
 def read_registered(name: str) -> list[Record]:
     """Return records whose class numbers are indices into `dataset_classes(name)`."""
     load, metadata = DatasetCatalog[name], MetadataCatalog.get(name)
-    if isinstance(load, CocoDataset):
+    module = getattr(load, "__module__", "")
+    if module == coco_format.__name__:
         return load()
-    module, images = getattr(load, "__module__", ""), Path(metadata.get("image_root", ""))
     if module in _INSTANCES and metadata.get("json_file"):
-        files = CocoFiles(images, Path(metadata.json_file))
-        records = CocoDataset(files, dataset_classes(name), is_foreign=True)()
-        return sorted(records, key=lambda record: id_order(record["image_id"]))
+        return sorted(coco_format.instance_records(name), key=lambda r: id_order(r["image_id"]))
     if module == _PANOPTIC and metadata.get("panoptic_json"):  # the separated form too
-        files = CocoFiles(images, None, Path(metadata.panoptic_json), Path(metadata.panoptic_root))
-        return CocoDataset(files, dataset_classes(name), is_foreign=True)()
+        return coco_format.panoptic_records(name)
 
     records = [dict(record) for record in load()]
     if is_federated(records):
@@ -93,7 +89,7 @@ def _renumber_pixels(records: list[Record], numbering: Numbering, ignore: int) -
             segment["category_id"] = indices[segment["category_id"]]
         if "sem_seg_file_name" in record and not record.get("label_classes"):
             # Where things have no labels of their own, 0 stands for them all.
-            record["label_classes"] = {0: ignore, **stuff, ignore: ignore}
+            record["label_classes"] = {0: IGNORED, **stuff, ignore: IGNORED}
 
 
 def _as_in_a_file(annotation: Record, image_id: int) -> Record:

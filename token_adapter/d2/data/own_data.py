@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from token_adapter.d2.config.overrides import require_choice
 from token_adapter.d2.data.classes import CLASS_ORDERS
-from token_adapter.d2.data.coco_format import CocoFiles, register_anew, register_coco_format
+from token_adapter.d2.data.coco_format import CocoFiles, register_coco_format
 from token_adapter.d2.data.coco_json import read_categories
 from token_adapter.errors import InputError
 from token_adapter.sample.dataset import CATEGORIES, SPLITS, ensure_split, split_folder
@@ -43,10 +43,7 @@ def register_config_datasets(cfg: CfgNode) -> None:
 
 
 def _register_files(split: str, files: Mapping[str, str], order: str) -> str:
-    """Return the dataset's name. Only its categories are read now.
-
-    A fault in the training files waits until they are needed.
-    """
+    """Return the dataset's name. Only its categories are read now."""
     node = f"DATASETS.{split}_FILES"
     paths = {key.lower(): Path(value).expanduser() for key, value in files.items() if value}
     labels = paths.get("panoptic") or paths.get("instances")
@@ -58,17 +55,15 @@ def _register_files(split: str, files: Mapping[str, str], order: str) -> str:
         )
     origin = order, {key: path.absolute() for key, path in paths.items()}
     name = _free_name(f"{labels.stem}_{split.lower()}", origin)
+    if "panoptic" in paths:
+        paths.setdefault("panoptic_masks", labels.with_suffix(""))
     try:
-        for key, path in paths.items():
-            if not path.exists() and (split == "TEST" or path == labels):
-                raise InputError(f"{node}.{key.upper()}: {path} does not exist")
-        if "panoptic" in paths:
-            paths.setdefault("panoptic_masks", labels.with_suffix(""))
-        register_coco_format(name, CocoFiles(**paths), read_categories(labels), order=order)
-    except InputError as error:
+        categories = read_categories(labels)
+    except InputError:
         if split == "TEST":
             raise
-        register_anew(name, partial(_refuse, str(error)))
+        categories = []  # whoever needs them reads the file again
+    register_coco_format(name, CocoFiles(**paths), categories, order=order)
     MetadataCatalog.get(name).set(origin=origin)
     return name
 
@@ -81,10 +76,6 @@ def _free_name(stem: str, origin: Any) -> str:
         for name in names
         if name not in DatasetCatalog or MetadataCatalog.get(name).get("origin") == origin
     )
-
-
-def _refuse(message: str) -> NoReturn:
-    raise InputError(message)
 
 
 def scene_files(folder: Path) -> CocoFiles:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from detectron2.data.datasets.builtin_meta import ADE20K_SEM_SEG_CATEGORIES, CITYSCAPES_CATEGORIES
 
 from token_adapter.d2.data.coco_format import register_anew
 from token_adapter.d2.data.coco_json import Record
-
-IGNORE = 255
+from token_adapter.d2.data.metadata import IGNORED
 
 # As the usual converters number them: background, then in alphabetical order.
 PASCAL_CONTEXT_CLASSES = """
@@ -27,65 +27,48 @@ CITYSCAPES_RAW_IDS = range(34)
 def register_semantic_datasets(root: Path | None = None) -> None:
     """Register `token_adapter_{ade20k,pascal_context,cityscapes}_val` below `root`."""
     root = root or Path(os.environ.get("DETECTRON2_DATASETS", "datasets")).expanduser()
-    _register_ade20k(root / "ADEChallengeData2016")
-    _register_pascal_context(root / "VOCdevkit/VOC2010")
-    _register_cityscapes(root / "cityscapes")
-
-
-def _register_ade20k(root: Path) -> None:
-    images, labels = root / "images/validation", root / "annotations/validation"
-    classes = {0: IGNORE} | {value + 1: value for value in range(len(ADE20K_SEM_SEG_CATEGORIES))}
-
-    def load() -> Iterable[Record]:
-        for image in sorted(images.glob("*.jpg")):
-            yield _record(image, labels / f"{image.stem}.png", classes)
-
-    _register("ade20k", ADE20K_SEM_SEG_CATEGORIES, images, labels, load)
-
-
-def _register_pascal_context(root: Path) -> None:
-    images, labels = root / "JPEGImages", root / "SegmentationClassContext"
-
-    def load() -> Iterable[Record]:
-        for name in (root / "ImageSets/SegmentationContext/val.txt").read_text("utf-8-sig").split():
-            yield _record(images / f"{name}.jpg", labels / f"{name}.png")
-
-    _register("pascal_context", PASCAL_CONTEXT_CLASSES.split(), images, labels, load)
-
-
-def _register_cityscapes(root: Path) -> None:
-    images, labels = root / "leftImg8bit/val", root / "gtFine/val"
-    classes = dict.fromkeys(CITYSCAPES_RAW_IDS, IGNORE)
-    classes |= {category["id"]: category["trainId"] for category in CITYSCAPES_CATEGORIES}
-
-    def load() -> Iterable[Record]:
-        for image in sorted(images.glob("*/*_leftImg8bit.png")):
-            stem = labels / image.parent.name / image.name.removesuffix("_leftImg8bit.png")
-            converted = Path(f"{stem}_gtFine_labelTrainIds.png")
-            # The download has only the raw ids; a script of the dataset's adds the converted ones.
-            if converted.exists():
-                yield _record(image, converted)
-            else:
-                yield _record(image, Path(f"{stem}_gtFine_labelIds.png"), classes)
-
-    _register("cityscapes", [c["name"] for c in CITYSCAPES_CATEGORIES], images, labels, load)
-
-
-def _record(image: Path, labels: Path, classes: dict[int, int] | None = None) -> Record:
-    """`classes` maps the stored values to classes, where they are not the classes themselves."""
-    return {"file_name": str(image), "sem_seg_file_name": str(labels), "label_classes": classes}
+    ade, voc, city = root / "ADEChallengeData2016", root / "VOCdevkit/VOC2010", root / "cityscapes"
+    folders = ade / "images/validation", ade / "annotations/validation"
+    _register("ade20k", _ade20k, ADE20K_SEM_SEG_CATEGORIES, *folders)
+    folders = voc / "JPEGImages", voc / "SegmentationClassContext"
+    _register("pascal_context", _pascal_context, PASCAL_CONTEXT_CLASSES.split(), *folders)
+    folders = city / "leftImg8bit/val", city / "gtFine/val"
+    _register("cityscapes", _cityscapes, [c["name"] for c in CITYSCAPES_CATEGORIES], *folders)
 
 
 def _register(
-    name: str,
-    classes: Sequence[str],
-    images: Path,
-    labels: Path,
-    load: Callable[[], Iterable[Record]],
+    name: str, load: Callable[..., list[Record]], classes: list[str], images: Path, labels: Path
 ) -> None:
-    register_anew(f"token_adapter_{name}_val", lambda: list(load())).set(
-        stuff_classes=list(classes),
-        image_root=str(images),
-        sem_seg_root=str(labels),
-        ignore_label=IGNORE,
+    register_anew(f"token_adapter_{name}_val", partial(load, images, labels)).set(
+        stuff_classes=classes, image_root=str(images), sem_seg_root=str(labels), ignore_label=255
     )
+
+
+def _ade20k(images: Path, labels: Path) -> list[Record]:
+    classes = {0: IGNORED} | {index + 1: index for index in range(len(ADE20K_SEM_SEG_CATEGORIES))}
+    photos = sorted(images.glob("*.jpg"))
+    return [_record(photo, labels / f"{photo.stem}.png", classes) for photo in photos]
+
+
+def _pascal_context(images: Path, labels: Path) -> list[Record]:
+    stems = (images.parent / "ImageSets/SegmentationContext/val.txt").read_text("utf-8-sig").split()
+    return [_record(images / f"{stem}.jpg", labels / f"{stem}.png") for stem in stems]
+
+
+def _cityscapes(images: Path, labels: Path) -> list[Record]:
+    classes = dict.fromkeys(CITYSCAPES_RAW_IDS, IGNORED)
+    classes |= {category["id"]: category["trainId"] for category in CITYSCAPES_CATEGORIES}
+    records = []
+    for photo in sorted(images.glob("*/*_leftImg8bit.png")):
+        stem = labels / photo.parent.name / photo.name.removesuffix("_leftImg8bit.png")
+        # The download has only the raw ids; a script of the dataset's adds the converted ones.
+        if (converted := Path(f"{stem}_gtFine_labelTrainIds.png")).exists():
+            records.append(_record(photo, converted))
+        else:
+            records.append(_record(photo, Path(f"{stem}_gtFine_labelIds.png"), classes))
+    return records
+
+
+def _record(photo: Path, labels: Path, classes: dict[int, int] | None = None) -> Record:
+    """`classes` maps the stored values to classes, where they are not the classes themselves."""
+    return {"file_name": str(photo), "sem_seg_file_name": str(labels), "label_classes": classes}

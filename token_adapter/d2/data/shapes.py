@@ -11,7 +11,7 @@ from pycocotools import mask as rle
 Size = tuple[int, int]  # height, width
 Shape = list[list[float]] | dict[str, Any]  # polygons, or compressed run lengths
 
-_WORDS = {"true": 1, "false": 0}
+_WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0}
 
 
 def number(value: Any, key: str) -> Any:

@@ -19,6 +19,7 @@ from detectron2.data import MetadataCatalog
 from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 
+from token_adapter.d2.data.classes import Classes
 from token_adapter.d2.data.coco_json import Record, id_order
 from token_adapter.d2.data.datasets import (
     FILE_KEYS,
@@ -44,7 +45,7 @@ from token_adapter.d2.evaluation.result_files import (
 from token_adapter.d2.evaluation.scores import SCORES, score_of, summarise, task_metrics
 from token_adapter.d2.modeling.classes import model_classes
 from token_adapter.d2.modeling.inputs import InputMaker
-from token_adapter.d2.modeling.labels import Labelled, in_model_order
+from token_adapter.d2.modeling.labels import in_model_order
 from token_adapter.d2.modeling.meta_arch import MetaArch, predicted_tasks
 from token_adapter.d2.modeling.result import Result
 from token_adapter.errors import Failure, InputError, SkippedFiles
@@ -85,9 +86,9 @@ class Evaluation:
             labelled, saved = in_model_order(cfg, self.model_classes, dataset, records), self.tasks
         else:
             labelled, saved = self._without_labels(cfg, records)
-        self.records, self.classes, self.ignore = labelled
-        if comm.is_main_process():  # on copies, so that all processes have the same records
-            check_files([dict(record) for record in self.records], dataset, self.ignore)
+        self.records, self.classes = labelled
+        if comm.is_main_process():
+            check_files(self.records, dataset)
         if {"instance", "prompted"} & {*self.tasks}:
             require_masks(self.records, dataset)
         self.files = {_FILES[task] for task in saved if outputs and task in _FILES}
@@ -97,7 +98,9 @@ class Evaluation:
         if outputs and comm.is_main_process():
             outputs.check(*(self.folder / name for name in (*self.files, *self._uploads.values())))
 
-    def _without_labels(self, cfg: CfgNode, records: list[Record]) -> tuple[Labelled, list[str]]:
+    def _without_labels(
+        self, cfg: CfgNode, records: list[Record]
+    ) -> tuple[tuple[list[Record], Classes], list[str]]:
         """A set such as COCO's test-dev gets predictions in its test server's format."""
         tasks = [t for t in predicted_tasks(cfg) if t in ("instance", "detection", "panoptic")]
         has_others = any(_has_labels(r, task) for r in records for task in ("instance", "semantic"))
@@ -106,13 +109,13 @@ class Evaluation:
                 f"the dataset {self.dataset} has no labels for what this model predicts"
             )
         logger.warning("%s has no labels: predictions are only saved", self.dataset)
-        labelled = in_model_order(cfg, self.model_classes, self.dataset, records)
+        records, classes = in_model_order(cfg, self.model_classes, self.dataset, records)
         if not MetadataCatalog.get(self.dataset).get("stuff_classes"):
-            taken = {category["id"] for category in labelled.classes}
+            taken = {category["id"] for category in classes}
             for index, category in enumerate(self.model_classes.categories):
                 if not category["isthing"] and category["id"] not in taken:
-                    labelled.classes[index] = category  # stuff keeps the model's ids
-        return labelled, tasks
+                    classes[index] = category  # stuff keeps the model's ids
+        return (records, classes), tasks
 
     def metrics(self, threshold: float = 0.0) -> list[Metric]:
         """Return the scores that take `labels`. `threshold` is for where they ignore them."""
@@ -125,7 +128,7 @@ class Evaluation:
         return task_metrics(self.tasks, threshold, unlisted, most)
 
     def labels(self, record: Record) -> Result:
-        return read_labels(record, self.tasks, len(self.classes), self.ignore)
+        return read_labels(record, self.tasks)
 
     def run(
         self, model: MetaArch, observe: Callable[[int, Result], None] = lambda *_: None

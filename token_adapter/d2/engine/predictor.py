@@ -37,7 +37,7 @@ class Predictor:
 
     def __init__(self, config: str | Path | CfgNode, overrides: Sequence[Any] = ()) -> None:
         if isinstance(config, CfgNode):
-            self.cfg = with_overrides(config, dict(pair_up(overrides)))
+            self.cfg = with_overrides(config, pair_up(overrides))
         else:
             self.cfg = load_config(config, overrides)
         self.model = load_model(self.cfg)

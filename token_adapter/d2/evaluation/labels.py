@@ -19,8 +19,8 @@ from token_adapter.metrics.pq import Segments
 from token_adapter.ops.windows import Size
 
 
-def read_labels(record: Record, tasks: Collection[str], classes: int, ignore: int) -> Result:
-    """Read what `tasks` need. `ignore` is the value of unlabelled pixels."""
+def read_labels(record: Record, tasks: Collection[str]) -> Result:
+    """Read what `tasks` need."""
     objects = segments = pixels = None
     if {*tasks} - {"panoptic", "semantic"}:
         objects = _objects(record)
@@ -34,8 +34,7 @@ def read_labels(record: Record, tasks: Collection[str], classes: int, ignore: in
     if "semantic" in tasks and "sem_seg_file_name" not in record:
         pixels = segments and segments.class_map()
     elif "semantic" in tasks:
-        labels = read_semantic_labels(record, classes, ignore)
-        pixels = torch.from_numpy(np.where(labels == ignore, -1, labels))
+        pixels = torch.from_numpy(read_semantic_labels(record, record_size(record)))
     return Result(objects, segments, pixels)
 
 

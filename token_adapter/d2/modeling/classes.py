@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from detectron2.data import DatasetCatalog
 from token_adapter.d2.checkpoint.locating import recorded_classes
 from token_adapter.d2.config.overrides import with_overrides
 from token_adapter.d2.data.classes import Category, Classes, plain_name, sorted_classes
+from token_adapter.d2.data.coco_json import naming, read_category
 from token_adapter.d2.data.datasets import read_dataset
 from token_adapter.d2.data.metadata import dataset_classes, read_numbering
 from token_adapter.d2.modeling.meta_arch import predicted_tasks
@@ -45,9 +46,12 @@ def model_classes(cfg: CfgNode) -> ModelClasses:
         return ModelClasses(_listed(cfg.MODEL.CLASSES, count), "MODEL.CLASSES")
     if len(recorded := recorded_classes(cfg.MODEL.WEIGHTS)) == count:
         return ModelClasses(recorded, "the checkpoint")
-    for split, name in _ordering_datasets(cfg):
+    if len(_training_classes(cfg)) == count:
+        name = cfg.DATASETS.TRAIN[0]
+        return ModelClasses(ordered_classes(cfg, name), f"the training set {name}")
+    for name in cfg.DATASETS.TEST:
         if len(_named_classes(name)) == count:
-            return ModelClasses(ordered_classes(cfg, name), f"the {split} set {name}")
+            return ModelClasses(ordered_classes(cfg, name), f"the test set {name}")
     if "panoptic" in tasks:  # it cannot run without knowing its things
         for name in (*cfg.DATASETS.TEST, *cfg.DATASETS.TRAIN):
             require_class_count(cfg, name)
@@ -111,24 +115,23 @@ def require_class_count(cfg: CfgNode, name: str) -> None:
         )
 
 
-def _ordering_datasets(cfg: CfgNode) -> Iterator[tuple[str, str]]:
+def _training_classes(cfg: CfgNode) -> Classes:
     """A test set may number its classes otherwise, so it stands in for no absent training set."""
-    for name in cfg.DATASETS.TRAIN[:1]:
-        try:
-            if not _named_classes(name) and name not in DatasetCatalog and _test_classes(cfg):
-                raise InputError(f"no dataset is registered as {name!r}")
-            yield "training", name
-        except InputError as error:
-            if not cfg.MODEL.WEIGHTS:
-                break
-            classes = renamed_classes(cfg, _test_classes(cfg))
-            advice = f"If it is the test set's, {_offer(classes)}"
-            raise InputError(
-                f"{error}, so the order of the model's classes is unknown. "
-                + (advice if classes else "List them in MODEL.CLASSES")
-            ) from error
-    for name in cfg.DATASETS.TEST:
-        yield "test", name
+    if not cfg.DATASETS.TRAIN:
+        return []
+    name = cfg.DATASETS.TRAIN[0]
+    try:
+        if not _named_classes(name) and name not in DatasetCatalog and _test_classes(cfg):
+            raise InputError(f"no dataset is registered as {name!r}")
+        return _named_classes(name)
+    except InputError as error:
+        if not cfg.MODEL.WEIGHTS:
+            return []
+        offered = renamed_classes(cfg, _test_classes(cfg))
+        advice = f"If it is the test set's, {_offer(offered)}" if offered else "Set MODEL.CLASSES"
+        raise InputError(
+            f"{error}, so the order of the model's classes is unknown. {advice}"
+        ) from error
 
 
 def _test_classes(cfg: CfgNode) -> Classes:
@@ -173,13 +176,8 @@ def _listed(entries: list[Any], count: int | None = None) -> Classes:
 
 
 def _category(entry: Any, default_id: int) -> Category:
-    fields = dict(entry) if isinstance(entry, Mapping) else {"name": entry}
-    if not (
-        type(fields.get("name")) in (str, int)
-        and str(fields["name"]).strip()
-        and {*fields} <= {"id", "name", "isthing", "frequency"}
-        and fields.get("isthing", 1) in (0, 1, "0", "1")
-    ):
-        raise InputError(f"MODEL.CLASSES needs names, or {{name, id, isthing}}: got {entry!r}")
-    is_thing = int(fields.get("isthing", 1))
-    return {"id": fields.get("id", default_id), "name": str(fields["name"]), "isthing": is_thing}
+    fields = {"id": default_id, **(entry if isinstance(entry, Mapping) else {"name": entry})}
+    with naming("MODEL.CLASSES", f"the entry {entry!r:.80}"):
+        if fields.keys() - {"id", "name", "isthing", "frequency"}:
+            raise ValueError("has other keys than name, id and isthing")
+        return read_category(fields)

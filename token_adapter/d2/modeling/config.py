@@ -16,7 +16,7 @@ from token_adapter.d2.checkpoint.files import RECORD_KEY, read_record
 from token_adapter.d2.checkpoint.preprocessing import IMAGENET, read_preprocessing
 from token_adapter.d2.checkpoint.pretrained import BACKBONE_KEY
 from token_adapter.d2.checkpoint.repository import is_repository
-from token_adapter.d2.config.loading import Layer, add_default_keys, find_config, read_layers
+from token_adapter.d2.config.loading import add_default_keys, find_config, read_layers
 from token_adapter.d2.config.overrides import flatten, merge, pair_up, require_choice
 from token_adapter.d2.config.unused_keys import refuse_span_without_blocks, refuse_unused_keys
 from token_adapter.d2.data.metadata import is_lvis
@@ -24,6 +24,7 @@ from token_adapter.d2.data.own_data import register_config_datasets
 from token_adapter.d2.modeling.meta_arch import architecture, own_architectures
 from token_adapter.d2.modeling.record import BOX_TYPE, official_box_types
 from token_adapter.errors import InputError
+from token_adapter.io.digest import PACKAGE
 from token_adapter.metrics.ap import MOST_FEDERATED
 from token_adapter.ops.backend import OPS
 from token_adapter.setting import Setting
@@ -46,25 +47,22 @@ def load_config(
     cfg = get_cfg()
     add_token_adapter_config(cfg)
     cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-    layers = [*read_layers(path, _translate), Layer(None, pair_up(overrides))]
-    try:
-        for file, pairs in layers:
-            before = dict(flatten(cfg))
-            merge(cfg, pairs, file)
-    except InputError:
-        _refuse_another_model(cfg, layers, path)
-        raise
+    layers = [(file, _dotted_values(values, file)) for file, values in read_layers(path)]
+    options = pair_up(overrides)
+    _merge_files(cfg, layers)
+    before = dict(flatten(cfg))
+    merge(cfg, options)
     overridden = [key for key, value in flatten(cfg) if value != before[key]]
     _adopt(cfg)
     refuse_unused_keys(cfg, overridden)
     if is_final:
-        written = layers[1:] if find_config(path).is_dir() else layers  # a folder omits L_M 0
-        refuse_span_without_blocks(cfg, {key for layer in written for key, _ in layer.pairs})
+        written = [] if find_config(path).is_dir() else layers  # a folder omits L_M 0
+        refuse_span_without_blocks(cfg, {*options}.union(*(values for _, values in written)))
     # A checkpoint's values replace those of packaged configs, but not the user's.
-    user_keys = {key for layer in layers if not layer.is_packaged for key, _ in layer.pairs}
+    user_keys = {*options}.union(*(values for file, values in layers if not _is_packaged(file)))
     with suppress(InputError):  # not every command needs the weights; loading them says it again
         defaults = _checkpoint_defaults(cfg, user_keys)
-        merge(cfg, [(key, value) for key, value in defaults.items() if key not in user_keys])
+        merge(cfg, {key: value for key, value in defaults.items() if key not in user_keys})
     _check_normalisation(cfg)
     register_config_datasets(cfg)
     if "TEST.DETECTIONS_PER_IMAGE" not in user_keys and any(map(is_lvis, cfg.DATASETS.TEST[:1])):
@@ -75,10 +73,17 @@ def load_config(
     return cfg
 
 
-def _translate(values: Mapping[str, Any], file: Path) -> Mapping[str, Any]:
+def _dotted_values(values: Mapping[str, Any], file: Path) -> dict[str, Any]:
     for model_class in own_architectures():
         values = model_class.translate_config(values, file)
-    return values
+    dotted = dict(flatten(values))
+    # A calibration is looked for beside its config first, so the two can move together.
+    calibration = file.parent.resolve() / str(dotted.get("MODEL.CALIBRATION", ""))
+    return dotted | {"MODEL.CALIBRATION": str(calibration)} if calibration.is_file() else dotted
+
+
+def _is_packaged(file: Path) -> bool:
+    return file.resolve().is_relative_to((PACKAGE / "configs").resolve())
 
 
 def _adopt(cfg: CfgNode) -> None:
@@ -86,20 +91,21 @@ def _adopt(cfg: CfgNode) -> None:
         model_class.adopt_config(cfg)
 
 
-def _refuse_another_model(cfg: CfgNode, layers: Sequence[Layer], path: str | Path) -> None:
-    """That would explain all its unknown keys at once."""
-    values = {key: value for layer in layers for key, value in layer.pairs}
-    if layers[0].pairs and not any(key[:1].isupper() for key, _ in layers[0].pairs):
-        raise InputError(f"{path} is not a Detectron2 config, whose keys are like MODEL.WEIGHTS")
-    cfg.MODEL.META_ARCHITECTURE = str(values.get("MODEL.META_ARCHITECTURE", "GeneralizedRCNN"))
-    _adopt(cfg)
-    if (name := cfg.MODEL.META_ARCHITECTURE) not in META_ARCH_REGISTRY:
-        name = "Mask2Former or MaskFormer" if name == "MaskFormer" else name
+def _merge_files(cfg: CfgNode, layers: Sequence[tuple[Path, Mapping[str, Any]]]) -> None:
+    try:
+        for file, values in layers:
+            merge(cfg, values, file)
+    except InputError as error:  # another model would explain all its unknown keys at once
+        names = [values.get("MODEL.META_ARCHITECTURE") for _, values in layers]
+        cfg.MODEL.META_ARCHITECTURE = str(next(filter(None, names[::-1]), "GeneralizedRCNN"))
+        _adopt(cfg)
+        if cfg.MODEL.META_ARCHITECTURE in META_ARCH_REGISTRY:
+            raise
         raise InputError(
-            f"{path} is a config of another model, {name}. We have MaskDINO, Segmenter, SAM and "
-            "OWL-ViT. Any other with a Swin or a ViT can call token_adapter.d2.attach in its "
-            "own code"
-        )
+            f"{layers[-1][0]} is a config of another model, {cfg.MODEL.META_ARCHITECTURE}. We have "
+            "MaskDINO, Segmenter, SAM and OWL-ViT. Any other with a Swin or a ViT can call "
+            "token_adapter.d2.attach in its own code"
+        ) from error
 
 
 def _checkpoint_defaults(cfg: CfgNode, user_keys: Collection[str]) -> dict[str, Any]:

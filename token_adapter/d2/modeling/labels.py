@@ -7,16 +7,15 @@ import logging
 import shlex
 from collections import Counter
 from difflib import get_close_matches
-from typing import NamedTuple
+from textwrap import shorten
 
 from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
 
 from token_adapter.d2.data.classes import Classes, match_classes, plain_name
 from token_adapter.d2.data.coco_json import Record, read_categories
-from token_adapter.d2.data.datasets import ignored_label
 from token_adapter.d2.data.lvis import class_lists, frequencies, is_federated
-from token_adapter.d2.data.metadata import dataset_classes
+from token_adapter.d2.data.metadata import IGNORED, dataset_classes
 from token_adapter.d2.modeling.classes import (
     MAX_OFFERED,
     ModelClasses,
@@ -28,18 +27,16 @@ from token_adapter.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-MAX_LISTED = 12
 _PIXEL_KEYS = {"segments_info", "pan_seg_file_name", "sem_seg_file_name"}
 
 
-class Labelled(NamedTuple):
-    records: list[Record]  # a `category_id` is an index into `classes`
-    classes: Classes  # the model's, as the dataset has them; those that it lacks have the id None
-    ignore: int  # the value of unlabelled pixels
+def in_model_order(
+    cfg: CfgNode, model: ModelClasses, name: str, records: list[Record]
+) -> tuple[list[Record], Classes]:
+    """Match the dataset's classes to the model's by name, and renumber its records.
 
-
-def in_model_order(cfg: CfgNode, model: ModelClasses, name: str, records: list[Record]) -> Labelled:
-    """Match the dataset's classes to the model's by name, and renumber its records."""
+    Also returns the model's classes as the dataset has them. Those that it lacks have the id None.
+    """
     tasks, metadata = {*predicted_tasks(cfg)}, MetadataCatalog.get(name)
     source, target = renamed_classes(cfg, dataset_classes(name)), model.categories
     if not tasks & {"panoptic", "semantic"} and all("annotations" in r for r in records):
@@ -84,9 +81,8 @@ def in_model_order(cfg: CfgNode, model: ModelClasses, name: str, records: list[R
         for category in classes:
             if category["id"] in frequency_by_id:
                 category["frequency"] = frequency_by_id[category["id"]]
-    ignore = ignored_label(len(target))
-    pixel_indices = indices | {metadata.get("ignore_label", 255): ignore}
-    return Labelled([_renumbered(r, indices, pixel_indices) for r in records], classes, ignore)
+    ignore = metadata.get("ignore_label", 255)
+    return [_renumbered(record, indices, ignore) for record in records], classes
 
 
 def _labelled_classes(records: list[Record], count: int) -> set[int]:
@@ -99,17 +95,13 @@ def _labelled_classes(records: list[Record], count: int) -> set[int]:
     }
 
 
-def _renumbered(record: Record, indices: dict[int, int], pixel_indices: dict[int, int]) -> Record:
+def _renumbered(record: Record, indices: dict[int, int], ignore: int) -> Record:
     record = record | class_lists(record, indices)
     for key in {"annotations", "segments_info"} & record.keys():
         record[key] = [{**x, "category_id": indices[x["category_id"]]} for x in record[key]]
     if "sem_seg_file_name" in record:
-        stored = record.get("label_classes")
-        record["label_classes"] = (
-            {value: pixel_indices[index] for value, index in stored.items()}
-            if stored
-            else pixel_indices
-        )
+        stored = record.get("label_classes") or {i: i for i in indices} | {ignore: IGNORED}
+        record["label_classes"] = {value: indices.get(i, IGNORED) for value, i in stored.items()}
     return record
 
 
@@ -120,13 +112,12 @@ def _unmatched_error(
     classes = dataset_classes(name)
     free_names = {plain_name(category): category["name"] for category in free}
     offer = dict(cfg.DATASETS.CLASS_MAP)
-    for index in unmatched if len(unmatched) <= MAX_OFFERED else unmatched[:MAX_LISTED]:
+    for index in unmatched[:MAX_OFFERED]:
         close = get_close_matches(plain_name(classes[index]), free_names, n=1, cutoff=0.7)
         offer[classes[index]["name"]] = free_names[close[0]] if close else "?"
     choices = [choice for choice in free_names.values() if choice not in offer.values()]
-    if len(choices) > MAX_LISTED:
-        choices[MAX_LISTED:] = ["..."]
-    hint = f" The model has {', '.join(choices)}." if choices and "?" in offer.values() else ""
+    listed = shorten(", ".join(choices), 150, placeholder=" ...")
+    hint = f" The model has {listed}." if choices and "?" in offer.values() else ""
     return InputError(
         f"the dataset {name} has classes that the model does not have by name: {len(unmatched)}, "
         f"first {classes[unmatched[0]]['name']!r}.{hint} The model's names come from "

@@ -16,11 +16,11 @@ from torch.nn import functional as F
 
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.datasets import (
-    ignored_label,
     read_record_photo,
     read_record_segments,
     read_semantic_labels,
 )
+from token_adapter.d2.data.metadata import IGNORED
 from token_adapter.d2.data.shapes import encoded
 from token_adapter.metrics.runs import relabelled
 
@@ -36,7 +36,6 @@ class TrainingMapper:
     ) -> None:
         self.reads_bgr, self.pad_to = cfg.INPUT.FORMAT == "BGR", pad_to
         self.is_semantic = cfg.INPUT.DATASET_MAPPER_NAME == "mask_former_semantic"
-        self.ignore = ignored_label(cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES)
         self.augmentations = T.AugmentationList(list(augmentations))
 
     def __call__(self, record: Record) -> Record:
@@ -77,15 +76,13 @@ class TrainingMapper:
             classes = {s["id"]: s["category_id"] for s in segments if not s.get("iscrowd")}
             return read_record_segments(record, size), classes
         if "sem_seg_file_name" in record and (self.is_semantic or "annotations" not in record):
-            labels = read_semantic_labels(record, 0, self.ignore)
+            labels = read_semantic_labels(record, size)
         elif "pan_seg_file_name" in record:
             classes = {segment["id"]: segment["category_id"] for segment in segments}
-            labels = relabelled(read_record_segments(record, size), classes, self.ignore)
+            labels = relabelled(read_record_segments(record, size), classes, IGNORED)
         else:
             return None, {}
-        return labels, {
-            index: index for index in np.unique(labels).tolist() if index != self.ignore
-        }
+        return labels, {index: index for index in np.unique(labels).tolist() if index != IGNORED}
 
 
 def build_mapper(cfg: CfgNode) -> TrainingMapper:
@@ -112,8 +109,7 @@ def build_mapper(cfg: CfgNode) -> TrainingMapper:
     augmentations = [resize]
     if crop.ENABLED:
         most = crop.SINGLE_CATEGORY_MAX_AREA
-        ignore = ignored_label(cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES)
-        augmentations.append(T.RandomCrop_CategoryAreaConstraint(crop.TYPE, size, most, ignore))
+        augmentations.append(T.RandomCrop_CategoryAreaConstraint(crop.TYPE, size, most, IGNORED))
     if inputs.COLOR_AUG_SSD:
         from detectron2.projects.point_rend import ColorAugSSDTransform  # it registers heads
 

@@ -28,6 +28,7 @@ from token_adapter.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+SAMPLERS = "TrainingSampler", "RepeatFactorTrainingSampler"
 DECODED_FIRST = 5000  # label images; all of COCO's would hold up the start for many minutes
 
 
@@ -37,15 +38,15 @@ def training_records(cfg: CfgNode, checkpoint: str) -> tuple[list[Record], Class
         raise InputError("DATASETS.TRAIN is empty: name a dataset, or set DATASETS.TRAIN_FILES")
     instances = predicted_tasks(cfg) == ["instance"]  # then a panoptic set gives its instance file
     datasets = [(name, load_records(name, instances=instances)) for name in cfg.DATASETS.TRAIN]
-    model = _training_classes(cfg, checkpoint)
+    model = _classes_to_train(cfg, checkpoint)
     classes, records = model.categories, []
-    for name, dataset in datasets:
-        labelled = in_model_order(cfg, model, name, dataset)
-        require_masks(labelled.records, name)
-        check_files(labelled.records, name, labelled.ignore, DECODED_FIRST)
-        records += labelled.records
+    for name, unmatched in datasets:
+        dataset, dataset_classes = in_model_order(cfg, model, name, unmatched)
+        require_masks(dataset, name)
+        check_files(dataset, name, DECODED_FIRST)
+        records += dataset
         if name == cfg.DATASETS.TRAIN[0]:  # its ids are the model's from now on
-            pairs = zip(labelled.classes, classes, strict=True)
+            pairs = zip(dataset_classes, classes, strict=True)
             classes = [old if new["id"] is None else new for new, old in pairs]
     nonempty = [record for record in records if _has_targets(record)]
     if not nonempty:
@@ -65,7 +66,7 @@ def build_sampler(cfg: CfgNode, records: list[Record]) -> Sampler[int]:
     return sampler(sampler.repeat_factors_from_category_frequency(labels, threshold))
 
 
-def _training_classes(cfg: CfgNode, checkpoint: str) -> ModelClasses:
+def _classes_to_train(cfg: CfgNode, checkpoint: str) -> ModelClasses:
     """They are the first training set's, in the checkpoint's order if that has the same ones."""
     name, count = cfg.DATASETS.TRAIN[0], cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES
     cfg = with_overrides(cfg, {"MODEL.WEIGHTS": "", "DATASETS.TEST": ()})

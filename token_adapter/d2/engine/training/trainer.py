@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -10,34 +9,28 @@ from typing import Any
 
 from detectron2.config import CfgNode, get_cfg
 from detectron2.data import build_detection_train_loader
-from detectron2.engine import (
-    AMPTrainer,
-    DefaultTrainer,
-    HookBase,
-    SimpleTrainer,
-    TrainerBase,
-    hooks,
-)
+from detectron2.engine import AMPTrainer, DefaultTrainer, SimpleTrainer, TrainerBase, hooks
 from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import CommonMetricPrinter, JSONWriter
 from torch import nn
 
 from token_adapter.calibration.file import Calibration
-from token_adapter.d2.checkpoint.locating import recorded_classes
+from token_adapter.d2.checkpoint.files import CLASSES_KEY, RECORD_KEY, read_checkpoint
+from token_adapter.d2.checkpoint.weights import load_weights
 from token_adapter.d2.config.overrides import require_choice, with_overrides
 from token_adapter.d2.data.classes import plain_name
 from token_adapter.d2.data.coco_json import Record
-from token_adapter.d2.engine.training.checkpointer import Checkpointer, last_checkpoint
 from token_adapter.d2.engine.training.feature_cache import CachedFeatures
 from token_adapter.d2.engine.training.mapper import MAPPERS, build_mapper
 from token_adapter.d2.engine.training.optimizer import build_optimizer
-from token_adapter.d2.engine.training.records import build_sampler, training_records
+from token_adapter.d2.engine.training.records import SAMPLERS, build_sampler, training_records
 from token_adapter.d2.modeling.build import build_untrained, load_starting_weights
 from token_adapter.d2.modeling.meta_arch import architecture
+from token_adapter.d2.modeling.record import check_record, config_record
 from token_adapter.errors import InputError
 from token_adapter.io.progress import progress
-from token_adapter.io.writing import Outputs
+from token_adapter.io.writing import Outputs, save_tensors
 from token_adapter.patch.apply import applied_to, apply_setting
 
 WRITE_PERIOD = 20
@@ -46,6 +39,8 @@ _PLAIN = {"MODEL.PRECISION": "fp32", "MODEL.COMPILE": False, "MODEL.CUDA_GRAPHS"
 
 
 class Trainer(DefaultTrainer):
+    """Its checkpoints are written whole or not at all, and read without running code."""
+
     def __init__(
         self, cfg: CfgNode, outputs: Outputs, evaluate: Callable[[Any], Any] | None = None
     ) -> None:
@@ -57,7 +52,7 @@ class Trainer(DefaultTrainer):
         self._last = last_checkpoint(Path(cfg.OUTPUT_DIR))
         self._records, classes = training_records(cfg, str(self._last or cfg.MODEL.WEIGHTS))
         self.cfg = cfg = with_overrides(cfg, {"MODEL.CLASSES": classes})
-        self._evaluate = evaluate
+        self._outputs, self._evaluate = outputs, evaluate
         self.start_iter, self.max_iter = 0, cfg.SOLVER.MAX_ITER
         self._seed()
         self.network = build_untrained(with_overrides(cfg, _PLAIN)).train()
@@ -75,24 +70,48 @@ class Trainer(DefaultTrainer):
         stepper = AMPTrainer if on_gpu and cfg.SOLVER.AMP.ENABLED else SimpleTrainer
         self._trainer = stepper(model, self._batches(), optimizer)
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)
-        self.checkpointer = Checkpointer(self.network, cfg.OUTPUT_DIR, trainer=weakref.proxy(self))
-        self.checkpointer.classes, self.checkpointer.outputs = classes, outputs
-        self.checkpointer.cfg = cfg
         self.register_hooks(self.build_hooks())
 
     def resume_or_load(self, resume: bool = True) -> None:
-        if resume and self.checkpointer.has_checkpoint():
-            recorded, classes = recorded_classes(str(self._last)), self.checkpointer.classes
-            if recorded and [*map(plain_name, recorded)] != [*map(plain_name, classes)]:
-                raise InputError(
-                    f"cannot resume {self._last}: it was trained on other classes. "
-                    "Start from it as MODEL.WEIGHTS, with another OUTPUT_DIR"
-                )
-            self.checkpointer.resume()
-            self.start_iter = self.iter + 1
-            self.follow_weights()
+        if resume and self._last:
+            self._resume(self._last)
         else:
             load_starting_weights(self.network, self.cfg)
+
+    def save(self, name: str) -> None:
+        contents = {
+            "model": self.network.state_dict(),
+            # Detectron2 0.6 would leave the optimiser out.
+            "trainer": self.state_dict() | {"_trainer": self._trainer.state_dict()},
+            "iteration": self.iter,
+            CLASSES_KEY: self.cfg.MODEL.CLASSES,  # so that no training labels are needed
+            RECORD_KEY: config_record(self.cfg),
+        }
+        with self._outputs.writing(f"{name}.pth") as scratch:
+            save_tensors(contents, scratch)
+        self._outputs.write_text("last_checkpoint", f"{name}.pth")
+
+    def _resume(self, path: Path) -> None:
+        """Rates and decays stay those of the config, which may have changed since."""
+        contents, optimizer = read_checkpoint(path), self._trainer.optimizer
+        advice = "Start from it as MODEL.WEIGHTS, with another OUTPUT_DIR"
+        recorded = [*map(plain_name, contents.get(CLASSES_KEY, []))]
+        if recorded and recorded != [*map(plain_name, self.cfg.MODEL.CLASSES)]:
+            raise InputError(f"cannot resume {path}: it was trained on other classes. {advice}")
+        check_record(contents.get(RECORD_KEY, {}), self.cfg, contents["model"], path)
+        load_weights(self.network, contents["model"], str(path))
+        groups = list(map(dict, optimizer.param_groups))
+        try:
+            self._trainer.load_state_dict(contents["trainer"]["_trainer"])
+        except (KeyError, ValueError) as error:
+            fault = "its optimiser does not group the layers as this config does"
+            raise InputError(f"cannot resume {path}: {fault}. {advice}") from error
+        self.start_iter = contents["trainer"]["iteration"] + 1
+        self.scheduler.last_epoch = min(self.start_iter, self.max_iter - 1)
+        rates = self.scheduler.get_lr()
+        for group, configured, rate in zip(optimizer.param_groups, groups, rates, strict=True):
+            group.update(configured, lr=rate)
+        self.follow_weights()
 
     def follow_weights(self) -> Calibration | None:
         """Fold the calibration with the present weights, which train with it. Returns it."""
@@ -110,38 +129,15 @@ class Trainer(DefaultTrainer):
 
         return build_lr_scheduler(cfg, optimizer)
 
-    # Detectron2 0.6 leaves the optimiser out of its checkpoints.
-    def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "_trainer": self._trainer.state_dict()}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Rates and decays stay those of the config, which may have changed since."""
-        optimizer, scheduler = self._trainer.optimizer, self.scheduler
-        groups, schedule = list(map(dict, optimizer.param_groups)), dict(vars(scheduler))
-        super().load_state_dict(state_dict)
-        self._trainer.load_state_dict(state_dict["_trainer"])
-        vars(scheduler).update(schedule, last_epoch=min(scheduler.last_epoch, self.max_iter - 1))
-        for group, configured, rate in zip(
-            optimizer.param_groups, groups, scheduler.get_lr(), strict=True
-        ):
-            group.update(configured, lr=rate)
-
-    def build_hooks(self) -> list[HookBase | None]:
-        cfg, is_main = self.cfg, comm.is_main_process()
-        period = cfg.SOLVER.CHECKPOINT_PERIOD
-        return [
-            hooks.IterationTimer(),
-            hooks.LRScheduler(),
-            hooks.PeriodicCheckpointer(self.checkpointer, period) if is_main else None,
-            hooks.CallbackHook(after_step=Trainer._evaluate_if_due),
-            hooks.PeriodicWriter(self.build_writers(), WRITE_PERIOD) if is_main else None,
-            _ProgressBar() if is_main else None,
-        ]
-
-    def build_writers(self) -> list[Any]:
+    def build_hooks(self) -> list[Any]:
+        steps = [hooks.IterationTimer(), hooks.LRScheduler()]
+        steps.append(hooks.CallbackHook(after_step=Trainer._save_and_evaluate))
+        if not comm.is_main_process():
+            return steps
         metrics = Path(self.cfg.OUTPUT_DIR, "metrics.json")
         metrics.parent.mkdir(parents=True, exist_ok=True)
-        return [CommonMetricPrinter(self.max_iter), JSONWriter(str(metrics))]
+        writers = [CommonMetricPrinter(self.max_iter), JSONWriter(str(metrics))]
+        return [*steps, hooks.PeriodicWriter(writers, WRITE_PERIOD), _ProgressBar()]
 
     def _batches(self) -> Iterator[list[Record]]:
         """Start at the first step, when the weights and the iteration have been restored."""
@@ -164,8 +160,12 @@ class Trainer(DefaultTrainer):
                     raise item
             yield batch
 
-    def _evaluate_if_due(self) -> None:
+    def _save_and_evaluate(self) -> None:
         period, done = self.cfg.TEST.EVAL_PERIOD, self.iter + 1
+        if comm.is_main_process() and done % self.cfg.SOLVER.CHECKPOINT_PERIOD == 0:
+            self.save(f"model_{self.iter:07d}")
+        if comm.is_main_process() and done == self.max_iter:
+            self.save("model_final")
         is_due = period > 0 and done % period == 0 and done < self.max_iter
         if is_due or done % WRITE_PERIOD == 0:
             self.follow_weights()
@@ -178,6 +178,11 @@ class Trainer(DefaultTrainer):
         seed_all_rng(None if self.cfg.SEED < 0 else self.cfg.SEED + offset)
 
 
+def last_checkpoint(folder: Path) -> Path | None:
+    pointer = folder / "last_checkpoint"
+    return folder / pointer.read_text().strip() if pointer.exists() else None
+
+
 def _map_or_return_error(mapper: Callable[[Record], Record], record: Record) -> Record | InputError:
     """Torch would put a worker's whole traceback into the message of an error that it raised."""
     try:
@@ -186,7 +191,7 @@ def _map_or_return_error(mapper: Callable[[Record], Record], record: Record) -> 
         return error
 
 
-class _ProgressBar(HookBase):
+class _ProgressBar(hooks.HookBase):
     def before_train(self) -> None:
         trainer = self.trainer
         self._bar = progress(desc="training", total=trainer.max_iter, initial=trainer.start_iter)
@@ -203,9 +208,7 @@ class _ProgressBar(HookBase):
 def _check(cfg: CfgNode) -> None:
     architecture(cfg).check_training(cfg)
     require_choice(cfg, "INPUT.DATASET_MAPPER_NAME", MAPPERS)
-    require_choice(
-        cfg, "DATALOADER.SAMPLER_TRAIN", ["TrainingSampler", "RepeatFactorTrainingSampler"]
-    )
+    require_choice(cfg, "DATALOADER.SAMPLER_TRAIN", SAMPLERS)
     require_choice(cfg, "DATALOADER.REPEAT_SQRT", [True])
     require_choice(cfg, "INPUT.RANDOM_FLIP", ["horizontal", "vertical", "none"])
     require_choice(cfg, "TEST.PRECISE_BN.ENABLED", [False])
