@@ -19,6 +19,8 @@ PARTS = """
     sample d2+projects configs cli __main__
 """.split()  # noqa: SIM905
 PLACES = {name: place for place, part in enumerate(PARTS) for name in part.split("+")}
+ROOMS_OF_D2 = "config checkpoint+data modeling evaluation engine study+predict+export __init__"
+FLOORS = {name: floor for floor, part in enumerate(ROOMS_OF_D2.split()) for name in part.split("+")}
 
 
 def modules():
@@ -47,6 +49,20 @@ def test_imports_run_one_way():
             assert PLACES[part] <= place, (importer, inner)
         elif top == "detectron2":
             assert place >= PLACES["d2"], importer
+
+
+def test_imports_run_one_way_between_the_rooms_of_d2():
+    crossings = set()
+    for importer, (top, *inner) in imports():
+        if top == "token_adapter" and inner[:1] == ["d2"] and importer[0] in ("d2", "projects"):
+            room = next((name for name in inner[1:2] if name in FLOORS), "__init__")
+            if importer[0] == "projects":  # a model knows nothing of what runs it
+                assert FLOORS[room] <= FLOORS["modeling"], (importer, inner)
+            elif room != importer[1]:
+                assert FLOORS[room] < FLOORS[importer[1]], (importer, inner)
+                crossings.add((importer[1], room))
+    assert len(crossings) > 15
+    assert {path.stem for path in (PACKAGE / "d2").glob("*.py")} == {"__init__"}
 
 
 def test_no_test_imports_another():

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
-from detectron2.structures import Instances
 from torch import Tensor
 
 from token_adapter.d2.checkpoint.preprocessing import honour_normalisation
@@ -17,7 +15,7 @@ from token_adapter.d2.checkpoint.repository import read_settings
 from token_adapter.d2.config.overrides import require_choice
 from token_adapter.d2.modeling.meta_arch import MetaArch
 from token_adapter.d2.modeling.ready import Ready, best_first, in_pixels
-from token_adapter.d2.modeling.result import Pending, Result, instances_of, totals
+from token_adapter.d2.modeling.result import Pending, Result, totals
 from token_adapter.d2.modeling.tracing import resize_pixels, sides_of
 from token_adapter.ops.sizes import free_sizes, share_of
 from token_adapter.ops.transfer import to_device
@@ -78,15 +76,6 @@ class TokenAdapterOwl(MetaArch):
     def feature_maps(self, images: Tensor) -> list[Tensor]:
         patches = self.backbone(images)[:, 1:]
         return [patches.unflatten(1, self.backbone.grid_size(images)).permute(0, 3, 1, 2)]
-
-    @torch.no_grad()
-    def forward(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Instances]]:
-        outputs = []
-        for _, group in groupby(batched_inputs, self.padded_size):
-            batch = list(group)
-            for item, (tensors, _) in zip(batch, self.launch(batch, None), strict=True):
-                outputs.append({"instances": instances_of(tensors, self.output_size(item))})
-        return outputs
 
     def launch(self, batch: list[dict[str, Any]], threshold: float | None) -> list[Pending]:
         raw, pendings = self.network()(self.preprocess(batch).tensor), []

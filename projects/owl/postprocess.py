@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -13,20 +11,15 @@ USUAL_THRESHOLD = 0.15  # its scores are low: a clear object often gets 0.2
 SAME_OBJECT_IOU = 0.5
 BACKGROUND_SHARE = 0.7
 
-
-class Detections(NamedTuple):
-    """Best first."""
-
-    scores: Tensor  # (n,)
-    classes: Tensor  # (n,)
-    boxes: Tensor  # (n, 4): x0, y0, x1, y1 as shares of the image, not clipped
+# Best first: scores (n,), classes (n,), and corners (n, 4) as shares of the image, not clipped.
+Detections = tuple[Tensor, Tensor, Tensor]
 
 
 def best_pairs(logits: Tensor, boxes: Tensor, count: int) -> Detections:
     """Keep the best (box, class) pairs, as they are scored."""
     best, pairs = logits.flatten().topk(min(count, logits.numel()))
     classes = logits.shape[1]
-    return Detections(best.sigmoid(), pairs % classes, to_corners(boxes[pairs // classes]))
+    return best.sigmoid(), pairs % classes, to_corners(boxes[pairs // classes])
 
 
 def distinct_objects(logits: Tensor, boxes: Tensor, count: int) -> Detections:
@@ -39,7 +32,7 @@ def distinct_objects(logits: Tensor, boxes: Tensor, count: int) -> Detections:
     areas = (high - low).prod(dim=1)
     overlaps = (shared / (areas[:, None] + areas - shared)).triu(diagonal=1).amax(dim=0)
     scores = torch.where(overlaps > SAME_OBJECT_IOU, 0, best.sigmoid())
-    return Detections(scores, classes[patches], corners)
+    return scores, classes[patches], corners
 
 
 def patch_importance(logits: Tensor) -> Tensor:

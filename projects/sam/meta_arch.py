@@ -18,7 +18,7 @@ from token_adapter.d2.checkpoint.repository import read_settings
 from token_adapter.d2.config.overrides import require_choice
 from token_adapter.d2.modeling.inputs import channels_first
 from token_adapter.d2.modeling.meta_arch import MetaArch
-from token_adapter.d2.modeling.result import Pending, Result, instances_of, totals
+from token_adapter.d2.modeling.result import Pending, Result, totals
 from token_adapter.ops.bands import resize_matrix, row_bands, unpadding_matrix
 from token_adapter.ops.transfer import pack_bits, to_device
 from token_adapter.projects.boundaries import region_importance
@@ -105,13 +105,6 @@ class TokenAdapterSam(MetaArch):
 
     def embedding(self, item: dict[str, Any]) -> dict[str, Tensor] | None:
         return None if self.zooms else self._encode(item)
-
-    @torch.no_grad()
-    def forward(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Instances]]:
-        return [
-            {"instances": instances_of(self._predict(item), self.output_size(item))}
-            for item in batched_inputs
-        ]
 
     def launch(self, batch: list[dict[str, Any]], threshold: float | None) -> list[Pending]:
         (item,) = batch

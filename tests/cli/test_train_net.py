@@ -78,7 +78,7 @@ def test_gradients_are_clipped_together_before_the_step(enabled):
 @pytest.mark.parametrize(
     "options, cause",
     [
-        ([f"{ADAPTER}.STAGE", "5"], "STAGE must be"),
+        ([f"{ADAPTER}.STAGE", "5", f"{ADAPTER}.L_M", 1], "STAGE must be"),
         ([f"{ADAPTER}.L_B", "3", f"{ADAPTER}.L_M", "2"], "stage 3 has 4 blocks"),
         ([f"{ADAPTER}.L_M", "1", "MODEL.BACKBONE.NAME", "build_resnet_backbone"], "ResNet cannot"),
         (["MODEL.WEIGHTS", "absent.pth"], "no such file: absent.pth"),
@@ -122,7 +122,7 @@ def test_a_batch_equals_its_images_alone(tiny_config):
         close(together["instances"].scores, alone["instances"].scores, 1e-3)
 
 
-def test_the_lazy_config_serves_detectron2s_benchmark(tiny_config):
+def test_the_lazy_config_serves_detectron2s_benchmark(tiny_config, caplog):
     cfg = LazyConfig.load(str(ROOT / "configs/benchmark.py"))
     spans = f"{ADAPTER}.MORE_SPANS=[{{STAGE:2,L_M:1}}]"
     overrides = [f"yaml={tiny_config}", f"{ADAPTER}.L_M=2", spans, "TEST.MAX_IMAGES=2"]
@@ -131,7 +131,12 @@ def test_the_lazy_config_serves_detectron2s_benchmark(tiny_config):
     assert len(batches) >= 5 and cfg.train.device == "cpu"
     options = [f"{ADAPTER}.L_M", 2, f"{ADAPTER}.MORE_SPANS", [{"STAGE": 2, "L_M": 1}]]
     expected = load_model(load_config(tiny_config, options))(batches[0])
-    close(instantiate(cfg.model)(batches[0])[0]["sem_seg"], expected[0]["sem_seg"], 0)
+    with caplog.at_level("INFO", "detectron2"):  # the script's own log
+        model = instantiate(cfg.model)
+    close(model(batches[0])[0]["sem_seg"], expected[0]["sem_seg"], 0)
+    (line,) = (record.message for record in caplog.records if record.name == "detectron2")
+    assert "stage 3, L_b 0, L_m 2" in line and "stage 2, L_b 0, L_m 1" in line
+    assert line.endswith("fp32")
 
 
 def benchmark(config, folder, *options):

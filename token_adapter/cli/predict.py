@@ -19,7 +19,7 @@ from token_adapter.d2.modeling.classes import model_classes
 from token_adapter.d2.modeling.meta_arch import architecture
 from token_adapter.d2.predict.folder import FOLDERS, INSTANCES, Picture, ResultFolder
 from token_adapter.d2.predict.labelled_boxes import BoxFile
-from token_adapter.d2.predict.run import Options, PredictionRun
+from token_adapter.d2.predict.run import PredictionRun
 from token_adapter.errors import InputError
 from token_adapter.io.folders import Listing
 from token_adapter.io.lettering import fonts_for
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
     with Outputs(args.output, [*inputs, *paths]) as outputs:
         has_overlays = not args.no_overlays
         folder = ResultFolder(outputs, paths, predictor.tasks, categories, has_overlays, labels)
-        work = PredictionRun(predictor, Options(args.threshold, kept, args.stride), folder)
+        work = PredictionRun(predictor, folder, args.threshold, kept, args.stride)
         work.predict()
         work.publish()
     _summarise(work)

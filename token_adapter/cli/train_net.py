@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 import logging
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from token_adapter.cli.arguments import add_import_argument, import_user_modules
 from token_adapter.cli.console import logging_to, print_table, short_errors
 from token_adapter.d2 import load_config, load_model
 from token_adapter.d2.config.loading import input_files
-from token_adapter.d2.engine.evaluation import Evaluation, expected_results, require_expected
+from token_adapter.d2.engine.evaluation import Evaluation
 from token_adapter.d2.engine.launch import Cluster, launch
 from token_adapter.d2.engine.training.trainer import Trainer, last_checkpoint
 from token_adapter.d2.evaluation.result_files import INSTANCE_RESULTS, PANOPTIC_RESULTS
@@ -61,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
     output, rank = Path(cfg.OUTPUT_DIR), comm.get_rank()
     if args.eval_only and not cfg.DATASETS.TEST:
         raise InputError("DATASETS.TEST is empty: name a dataset, or set DATASETS.TEST_FILES")
-    expected_results(cfg)
+    _expected_results(cfg)  # so that a mistake in them ends the run now
     inputs = input_files(args.config_file, cfg)
     if args.resume and last_checkpoint(output):  # it is asked to replace its own checkpoints
         inputs = [path for path in inputs if path.suffix != ".pth" and path.name != CALIBRATION]
@@ -92,7 +93,7 @@ def run(args: argparse.Namespace) -> None:
                 runs.append(cfg, model, results, evaluations)
             for evaluation in evaluations:
                 evaluation.discard()
-            require_expected(cfg, results[0])
+            _require_expected(cfg, results[0])
 
 
 def _files_of_an_earlier_release(folder: Path) -> list[str]:
@@ -197,6 +198,26 @@ def _row(result: dict[str, Any]) -> dict[str, Any]:
         **{f"{label} ms": 1000 * seconds[part] for label, part in parts.items()},
         "im/s": result["images_per_second"],
     }
+
+
+def _expected_results(cfg: CfgNode) -> list[tuple[str, str, float, float]]:
+    try:
+        return [
+            (str(task), str(metric), float(value), float(tolerance))
+            for task, metric, value, tolerance in cfg.TEST.EXPECTED_RESULTS
+        ]
+    except (TypeError, ValueError) as error:
+        raise InputError("TEST.EXPECTED_RESULTS must look like [[segm, AP, 52.1, 0.2]]") from error
+
+
+def _require_expected(cfg: CfgNode, results: Mapping[str, Any]) -> None:
+    for task, metric, value, tolerance in _expected_results(cfg):
+        score = results[task].get(metric, math.nan) if type(results.get(task)) is dict else math.nan
+        if not abs(score - value) <= tolerance:
+            raise InputError(
+                f"{task} {metric} is {score:.2f}, but TEST.EXPECTED_RESULTS says "
+                f"{value:g} within {tolerance:g}"
+            )
 
 
 if __name__ == "__main__":

@@ -35,6 +35,3 @@ def prefetch(
                 yield futures.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-ahead = prefetch  # TEMPORARY

@@ -125,7 +125,7 @@ def test_each_picture_is_answered_once_whatever_fails(media, data, size, most, o
         mock.patch.object(loop.gc, "collect"),
     ):
         folder = ResultFolder(Outputs(Path(output)), paths, ["semantic"], categories, False)
-        work = run.PredictionRun(predictor, run.Options(), folder)
+        work = run.PredictionRun(predictor, folder)
         work.predict(), work.publish()
         written = json.loads(Path(output, "semantic.json").read_text()) if kept else None
 

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,13 @@ from torch import Tensor, nn
 from token_adapter.d2.modeling.hook import attach
 from token_adapter.d2.modeling.inputs import InputMaker
 from token_adapter.d2.modeling.ready import Ready
-from token_adapter.d2.modeling.result import Pending
+from token_adapter.d2.modeling.result import Pending, instances_of
 from token_adapter.errors import InputError
 from token_adapter.io.digest import PACKAGE
 from token_adapter.ops.transfer import is_host, to_device
 from token_adapter.reduction.zoom import Zoom
+
+OBJECT_TASKS = "instance", "detection", "prompted"
 
 
 class MetaArch(nn.Module, ABC):
@@ -128,6 +131,18 @@ class MetaArch(nn.Module, ABC):
         The inputs have one `padded_size` or, unless the model `runs_batches`, there is only one.
         A `threshold` asks for the objects worth showing. Without it, all that are scored come back.
         """
+
+    @torch.no_grad()
+    def forward(self, batched_inputs: list[dict[str, Any]]) -> Any:
+        """Return Detectron2's `instances`, on the device. A model with other tasks overrides it."""
+        batches = [[item] for item in batched_inputs]
+        if self.runs_batches:
+            batches = [list(group) for _, group in groupby(batched_inputs, self.padded_size)]
+        return [
+            {"instances": instances_of(pending.tensors, self.output_size(item))}
+            for batch in batches
+            for item, pending in zip(batch, self.launch(batch, None), strict=True)
+        ]
 
     def padded_size(self, item: dict[str, Any]) -> tuple[int, int]:
         multiple = self.padded_multiple

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.evaluation.coco_writer import write_dataset
+from token_adapter.d2.modeling.meta_arch import OBJECT_TASKS
 from token_adapter.d2.predict.labelled_boxes import Box, BoxFile
 from token_adapter.io.digest import digest
 from token_adapter.io.videos import write_video
@@ -25,7 +26,7 @@ MANIFEST, FORMAT = ".token-adapter-predicted", 1  # the hashes of the inputs tha
 LONGEST_NAME = 235  # bytes, with room for numbers and a suffix
 INSTANCES, PANOPTIC = "instances.json", "panoptic.json"
 
-_JSON_NAMES = dict.fromkeys(("instance", "detection", "prompted"), INSTANCES)
+_JSON_NAMES = dict.fromkeys(OBJECT_TASKS, INSTANCES)
 _JSON_NAMES |= {"panoptic": PANOPTIC, "semantic": "semantic.json"}
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,13 +28,6 @@ from token_adapter.io.progress import progress
 from token_adapter.io.resume import ResumeLog, resume_key
 
 
-@dataclass(frozen=True)
-class Options:
-    threshold: float | None = None
-    classes: Collection[int] | None = None  # indices of the model's classes; None for all
-    stride: int = 1  # of frames, not of pages
-
-
 class _Source(NamedTuple):
     """A picture to run on or, without one, the fault that ended its file."""
 
@@ -50,11 +42,24 @@ class _Source(NamedTuple):
 
 
 class PredictionRun:
-    def __init__(self, predictor: Predictor, options: Options, folder: ResultFolder) -> None:
-        self.predictor, self.options, self.folder = predictor, options, folder
+    """Keeps the objects that reach `threshold`, of the `classes` with these indices, or of all.
+
+    `stride` skips frames, and no pages.
+    """
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        folder: ResultFolder,
+        threshold: float | None = None,
+        classes: Collection[int] | None = None,
+        stride: int = 1,
+    ) -> None:
+        self.predictor, self.folder, self.classes, self.stride = predictor, folder, classes, stride
+        self.threshold = predictor.checked_threshold(threshold)
         self.skipped, self.reused = SkippedFiles(), 0
         folder.check()
-        shown = options.threshold, options.classes, folder.has_overlays, folder.categories
+        shown = self.threshold, classes, folder.has_overlays, folder.categories
         key = resume_key(predictor.model, predictor.cfg, shown)
         self.log = ResumeLog(folder.outputs.folder / UNFINISHED / "pictures.jsonl", key)
         self._resumed = set(self.log)
@@ -62,7 +67,7 @@ class PredictionRun:
     def predict(self) -> None:
         """Run on every picture that the log lacks. A file's fault is told, and the rest go on."""
         loop, model = self.predictor.loop, self.predictor.model
-        launch = predictions(self.predictor.checked_threshold(self.options.threshold))
+        launch = predictions(self.threshold)
         with closing(loop.run(model, self._sources(), self._load, launch)) as outcomes:
             for source, outcome in outcomes:
                 failure: object = outcome
@@ -101,7 +106,7 @@ class PredictionRun:
                 bar.update(frame.number is not None)
                 if frame.time is not None:
                     file.end = frame.time + frame.duration
-                    if (frame.number or 0) % self.options.stride:
+                    if (frame.number or 0) % self.stride:
                         continue
                 if file.boxes is not None and frame.number is not None:
                     raise InputError(f"{file.path} holds several pictures, and boxes are for one")
@@ -127,8 +132,8 @@ class PredictionRun:
         assert source.picture is not None
         height, width = source.pixels.shape[:2]
         result, categories = result.clipped(height, width), self.folder.categories
-        if self.options.classes is not None:
-            result = result.with_classes(self.options.classes)
+        if self.classes is not None:
+            result = result.with_classes(self.classes)
         if source.file.boxes is not None:
             result = cut_to_boxes(result, height, width)
         ids = {index: category["id"] for index, category in enumerate(categories)}
