@@ -145,7 +145,7 @@ def test_benchmark_follows_the_paper_for_segmenter(tiny_segmenter, tmp_path):
 
 def test_the_demo_shows_a_trained_model(tmp_path, capsys, monkeypatch):
     """Downloads Swin-B."""
-    monkeypatch.setattr("token_adapter.d2.study.comparison.count_gflops", lambda *_: 1.0)  # slow
+    monkeypatch.setattr("token_adapter.d2.study.ablation.count_gflops", lambda *_: 1.0)  # slow
     command("demo", "--output", tmp_path, "TEST.MAX_IMAGES", 4)
     unreduced, *reduced = json.loads((tmp_path / "results.json").read_text())
     assert unreduced["segm"]["AP"] > 45 and unreduced["panoptic_seg"]["PQ"] > 60

@@ -152,6 +152,17 @@ def test_compare_with_labels_scores_as_train_net_does(trained_config, tmp_path):
     assert smaller["low"] < smaller["change"] < smaller["high"]
     assert float(row["mIoU low"]) == pytest.approx(smaller["low"], rel=1e-4)
     assert_report_repeats(tmp_path / "compare.csv")
+    heading, body = (tmp_path / "compare.tex").read_text().split(r"\toprule")[1].split(r"\midrule")
+    assert "speed-up" in heading and "SCALE" not in heading
+    names = [row.partition(" &")[0].strip() for row in body.split(r"\addlinespace[2pt]")]
+    assert names[0::2] == ["unreduced", "bf16"] and names[3] == r"input $\times$ 0.4"
+
+
+def test_a_setting_may_undo_the_configs_precision_and_scale(trained_config, tmp_path):
+    words = ["--config", trained_config, "--limit", 2, "--no-gflops", "--no-control"]
+    words += ["MODEL.PRECISION", "bf16", "INPUT.SCALE_TEST", 0.5]
+    _, undone = compared(tmp_path, *words, "--setting", "PRECISION=fp32,INPUT.SCALE_TEST=1")
+    check_against_evaluation(undone, load_config(trained_config, ["TEST.MAX_IMAGES", 2]))
 
 
 def test_the_usual_settings_of_a_backbone(tiny_config, scenes, tmp_path, modelled_time):
@@ -191,10 +202,10 @@ def test_a_compiled_model_is_built_once_for_each_setting(
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda f, **k: compile_(f, backend=counting, **k))
-    arguments = [scenes / "images", "--config", tiny_config, "--scope", "backbone", "--size", 64]
+    arguments = [scenes / "images", "--config", tiny_config, "--scope", "backbone"]
     arguments += ["--setting", "METHOD=lines,L_M=1", "--no-control", "--no-gflops", "--limit", 3]
     small = ["MODEL.WEIGHTS", "", "MODEL.BACKBONE.WEIGHTS", tmp_path / "swin.pth"]
-    small += ["MODEL.SWIN.DEPTHS", [1, 1, 1, 1]]
+    small += ["MODEL.SWIN.DEPTHS", [1, 1, 1, 1], "INPUT.MAX_SIZE_TEST", 64, "TEST.PAD_MULTIPLE", 64]
     torch.save(build_untrained(load_config(tiny_config, small)).backbone.state_dict(), small[3])
     compared(tmp_path, *arguments, *small, "MODEL.COMPILE", True)
     assert len(graphs) == 2
@@ -212,8 +223,12 @@ def test_grids(tiny_config, tmp_path):
     assert [span.r[1] for span in spans("L_M=1,R=0.1:0.3:0.1")] == [0.1, 0.2, 0.3]
     found = [(s.method, s.l_b, s.l_m) for s in spans("METHOD=lines,paper,L_M=2:3,L_A=1")]
     assert found == [("lines", 15, 2), ("lines", 14, 3), ("paper", 15, 2), ("paper", 14, 3)]
-    ((more, _),) = parse_grid(cfg, "L_M=1,MORE_SPANS=[{STAGE: 2, L_M: 1}],PRECISION=INT8")
+    ((more, _),) = parse_grid(
+        cfg, "L_M=1,MORE_SPANS=[{STAGE: 2, L_M: 1}],PRECISION=INT8", lambda _: 18
+    )
     assert len(spans_from_config(more)) == 2 and more.MODEL.PRECISION == "int8"
+    grid = parse_grid(cfg, "L_M=1,RP_H=0.5,1,ZOOM=false,INPUT.MIN_SIZE_TEST=48", lambda _: 18)
+    assert [note for _, note in grid] == [f"RP_H {rp}; INPUT.MIN_SIZE_TEST 48" for rp in (0.5, 1)]
     for bad in ("L_M=6:2", "L_M=1:3:0", "L_M=1:2:3:4", "L_M=", "L_M=1,L_M=2", "L_A=0", "SCALE=x"):
         with pytest.raises(InputError):
             parse_grid(cfg, bad, lambda _: 18)

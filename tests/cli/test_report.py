@@ -92,8 +92,6 @@ def test_separate_runs_get_the_intervals_and_gflops_that_compare_gives(
     runs, trained_config, tmp_path, no_plots
 ):
     settings = "--setting", "L_B=1,L_M=3", "--setting", "SCALE=0.5"
-    for suffix in ("png", "pdf"):  # which `compare` copies
-        Outputs(tmp_path).write_text(f"compare.PQ.{suffix}", "")
     command("compare", "--config", trained_config, *settings, "--output", tmp_path)
     compared = json.loads((tmp_path / "compare.json").read_text())["results"]
     by_name = {row.name: row for row in read_tables(runs, {})[""]}
@@ -199,7 +197,7 @@ def test_forty_rows_at_one_point_have_labels_apart_and_markers_of_their_own(tmp_
     (path := tmp_path / "runs.csv").write_bytes(csv_bytes(rows))
     figures, save = [], Figure.savefig
     monkeypatch.setattr(Figure, "savefig", lambda f, p, **_: (figures.append(f), save(f, p)))
-    plot_score(read_tables(path, {})[""], "PQ", "PQ", Outputs(tmp_path), ["plot.png"])
+    plot_score(read_tables(path, {})[""], "PQ", Outputs(tmp_path), ["plot.png"])
     (figure,), (legend,) = figures, figures[0].legends
     boxes = [text.get_window_extent() for text in legend.texts]
     assert len(boxes) == 40 and all(figure.bbox.contains(box.x0, box.y0) for box in boxes)

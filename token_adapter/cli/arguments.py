@@ -81,9 +81,6 @@ def add_photo_arguments(parser: argparse.ArgumentParser, usual_limit: str) -> No
         "--limit", type=positive_int, help=f"most images to use (default: {usual_limit})"
     )
     parser.add_argument(
-        "--size", type=image_size, help="HxW to stretch photos to; portraits get WxH"
-    )
-    parser.add_argument(
         "--scope", choices=["model", "backbone"], default="model", help="what is timed"
     )
     parser.add_argument(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from token_adapter.cli.console import format_table
 from token_adapter.io.writing import Outputs
+from token_adapter.metrics.changes import BURST
 from token_adapter.study.plot import plot_score
 from token_adapter.study.rows import read_tables
 from token_adapter.study.table import (
@@ -20,6 +21,10 @@ from token_adapter.study.table import (
     table_notes,
 )
 from token_adapter.study.trial import Measurement
+
+OBJECTS_LEGEND = f"""\
+Objects that the unreduced model finds and a setting loses (-), and new ones (+). A burst is a photo
+that gains over {BURST}, and half as many again as it had."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +77,7 @@ def write_report(
     for name in outputs.written_files(*earlier - set(current)):
         outputs.remove(name)
     for (suite, score), names in plots.items():
-        plot_score(tables[suite], score, score, outputs, names)
+        plot_score(tables[suite], score, outputs, names)
     return markdown
 
 
@@ -87,3 +92,19 @@ def plot_names(stem: str, scores: Iterable[str], suite: str = "") -> list[str]:
 def format_markdown(rows: Sequence[Measurement]) -> str:
     notes = re.sub(r"[\\<\[*`]", r"\\\g<0>", " ".join(table_notes(rows)))
     return f"{format_table(on_one_line(table_cells(rows)))}\n\n{textwrap.fill(notes, 100)}\n"
+
+
+def format_objects(rows: Sequence[Measurement], class_names: Sequence[str]) -> str:
+    """Return a table of the objects that each row changed, if the model finds objects."""
+    shown, table = "-{} +{}".format, []
+    for row in rows:
+        if objects := row.objects:
+            total = f"of {objects.found} objects at {objects.threshold:g}"
+            cells = {"setting": row.name, total: shown(objects.lost, objects.gained)}
+            cells["bursts"] = str(objects.bursts)
+            cells |= {size: shown(*counts) for size, counts in objects.by_size.items()}
+            classes = [
+                f"{class_names[i]} {shown(*counts)}" for i, counts in objects.by_class.items()
+            ]
+            table.append(cells | {"most changed": ", ".join(classes[:3])})
+    return f"\n{format_table(table)}\n\n{OBJECTS_LEGEND}\n" if table else ""

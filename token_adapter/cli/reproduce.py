@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+from itertools import chain, starmap
 from pathlib import Path
 
 from detectron2.config import CfgNode
@@ -14,20 +15,17 @@ from token_adapter.cli.report import plot_names, write_report
 from token_adapter.d2 import load_config
 from token_adapter.d2.checkpoint.locating import locate
 from token_adapter.d2.config.yaml_files import read_yaml
-from token_adapter.d2.engine.evaluation import Evaluation
 from token_adapter.d2.engine.loop import batch_size
+from token_adapter.d2.modeling.classes import class_names
 from token_adapter.d2.study.ablation import protocol, published_input, published_part
 from token_adapter.d2.study.comparison import Comparison
+from token_adapter.d2.study.examples import Study
 from token_adapter.d2.study.grids import changed
-from token_adapter.errors import InputError, SkippedFiles
+from token_adapter.errors import InputError
 from token_adapter.io.digest import PACKAGE
 from token_adapter.io.progress import progress
-from token_adapter.io.resume import ResumeLog, resume_key
-from token_adapter.io.spreadsheets import csv_bytes
 from token_adapter.io.writing import Outputs
-from token_adapter.measure.environment import describe_environment
-from token_adapter.study.reports import as_json
-from token_adapter.study.rows import as_row
+from token_adapter.study.rows import as_csv, as_json
 from token_adapter.study.trial import Candidate, Measurement, Trial
 
 SUITES = read_yaml(PACKAGE / "study/published.yaml")
@@ -53,49 +51,39 @@ def run(args: argparse.Namespace) -> None:
     configs = dict(_configure(text, args) for text in args.suite or ["instance", "panoptic"])
     with Outputs(args.output) as outputs, logging_to(args.output / "log.txt"):
         # A run of days must not fail on its last dataset.
-        evaluations = {name: Evaluation(cfg, cfg.DATASETS.TEST[0]) for name, cfg in configs.items()}
-        for name, evaluation in evaluations.items():
-            scores = [metric.name for metric in evaluation.metrics()]
-            outputs.check(*FILES, *plot_names("reproduce", scores, name))
-            locate(evaluation.cfg.MODEL.WEIGHTS)
-        skipped = SkippedFiles()
-        tables = {name: _run_suite(name, evaluations[name], args, skipped) for name in evaluations}
-        rows = [row for table in tables.values() for row in table]
-        outputs.write_json("reproduce.json", list(map(as_json, rows)))
-        outputs.write_bytes("reproduce.csv", csv_bytes(list(map(as_row, rows))))
+        studies = {name: Study(cfg, limit=args.limit) for name, cfg in configs.items()}
+        for name, study in studies.items():
+            outputs.check(*FILES, *plot_names("reproduce", (m.name for m in study.metrics), name))
+            locate(study.cfg.MODEL.WEIGHTS)
+        skipped = [study.skipped for study in studies.values()]
+        tables = {name: _run_suite(name, studies.pop(name), args) for name in configs}
+        rows = [(row, class_names(configs[name])) for name in tables for row in tables[name]]
+        outputs.write_json("reproduce.json", list(starmap(as_json, rows)))
+        outputs.write_bytes("reproduce.csv", as_csv(chain(*tables.values())))
         text = write_report(outputs, "reproduce", "reproduce", tables)
     print(f"\n{text}\nSaved in {args.output}")
-    skipped.check()
+    for files in skipped:
+        files.check()
 
 
 def _configure(text: str, args: argparse.Namespace) -> tuple[str, CfgNode]:
     name, _, weights = text.partition("=")
     if name not in SUITES:
         raise InputError(f"--suite must be one of {', '.join(SUITES)}, got {name!r}")
-    overrides = list(args.opts)
-    if weights:
-        overrides += ["MODEL.WEIGHTS", weights]
-    if args.limit:
-        overrides += ["TEST.MAX_IMAGES", args.limit]
+    overrides = [*args.opts, "MODEL.WEIGHTS", weights] if weights else args.opts
     return name, load_config(SUITES[name]["config"], overrides)
 
 
-def _run_suite(
-    name: str, evaluation: Evaluation, args: argparse.Namespace, skipped: SkippedFiles
-) -> list[Measurement]:
+def _run_suite(name: str, study: Study, args: argparse.Namespace) -> list[Measurement]:
     """A row's time is by the paper's protocol. What the resume log has is not run again."""
-    suite, cfg, published = SUITES[name], evaluation.cfg, []
-    comparison = Comparison(cfg, skipped=skipped)
+    suite, cfg, published = SUITES[name], study.cfg, []
+    comparison = Comparison(study)
     for values in suite["settings"]:  # the first is the unreduced model
         figures = dict(zip(suite["columns"], values, strict=False))
         span = {key: figures.pop(key) for key in ("STAGE", "L_B", "L_M") if key in figures}
-        comparison.add(changed(comparison.cfg, METHOD="paper", **suite["ratios"], **span))
+        comparison.add(changed(cfg, METHOD="paper", **suite["ratios"], **span))
         published.append(figures)
-    hardware = describe_environment(cfg.MODEL.DEVICE)["hardware"]
-    data = evaluation.classes, evaluation.records
-    key = resume_key(comparison.unreduced, cfg, data, suite, hardware, batch_size(cfg))
-    rows = comparison.with_labels(evaluation, ResumeLog(args.output / f"{name}.jsonl", key))
-    rows = comparison.with_gflops(rows, args.size)
+    rows = comparison.run(study.resume_log(args.output / f"{name}.jsonl", suite), size=args.size)
     timings = _time_as_published(comparison, args)
     slowest = min(range(len(rows)), key=lambda index: published[index].get("im/s", math.inf))
     measured = []
@@ -117,7 +105,7 @@ def _run_suite(
 
 def _time_as_published(comparison: Comparison, args: argparse.Namespace) -> list[Measurement]:
     cfg, size = comparison.cfg, batch_size(comparison.cfg)
-    images = published_input(cfg, comparison.unreduced, args.size).repeat(size, 1, 1, 1)
+    images = published_input(cfg, comparison.study.model, args.size).repeat(size, 1, 1, 1)
     parts = [Candidate(c.name, published_part(cfg, c.model)) for c in comparison.candidates]
     rounds = [images] * (args.repeats or (3 if cfg.MODEL.DEVICE == "cpu" else 30))
     timings = Trial().run(parts, progress(rounds, "timing", unit="round", leave=False))

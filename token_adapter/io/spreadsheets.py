@@ -109,10 +109,8 @@ def _cell(value: Any) -> str:
         return f"{value:.6g}" if math.isfinite(value) else ""
     if isinstance(value, str):
         text = " ".join(value.splitlines())
-        is_formula = text.lstrip().startswith(_FORMULA_STARTS) and not _NEGATIVE_NUMBER.fullmatch(
-            text
-        )
-        return f"'{text}" if is_formula else text
+        is_number = _NEGATIVE_NUMBER.fullmatch(text)
+        return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) and not is_number else text
     return "" if value is None else str(value)
 
 

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import cycle, product
 from typing import Any
 
 from token_adapter.io.writing import Outputs
 from token_adapter.setting import SMALLER_INPUT, UNREDUCED
-from token_adapter.study.reports import wrap_name
+from token_adapter.study.table import wrap_name
 from token_adapter.study.trial import Measurement
 
-MARKERS, LABEL_WIDTH = "os^Dv<>PXph", 52
+MARKERS, FILLS, LABEL_WIDTH = "os^Dv<>PXph", ("full", "none", "left", "top"), 52
 _COLOURS = {UNREDUCED: "black", SMALLER_INPUT: "grey"}
 _OTHER_COLOURS = [f"C{index}" for index in (0, 1, 2, 3, 4, 5, 6, 8, 9)]  # C7 is grey
 
 
 def plot_score(
-    rows: Sequence[Measurement], score: str, label: str, outputs: Outputs, names: Sequence[str]
+    rows: Sequence[Measurement], score: str, outputs: Outputs, names: Sequence[str]
 ) -> None:
     """Save the plot under each name, in the format of its suffix.
 
@@ -34,7 +35,7 @@ def plot_score(
     # Names stay text, even with a $, and journals refuse Type 3 fonts.
     with rc_context({"text.parse_math": False, "pdf.fonttype": 42}):
         figure = Figure(figsize=(8.5, height), layout="constrained")
-        axes = figure.add_subplot(xlabel="measured speed-up", ylabel=label)
+        axes = figure.add_subplot(xlabel="measured speed-up", ylabel=score)
         handles = []
         for row, style in zip(rows, _styles(rows), strict=True):
             (median, low, high), change = row.speed_up, row.scores[score]
@@ -53,16 +54,11 @@ def plot_score(
                 figure.savefig(scratch, dpi=150)
 
 
-def _styles(rows: Sequence[Measurement]) -> list[dict[str, Any]]:
+def _styles(rows: Sequence[Measurement]) -> Iterator[dict[str, Any]]:
     """A family in one stage has a colour, and each row of a colour has its own marker."""
-    colours, seen, styles = dict[object, str](), Counter[str](), []
+    colours = defaultdict[object, str](cycle(_OTHER_COLOURS).__next__)
+    shapes = defaultdict[str, Any](lambda: cycle(product(FILLS, MARKERS)))
     for row in rows:
-        series = row.family, row.columns.get("STAGE")
-        if row.family not in _COLOURS:
-            colours.setdefault(series, _OTHER_COLOURS[len(colours) % len(_OTHER_COLOURS)])
-        colour = _COLOURS.get(row.family) or colours[series]
-        lap, marker = divmod(seen[colour], len(MARKERS))
-        fill = ("full", "none", "left", "top")[lap % 4]
-        styles.append({"color": colour, "marker": MARKERS[marker], "fillstyle": fill, "ls": ""})
-        seen[colour] += 1
-    return styles
+        colour = _COLOURS.get(row.family) or colours[row.family, row.columns.get("STAGE")]
+        fill, marker = next(shapes[colour])
+        yield {"color": colour, "marker": marker, "fillstyle": fill, "ls": ""}

@@ -1,4 +1,4 @@
-"""A measurement as a row of `runs.csv`, `compare.csv` or `reproduce.csv`, and back."""
+"""A measurement as JSON, and to and from a row of `runs.csv`, `compare.csv` or `reproduce.csv`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import re
 import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from token_adapter.errors import InputError
-from token_adapter.io.spreadsheets import Spreadsheet
+from token_adapter.io.spreadsheets import Spreadsheet, csv_bytes
 from token_adapter.metrics.intervals import Change, Spread, paired_change
 from token_adapter.setting import SMALLER_INPUT, UNREDUCED
 from token_adapter.study.trial import Measurement
@@ -31,7 +31,11 @@ _DATASET = re.compile(r"dataset|images|image set|DATASETS\.TEST_FILES\.\w+")
 _UNNAMED = re.compile(r"WEIGHTS|RP_[HW]|IMS_PER_BATCH|hardware|SEED|[A-Z_]+(\.\w+)+(?<!MORE_SPANS)")
 
 
-def as_row(measurement: Measurement) -> dict[str, Any]:
+def as_csv(measurements: Iterable[Measurement]) -> bytes:
+    return csv_bytes(list(map(_as_row, measurements)))
+
+
+def _as_row(measurement: Measurement) -> dict[str, Any]:
     row: dict[str, Any] = {"setting": measurement.name, "family": measurement.family}
     row |= {"ms": 1000 * measurement.seconds, "im/s": 1 / measurement.seconds}
     row |= zip(SPEED_UP, measurement.speed_up, strict=True)
@@ -50,6 +54,41 @@ def _change_cells(prefix: str, change: Change) -> dict[str, Any]:
     cells = {f"{prefix} {part}": getattr(change, part) for part in ("change", "low", "high")}
     within_noise = "unknown" if change.within_noise is None else change.within_noise
     return cells | {f"{prefix} within noise": within_noise}
+
+
+def as_json(measurement: Measurement, class_names: Sequence[str]) -> dict[str, Any]:
+    saved = {
+        **measurement.details,
+        "setting": measurement.name,
+        "family": measurement.family,
+        "images": measurement.images,
+        "seconds": measurement.seconds,
+        "speed_up": measurement.speed_up.median,
+        "speed_up_quartiles": measurement.speed_up[1:],
+        "scores": _changes_as_json(measurement.scores),
+        "gflops": measurement.columns.get("GFLOPs"),
+        "gflops_of": measurement.columns.get("GFLOPs of"),
+        "control": measurement.control,
+        "over_control": _changes_as_json(measurement.over_control),
+    }
+    if objects := measurement.objects:
+        by_class = [
+            {"name": class_names[index], "lost": lost, "gained": gained}
+            for index, (lost, gained) in objects.by_class.items()
+        ]
+        by_size = {
+            size: {"lost": lost, "gained": gained}
+            for size, (lost, gained) in objects.by_size.items()
+        }
+        saved["objects"] = objects._asdict() | {"by_class": by_class, "by_size": by_size}
+    return saved
+
+
+def _changes_as_json(changes: Mapping[str, Change]) -> dict[str, Any]:
+    return {
+        score: change._asdict() | {"within_noise": change.within_noise}
+        for score, change in changes.items()
+    }
 
 
 def read_run_records(csv_path: Path) -> dict[str, dict[str, Any]]:

@@ -9,8 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 
 from token_adapter.metrics.features import FEATURE_ERROR
-from token_adapter.metrics.intervals import FEWEST_IMAGES
-from token_adapter.study.reports import show_change, wrap_name
+from token_adapter.metrics.intervals import FEWEST_IMAGES, Change
 from token_adapter.study.rows import SIZE_KEYS, SPEED_UP, number_in, usual_values
 from token_adapter.study.trial import Measurement
 
@@ -67,6 +66,21 @@ def table_cells(rows: Sequence[Measurement]) -> list[dict[Cell, Cell]]:
         table.append(cells)
     headings = dict.fromkeys(heading for cells in table for heading in cells)
     return [{heading: cells.get(heading, ("-",)) for heading in headings} for cells in table]
+
+
+def show_change(change: Change) -> str:
+    if math.isnan(change.change):
+        return "-"
+    value = f"{change.change + 0:+.2f}"  # adding 0 makes -0.0 positive
+    if change.within_noise is None:
+        return f"{value} ?"
+    return f"{value} +/-{change.margin:.2f}{' ~' if change.within_noise else ''}"
+
+
+def wrap_name(name: str, width: int) -> list[str]:
+    """Break a setting's name into lines, after its commas and semicolons."""
+    unbreakable = re.sub(r"(?<![,;]) ", "\N{NO-BREAK SPACE}", name)
+    return textwrap.wrap(unbreakable, width, break_on_hyphens=False)
 
 
 def _figure(value: float) -> str:

@@ -50,12 +50,20 @@ def published_part(cfg: CfgNode, model: Any) -> torch.nn.Module:
     return model.backbone if scope == "backbone" else model.network()
 
 
-def published_gflops(cfg: CfgNode, model: MetaArch, size: Size | None = None) -> float:
-    """These are the GFLOPs of every table. `protocol` says what they count."""
-    return count_gflops(published_part(cfg, model), published_input(cfg, model, size))
+def gflops_columns(cfg: CfgNode, model: Any, size: Size | None = None) -> dict[str, Any]:
+    """These are the GFLOPs of every table."""
+    if not has_network(model):
+        return {}
+    gflops = count_gflops(published_part(cfg, model), published_input(cfg, model, size))
+    return {"GFLOPs": gflops, "GFLOPs of": protocol(cfg, size)}
 
 
 def protocol(cfg: CfgNode, size: Size | None = None) -> str:
     scope, side = architecture(cfg).benchmarked(cfg)
     height, width = size or (side, side)
     return f"the {scope} at {height} x {width}"
+
+
+def has_network(model: Any) -> bool:
+    """Other people's code, or an ONNX file, only predicts."""
+    return isinstance(model, MetaArch) and not model.is_sealed

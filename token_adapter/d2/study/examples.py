@@ -1,15 +1,14 @@
-"""The inputs of a study: photos, or a dataset's images with their labels."""
+"""What `compare` and `tune` share: a config's model, and the images that it is tried on."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from detectron2.config import CfgNode
 from numpy.typing import NDArray
 from PIL import Image
@@ -18,23 +17,30 @@ from torch import Tensor
 from token_adapter.d2.config.overrides import with_overrides
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.datasets import read_record_photo
-from token_adapter.d2.engine.evaluation import Evaluation, by_shape
+from token_adapter.d2.engine.evaluation import by_shape
 from token_adapter.d2.engine.loop import InferenceLoop, Outcome, batch_size, predictions
-from token_adapter.d2.evaluation.scores import task_metrics
+from token_adapter.d2.evaluation.drawing import draw
+from token_adapter.d2.evaluation.evaluator import Evaluator
+from token_adapter.d2.evaluation.scores import changes_metric, headline, task_metrics
 from token_adapter.d2.modeling.build import configure_torch, load_model_or_backbone
 from token_adapter.d2.modeling.hook import without_reduction
-from token_adapter.d2.modeling.meta_arch import MetaArch, predicted_tasks
+from token_adapter.d2.modeling.meta_arch import MetaArch, architecture, predicted_tasks
 from token_adapter.d2.modeling.result import Pending, Result, totals
-from token_adapter.errors import InputError, SkippedFiles
-from token_adapter.io.photos import read_photo, readable_photos
+from token_adapter.errors import Failure, InputError, SkippedFiles
+from token_adapter.io.photos import readable_photos
+from token_adapter.io.resume import ResumeLog, resume_key
+from token_adapter.io.sheets import contact_sheet
+from token_adapter.measure.environment import describe_environment
 from token_adapter.metrics.features import Features, feature_error
-from token_adapter.metrics.metric import Metric
 from token_adapter.ops.graphs import use_graphs
 from token_adapter.ops.versions import trust_versions
-from token_adapter.ops.windows import Size
+from token_adapter.setting import UNREDUCED
+from token_adapter.study.trial import Candidate
 from token_adapter.study.variants import Variants
 
 KEPT_EXAMPLES = 32  # as many as a search screens on
+PANEL_SIDE, WORST_ROWS = 480, 8
+FEATURE_METRIC = feature_error(attrgetter("features"))
 
 
 class Example(NamedTuple):
@@ -46,9 +52,10 @@ class Example(NamedTuple):
 class Examples(Sequence[Example]):
     """Makes each example, at the model's usual size, when it is asked for. Keeps the latest few."""
 
-    def __init__(self, model: MetaArch, records: Sequence[Record]) -> None:
-        self.model = model
+    def __init__(self, model: MetaArch, records: Sequence[Record], is_dataset: bool) -> None:
         self.prepare, self.records = model.prepare.at_scale(1.0), records
+        # Without labels, results are compared at the input's size, however large the photo is.
+        self.is_dataset, self.keeps_size = is_dataset, is_dataset
         self._get = lru_cache(KEPT_EXAMPLES)(lambda index: self._make(records[index]))
 
     def __len__(self) -> int:
@@ -57,64 +64,97 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: Any) -> Any:
         return self._get(index)
 
-    def batches(self, size: int) -> list[list[int]]:
-        """Return the indices that take a turn together: `size` at most, and alike in shape."""
-        size = size if self.model.runs_batches else 1
-        order = by_shape(self.records) if size > 1 else list(range(len(self)))
-        return [order[start : start + size] for start in range(0, len(order), size)]
-
     def _make(self, record: Record) -> Example:
         photo = read_record_photo(record)
-        return Example(photo, self.prepare.of_dataset(photo, record), record)
+        item = self.prepare.of_dataset(photo, record) if self.is_dataset else self.prepare(photo)
+        if not self.keeps_size:
+            item["height"], item["width"] = item["image"].shape[1:]
+        return Example(photo, {"file_name": record["file_name"], **item}, record)
 
 
-class Photos(Examples):
-    """`size` is the height and width to stretch a landscape to. A portrait gets them swapped."""
+class Study:
+    """A config on `photos` or, without any, on its test set. Its model loads at the first use.
 
-    def __init__(
-        self, model: MetaArch, paths: Sequence[Path], size: Size | None, keeps_size: bool = False
-    ) -> None:
-        super().__init__(model, [{"file_name": str(path)} for path in paths])
-        self.size, self.keeps_size = size, keeps_size
-
-    def _make(self, record: Record) -> Example:
-        photo = read_photo(record["file_name"])
-        item = self.prepare(photo)
-        if self.size:
-            size = self.size if photo.shape[0] > photo.shape[1] else self.size[::-1]
-            pixels = np.array(Image.fromarray(photo).resize(size, Image.Resampling.BILINEAR))
-            pixels = pixels[..., ::-1].copy() if self.prepare.reads_bgr else pixels
-            item["image"] = torch.from_numpy(pixels).permute(2, 0, 1)
-            item.pop("original", None)
-        # Predictions are compared at the input's size, however large the photo is. An ONNX
-        # file cannot do that.
-        height, width = photo.shape[:2] if self.keeps_size else item["image"].shape[1:]
-        return Example(photo, record | item | {"height": height, "width": width}, record)
-
-
-class StudyData:
-    """The photos that a command names or, without any, its test set. No model is loaded yet."""
+    Without `whole_model`, only the backbone runs. `metric` names the score that decides.
+    """
 
     def __init__(
-        self, cfg: CfgNode, named: Sequence[Path], limit: int | None, whole_model: bool
+        self,
+        cfg: CfgNode,
+        photos: Sequence[Path] = (),
+        limit: int | None = None,
+        whole_model: bool = True,
+        threshold: float | None = None,
+        metric: str | None = None,
     ) -> None:
-        if not named and not (whole_model and cfg.DATASETS.TEST):
+        if not photos and not (whole_model and cfg.DATASETS.TEST):
             raise InputError("name photos: scoring a dataset needs a whole model and DATASETS.TEST")
-        self.tasks, self.skipped = predicted_tasks(cfg) if whole_model else [], SkippedFiles()
-        self.paths = readable_photos(named, limit, self.skipped)
-        self.scored_against = "the unreduced model" if named else "the labels"
-        limited = with_overrides(cfg, {"TEST.MAX_IMAGES": limit or cfg.TEST.MAX_IMAGES})
-        self.evaluation = None if named else Evaluation(limited, cfg.DATASETS.TEST[0])
+        self.cfg, self.whole_model = without_reduction(cfg), whole_model
+        self.skipped, tasks = SkippedFiles(), predicted_tasks(cfg) if whole_model else []
+        kind = architecture(cfg)
+        usual_threshold = cfg.MODEL.ONNX.THRESHOLD if kind.is_sealed else kind.usual_threshold
+        self.threshold: float = usual_threshold if threshold is None else threshold
+        if photos:
+            self.evaluator, self.label, self.scored_against = None, None, "the unreduced model"
+            paths = readable_photos(photos, limit, self.skipped)
+            self.records: list[Record] = [{"file_name": str(path)} for path in paths]
+            self.metrics = task_metrics(tasks, self.threshold) or [FEATURE_METRIC]
+        else:
+            limited = with_overrides(cfg, {"TEST.MAX_IMAGES": limit or cfg.TEST.MAX_IMAGES})
+            self.evaluator = evaluator = Evaluator(limited, cfg.DATASETS.TEST[0])
+            self.label = lambda example: evaluator.labels(example.record)
+            self.scored_against = "the labels"
+            self.records = [evaluator.records[index] for index in evaluator.by_image_id()]
+            self.metrics = evaluator.metrics(self.threshold)
+        self.metric = headline(self.metrics, metric)
+        self.changes = changes_metric(tasks, self.threshold)
+        self.environment = describe_environment(cfg.MODEL.DEVICE)
 
-    def metrics(self, threshold: float = 0.0) -> list[Metric]:
-        if self.evaluation:
-            return self.evaluation.metrics(threshold)
-        return task_metrics(self.tasks, threshold) or [feature_error(attrgetter("features"))]
+    @cached_property
+    def variants(self) -> Variants:
+        return config_variants(self.cfg, self.whole_model)
 
-    def examples(self, model: MetaArch, size: Size | None, keeps_size: bool = False) -> Examples:
-        if self.evaluation:
-            return Examples(model, self.evaluation.records)
-        return Photos(model, self.paths, size, keeps_size)
+    @property
+    def model(self) -> Any:
+        return self.variants.model
+
+    @cached_property
+    def examples(self) -> Examples:
+        return Examples(self.model, self.records, self.evaluator is not None)
+
+    def batches(self) -> list[list[int]]:
+        """Return the examples that take a turn together, which are alike in shape."""
+        size = batch_size(self.cfg) if self.model.runs_batches else 1
+        order = by_shape(self.records) if size > 1 else list(range(len(self.records)))
+        return [order[start : start + size] for start in range(0, len(order), size)]
+
+    def resume_log(self, path: Path, *facts: Any) -> ResumeLog:
+        """Its passes have times, so they also depend on the device and the batch."""
+        device = self.environment["hardware"], batch_size(self.cfg)
+        data = self.records, self.evaluator and self.evaluator.classes, self.whole_model
+        key = resume_key(self.model, self.cfg, data, device, self.threshold, *facts)
+        return ResumeLog(path, key)
+
+    def panel(self, candidate: Candidate, example: Example) -> Image.Image:
+        """Run `candidate`, and draw its objects from the threshold on."""
+        result, _ = candidate.timed(example)
+        if isinstance(result, Failure):
+            raise result.error
+        if result.objects:
+            result = result._replace(objects=result.objects.above(self.threshold))
+        size = example.item["width"], example.item["height"]
+        photo = np.asarray(Image.fromarray(example.photo).resize(size))
+        return draw(result, photo, self.model.classes.categories, PANEL_SIDE)
+
+    def worst_sheet(self, picks: Sequence[tuple[Candidate, int]]) -> Image.Image:
+        """Show each candidate's result on its image, beside the unreduced model's."""
+        unreduced, rows = self.variants.candidate(self.variants.base), []
+        for candidate, image in picks:
+            example = self.examples[image]
+            title = f"{Path(example.record['file_name']).name}: {UNREDUCED}"
+            pair = {title: unreduced, candidate.name: candidate}
+            rows.append({name: self.panel(shown, example) for name, shown in pair.items()})
+        return contact_sheet(rows)
 
 
 def config_variants(cfg: CfgNode, whole_model: bool = True) -> Variants:
@@ -130,11 +170,8 @@ def config_variants(cfg: CfgNode, whole_model: bool = True) -> Variants:
     with configure_torch(cfg):  # which then leaves the other configs of a study alone
         base = load_model_or_backbone(without_reduction(plain))
     trust_versions(base)
-
-    loop, launch = (
-        InferenceLoop(batch_size(cfg)),
-        predictions() if whole_model else _launch_features,
-    )
+    loop = InferenceLoop(batch_size(cfg))
+    launch = predictions() if whole_model else _launch_features
 
     def call_batch(model: MetaArch, examples: list[Example]) -> list[Outcome]:
         with configure_torch(cfg):
@@ -155,8 +192,9 @@ def _importance(model: MetaArch, example: Example) -> Tensor:
     return model.importance(model.prepare.at_test_scale(example.item))
 
 
-def features_of(model: MetaArch, item: Record) -> Any:
-    return InferenceLoop(1).results(model, [item], _launch_features)[0].features
+def with_features(model: MetaArch, example: Example, result: Result) -> Result:
+    (of_backbone,) = InferenceLoop(1).results(model, [example.item], _launch_features)
+    return result._replace(features=of_backbone.features)
 
 
 def _launch_features(model: MetaArch, batch: list[Record]) -> list[Pending]:

@@ -21,13 +21,16 @@ from token_adapter.errors import InputError
 from token_adapter.hosts.discovery import backbone_of, encoder_layers, find_backbone
 from token_adapter.io.urls import hide_secrets
 from token_adapter.reduction.methods import METHODS, is_calibrated
+from token_adapter.reduction.span import Span
 from token_adapter.setting import CONFIG_KEYS, SECTION, Setting
 
 logger = logging.getLogger(__name__)
 
 MOST_SETTINGS = 200
-_OF_MODEL = ("PRECISION", "CALIBRATION", "COMPILE", "CUDA_GRAPHS")
-_SHORT = {"DEC_LAYERS": CONFIG_KEYS["dec_layers"], "ZOOM": CONFIG_KEYS["zoom"]}
+_OF_MODEL = {key: f"MODEL.{key}" for key in ("PRECISION", "CALIBRATION", "COMPILE", "CUDA_GRAPHS")}
+_FULL_NAMES = _OF_MODEL | {"DEC_LAYERS": CONFIG_KEYS["dec_layers"], "ZOOM": CONFIG_KEYS["zoom"]}
+# Short keys of which a setting's name says nothing.
+_UNNAMED = ("RP_H", "RP_W", "EJECT_THRESHOLD", "CALIBRATION", "COMPILE", "CUDA_GRAPHS")
 _COMMA = re.compile(r",(?![^\[\]]*\])")  # outside a list
 
 
@@ -36,10 +39,7 @@ class _SpanDoesNotFit(InputError):
 
 
 def parse_grid(
-    cfg: CfgNode,
-    text: str,
-    depth: Callable[[CfgNode], int] | None = None,
-    overrides: Sequence[str] = (),
+    cfg: CfgNode, text: str, depth: Callable[[CfgNode], int], overrides: Sequence[str] = ()
 ) -> list[tuple[CfgNode, str]]:
     """Read `METHOD=lines,adaptive,L_M=2:6:2,L_A=0`, or a config's name, as every combination.
 
@@ -95,49 +95,37 @@ def _values(key: str, text: str) -> list[str]:
 
 
 def _combination(
-    cfg: CfgNode,
-    keys: dict[str, str],
-    depth: Callable[[CfgNode], int] | None,
-    overrides: Sequence[str],
+    cfg: CfgNode, keys: dict[str, str], depth: Callable[[CfgNode], int], overrides: Sequence[str]
 ) -> tuple[CfgNode, str]:
-    config, notes = without_reduction(cfg), []
-    if "CONFIG" in keys:
-        notes.append(keys.pop("CONFIG"))
-        config = _whole_config(notes[0], cfg, overrides)
+    name, after = keys.pop("CONFIG", ""), keys.pop("L_A", None)
     scale = _number(float, "SCALE", keys.pop("SCALE", "1"))
     if not 0 < scale <= 1:
         raise InputError(f"SCALE must be above 0 and at most 1, got {scale}")
-    for short in keys.keys() & _SHORT:
-        keys[_SHORT[short]] = keys.pop(short)
-    others = {key: keys.pop(key) for key in list(keys) if "." in key or key in _OF_MODEL}
-    dotted = {key if "." in key else f"MODEL.{key}": value for key, value in others.items()}
-    config = with_overrides(config, dotted)
-    config.INPUT.SCALE_TEST = round(config.INPUT.SCALE_TEST * scale, 4)
-    config.MODEL.PRECISION = config.MODEL.PRECISION.lower()
-    notes += [
-        f"{key} {value}"
-        for key, value in others.items()
-        if key not in ("PRECISION", CONFIG_KEYS["precision"], *_SHORT.values())
-    ]
-
-    after = keys.pop("L_A", None)
+    config = _whole_config(name, cfg, overrides) if name else without_reduction(cfg)
     config = changed(config, **keys)
+    config.INPUT.SCALE_TEST = round(config.INPUT.SCALE_TEST * scale, 4)
+    span = config.MODEL.TOKEN_ADAPTER
     if after is not None:
-        if depth is None or ("L_B" in keys) == ("L_M" in keys):
+        if ("L_B" in keys) == ("L_M" in keys):
             raise InputError("L_A goes with either L_B or L_M, and the other follows from it")
         given, other = ("L_B", "L_M") if "L_B" in keys else ("L_M", "L_B")
-        count, blocks = _number(int, "L_A", after), depth(config)
-        rest = blocks - count - config.MODEL.TOKEN_ADAPTER[given]
-        if rest < 0:
-            raise _SpanDoesNotFit(f"{given} + L_A is {keys[given]} + {after}, of {blocks} blocks")
-        config = changed(config, **{other: rest})
-    span = config.MODEL.TOKEN_ADAPTER
-    if depth and "STAGE" in keys and span.L_M and (blocks := depth(config)) < span.L_B + span.L_M:
+        span[other] = depth(config) - _number(int, "L_A", after) - span[given]
+        if span[other] < 0:
+            raise _SpanDoesNotFit(
+                f"{given} + L_A is {span[given]} + {after}, of {depth(config)} blocks"
+            )
+    if "STAGE" in keys and span.L_M and (blocks := depth(config)) < span.L_B + span.L_M:
         where = f"stage {span.STAGE} has {blocks} blocks"
         raise _SpanDoesNotFit(f"L_B + L_M is {span.L_B} + {span.L_M}, but {where}")
-    if keys.keys() - {"ENCODER_R"} and "L_M" not in keys and not Setting.from_config(config).spans:
-        logger.warning("a setting with %s but no L_M reduces no block", min(keys))
-    return config, hide_secrets("; ".join(notes))
+    of_span = keys.keys() & {"R", *Span().as_keys()}
+    if of_span and "L_M" not in keys and not Setting.from_config(config).spans:
+        logger.warning("a setting with %s but no L_M reduces no block", min(of_span))
+    notes = [
+        f"{key} {value}"
+        for key, value in keys.items()
+        if key in _UNNAMED or ("." in key and key not in CONFIG_KEYS.values())
+    ]
+    return config, hide_secrets("; ".join(filter(None, [name, *notes])))
 
 
 def _number(kind: Callable[[str], float], key: str, text: str) -> float:
@@ -149,26 +137,24 @@ def _number(kind: Callable[[str], float], key: str, text: str) -> float:
 
 def _whole_config(name: str, cfg: CfgNode, overrides: Sequence[str]) -> CfgNode:
     """It takes the command's data, device and overrides, but for those that make it a setting."""
-    kept_keys = tuple(f"MODEL.{key}" for key in ("TOKEN_ADAPTER", *_OF_MODEL))
+    kept_keys = (SECTION, *_OF_MODEL.values())
     pairs = zip(overrides[::2], overrides[1::2], strict=True)
     if name.endswith(".onnx"):  # it holds all the rest
         kept_keys = ("MODEL", "INPUT")
     words = [word for pair in pairs if not pair[0].startswith(kept_keys) for word in pair]
     config = load_config(name, words)
-    config.DATASETS.TEST, config.DATASETS.TEST_FILES = (
-        cfg.DATASETS.TEST,
-        cfg.DATASETS.TEST_FILES.clone(),
-    )
+    config.DATASETS.update(TEST=cfg.DATASETS.TEST, TEST_FILES=cfg.DATASETS.TEST_FILES.clone())
     config.MODEL.DEVICE, config.TEST.MAX_IMAGES = cfg.MODEL.DEVICE, cfg.TEST.MAX_IMAGES
     return config
 
 
 def changed(cfg: CfgNode, **keys: Any) -> CfgNode:
-    """Return `cfg` with keys of `MODEL.TOKEN_ADAPTER` changed. `R` sets both ratios."""
+    """Return `cfg` with `keys` changed, as `--setting` spells them. `R` sets both ratios."""
     if "R" in keys:
         keys = dict.fromkeys(("R_H", "R_W"), keys.pop("R")) | keys
-    result = with_overrides(cfg, {f"{SECTION}.{key}": keys[key] for key in keys})
-    Setting.from_config(result)
+    names = (key if "." in key else _FULL_NAMES.get(key, f"{SECTION}.{key}") for key in keys)
+    result = with_overrides(cfg, dict(zip(names, keys.values(), strict=True)))
+    result.MODEL.PRECISION = Setting.from_config(result).precision  # which checks all the keys
     return result
 
 

@@ -17,8 +17,7 @@ from detectron2.config import CfgNode
 from token_adapter.d2.config.overrides import flatten
 from token_adapter.d2.engine.evaluation import Evaluation
 from token_adapter.d2.evaluation.scores import headline_scores
-from token_adapter.d2.modeling.meta_arch import MetaArch
-from token_adapter.d2.study.ablation import OTHER_KEYS, protocol, published_gflops, setting_columns
+from token_adapter.d2.study.ablation import OTHER_KEYS, gflops_columns, setting_columns
 from token_adapter.errors import InputError
 from token_adapter.io.digest import digest
 from token_adapter.io.spreadsheets import Spreadsheet
@@ -52,10 +51,8 @@ class RunsFile:
         results: Sequence[dict[str, Any]],
         evaluations: Sequence[Evaluation],
     ) -> None:
-        shared = setting_columns(cfg, model) | {"format": FORMAT}
+        shared = setting_columns(cfg, model) | gflops_columns(cfg, model) | {"format": FORMAT}
         shared["setting"] = cfg.MODEL.ONNX.SETTING or Setting.from_config(cfg).name
-        if isinstance(model, MetaArch) and not model.is_sealed:
-            shared |= {"GFLOPs": published_gflops(cfg, model), "GFLOPs of": protocol(cfg)}
         sheet = self._read()
         for result, evaluation in zip(results, evaluations, strict=True):
             row = {**result["settings"], **result, **result["environment"], **shared}

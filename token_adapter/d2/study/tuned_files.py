@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from detectron2.config import CfgNode
-from PIL import Image
 from torch import nn
 
+from token_adapter.d2.modeling.classes import class_names
 from token_adapter.d2.modeling.hook import with_setting
 from token_adapter.d2.modeling.model_folder import check_model_folder, write_model_folder
 from token_adapter.d2.modeling.verdict import with_verdict
+from token_adapter.d2.study.examples import WORST_ROWS, Study
 from token_adapter.errors import InputError
 from token_adapter.io.writing import Outputs
 from token_adapter.metrics.intervals import Change, Spread
 from token_adapter.setting import UNREDUCED
 from token_adapter.study.plot import plot_score
-from token_adapter.study.reports import as_json
+from token_adapter.study.rows import as_json
 from token_adapter.study.trial import Measurement
 from token_adapter.study.tune import Tuned
 
@@ -64,31 +64,34 @@ class TunedFiles:
         if not tuned.calibration:
             self.outputs.remove(self.calibration.name)
 
-    def save_report(
-        self, tuned: Tuned, against: str, class_names: Sequence[str], sheet: Image.Image | None
-    ) -> None:
-        outputs, (metric,) = self.outputs, tuned.confirmed.scores
-        report: dict[str, Any] = {"format": FORMAT, "scored_against": against}
-        report |= {"is_searched": tuned.is_searched, "is_confirmed": tuned.is_confirmed}
-        report["confirmed"] = as_json(tuned.confirmed, class_names)
-        report["search"] = [as_json(row, class_names) for row in tuned.frontier]
-        outputs.write_json(self.report.name, report | {"warnings": tuned.warnings})
-        outputs.remove(self.sheet.name)
-        if sheet:
-            with outputs.writing(self.sheet.name) as scratch:
+    def save_report(self, study: Study, tuned: Tuned) -> None:
+        classes = class_names(study.cfg)
+        report = {
+            "format": FORMAT,
+            "scored_against": study.scored_against,
+            "is_searched": tuned.is_searched,
+            "is_confirmed": tuned.is_confirmed,
+            "confirmed": as_json(tuned.confirmed, classes),
+            "search": [as_json(row, classes) for row in tuned.frontier],
+            "warnings": tuned.warnings,
+        }
+        self.outputs.write_json(self.report.name, report)
+        self.outputs.remove(self.sheet.name)
+        if study.whole_model and tuned.choice != study.variants.base:
+            chosen = study.variants.candidate(tuned.choice)
+            sheet = study.worst_sheet([(chosen, image) for image in tuned.worst[:WORST_ROWS]])
+            with self.outputs.writing(self.sheet.name) as scratch:
                 sheet.save(scratch, quality=90)
-        no_change = {metric: Change(0, 0, 0, 0)}
-        rows = [
-            Measurement(UNREDUCED, UNREDUCED, 0, 0, Spread(1, 1, 1), no_change),
-            *tuned.frontier,
-            tuned.confirmed._replace(name="the choice, on unseen images", family="choice"),
-        ]
         # Settings saw different numbers of images, so only their changes compare.
-        for index, row in enumerate(rows):
-            change = row.scores[metric]
-            rows[index] = row._replace(scores={metric: change._replace(score=change.change)})
-        label = f"change of {metric}, against {against}"
-        plot_score(rows, metric, label, outputs, [path.name for path in self.plots])
+        label = f"change of {study.metric.name}, against {study.scored_against}"
+        rows = [
+            Measurement(UNREDUCED, UNREDUCED, 0, 0, Spread(1, 1, 1), {label: Change(0, 0, 0, 0)})
+        ]
+        choice = tuned.confirmed._replace(name="the choice, on unseen images", family="choice")
+        for row in (*tuned.frontier, choice):
+            (change,) = row.scores.values()
+            rows.append(row._replace(scores={label: change._replace(score=change.change)}))
+        plot_score(rows, label, self.outputs, [path.name for path in self.plots])
 
     def written(self) -> list[Path]:
         paths = self.path, self.calibration, self.report, self.sheet, *self.plots
