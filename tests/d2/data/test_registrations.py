@@ -120,13 +120,17 @@ def register_panoptic(folder, name, metadata):
     register_coco_panoptic(name, metadata, *(str(folder / file) for file in files))
 
 
+def register_separated(folder, name):
+    files = "images", "panoptic", "panoptic.json", "stuff", "instances.json"
+    metadata = THINGS | stuff(["things", *NAMES[6:]], 0, [0, 7, 8, 9, 10])
+    register_coco_panoptic_separated(name, metadata, *(str(folder / file) for file in files))
+    return f"{name}_separated"
+
+
 @pytest.mark.parametrize("form", [*PANOPTIC_METADATA, "separated"])
 def test_both_panoptic_forms_in_each_convention(folder, outputs, expected, form):
     if form == "separated":
-        files = "images", "panoptic", "panoptic.json", "stuff", "instances.json"
-        metadata = THINGS | stuff(["things", *NAMES[6:]], 0, [0, 7, 8, 9, 10])
-        register_coco_panoptic_separated("four", metadata, *(str(folder / f) for f in files))
-        form = "four_separated"
+        form = register_separated(folder, "four")
     else:
         register_panoptic(folder, form, PANOPTIC_METADATA[form])
     cfg = configure(form)
@@ -134,6 +138,34 @@ def test_both_panoptic_forms_in_each_convention(folder, outputs, expected, form)
     assert (scores(cfg, outputs), targets(cfg)) == expected
     things = [{k: v for k, v in image.items() if k in NAMES[:6]} for image in expected[1]]
     assert targets(configure(form, *INSTANCES_ALONE)) == things
+
+
+def test_the_separated_form_with_jpegs_as_detectron2_needs_them(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "scenes")
+    for photo in list(copy.glob("images/*")):
+        Image.open(photo).save(photo.with_suffix(".jpg"), quality=98)
+        photo.unlink()
+    for path in copy.glob("*.json"):
+        contents = json.loads(path.read_text())
+        for image in contents["images"]:
+            image["file_name"] = image["file_name"].replace(".png", ".jpg")
+        path.write_text(json.dumps(contents))
+    names = [register_separated(copy, "jpegs")]
+    results = evaluate("sample/panoptic", tmp_path, "DATASETS.TRAIN", names, "DATASETS.TEST", names)
+    figures = results["panoptic_seg"]["PQ"], results["segm"]["AP"]
+    assert figures == pytest.approx((82.85, 58.21), abs=0.01)
+
+
+def test_metadata_links_an_instance_file_of_other_names_by_id(folder, outputs, expected, tmp_path):
+    """The original's ADE20K has `painting` in one, and `painting, picture` in the other."""
+    copy = shutil.copytree(folder, tmp_path / "scenes")
+    contents = json.loads((copy / "instances.json").read_text())
+    contents["categories"][0]["name"] += ", sphere"
+    (copy / "instances.json").write_text(json.dumps(contents))
+    register_panoptic(copy, "other names", PANOPTIC_METADATA["all as stuff"])
+    assert scores(configure("other names"), outputs) == expected[0]
+    with pytest.raises(InputError, match="give the class one name in both"):  # nothing links them
+        scores(load_config("sample/panoptic", own_files(copy)), outputs)
 
 
 def test_a_loader_of_ones_own_may_number_things_and_stuff_apart(folder, outputs, expected):

@@ -13,7 +13,7 @@ from token_adapter.d2.data.classes import match_classes, sorted_classes
 from token_adapter.d2.data.coco_json import Record, by_plain_id, plain_id
 from token_adapter.d2.data.coco_labels import read_instance_labels, read_panoptic_labels
 from token_adapter.d2.data.lvis import class_lists
-from token_adapter.d2.data.metadata import dataset_classes, label_file
+from token_adapter.d2.data.metadata import dataset_classes
 from token_adapter.errors import InputError
 
 
@@ -117,8 +117,9 @@ def _renumber(labels: list[Record], contents: Record, dataset: str, path: str) -
     in_file = sorted_classes(contents["categories"], "things_first")
     indices = {in_file[i]["id"]: index for i, index in match_classes(in_file, classes).items()}
     ids = [plain_id(category["id"]) for category in classes]
-    is_renamed = len(indices) < len(in_file) and by_plain_id(in_file).keys() == {*ids}
-    if is_renamed and path == label_file(MetadataCatalog.get(dataset)):  # by its own metadata
+    thing_ids = {plain_id(category["id"]) for category in classes if category["isthing"]}
+    is_renamed = len(indices) < len(in_file) and {*by_plain_id(in_file)} in ({*ids}, thing_ids)
+    if is_renamed and not MetadataCatalog.get(dataset).get("origin"):  # Detectron2 links by id
         indices = {category["id"]: ids.index(plain_id(category["id"])) for category in in_file}
     for label in labels:
         if label["category_id"] not in indices:

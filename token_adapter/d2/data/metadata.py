@@ -83,7 +83,7 @@ def _numbered(metadata: Any, kind: str) -> dict[int, Category]:
     ids = {number: category_id for category_id, number in numbers_by_id.items()}
     numbers = sorted(ids) or range(len(names))
     try:
-        if ids and not names and (path := label_file(metadata)):
+        if ids and not names and (path := _label_file(metadata)):
             names_by_id = {category["id"]: category["name"] for category in read_categories(path)}
             names = [names_by_id[ids[number]] for number in numbers]
         elif names and len(names) != len(numbers):
@@ -99,13 +99,13 @@ def _numbered(metadata: Any, kind: str) -> dict[int, Category]:
     }
 
 
-def label_file(metadata: Any) -> str | None:
+def _label_file(metadata: Any) -> str | None:
     return metadata.get("panoptic_json") or metadata.get("json_file")
 
 
 def _numbering_of_file(metadata: Any) -> Numbering:
     """Detectron2 numbers an instance file's classes by id, and has no rule for a panoptic file."""
-    path, is_panoptic = label_file(metadata), bool(metadata.get("panoptic_json"))
+    path, is_panoptic = _label_file(metadata), bool(metadata.get("panoptic_json"))
     classes = sorted_classes(read_categories(path), "id") if path else []
     if not is_panoptic:
         classes = [{**category, "isthing": 1} for category in classes]
@@ -115,7 +115,7 @@ def _numbering_of_file(metadata: Any) -> Numbering:
 
 def _add_ids(classes: Classes, metadata: Any) -> None:
     """Take the label file's ids. Without a file, a class's index is its id."""
-    path = label_file(metadata)
+    path = _label_file(metadata)
     in_file = sorted_classes(read_categories(path), "id") if path and Path(path).is_file() else []
     matches = match_classes(classes, in_file)
     if metadata.get("evaluator_type") == "lvis" and len(matches) < len(in_file) == len(classes):
