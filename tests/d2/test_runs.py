@@ -18,7 +18,7 @@ from token_adapter.d2.checkpoint.files import CLASSES_KEY, RECORD_KEY
 from token_adapter.d2.data.coco_format import register_coco_format
 from token_adapter.d2.data.own_data import scene_files
 from token_adapter.d2.engine.evaluation import Evaluation
-from token_adapter.d2.engine.training.feature_cache import CachedFeatures
+from token_adapter.d2.engine.training.feature_cache import _features_key
 from token_adapter.d2.engine.training.trainer import Trainer
 from token_adapter.d2.modeling.classes import model_classes
 from token_adapter.io.digest import file_digest
@@ -66,8 +66,7 @@ def test_any_change_gives_another_digest(tiny_config, scenes, tmp_path):
     def fingerprints(*options):
         cfg = load_config(tiny_config, [*own_files(own), "TEST.MAX_IMAGES", 1, *options])
         evaluation = Evaluation(cfg, cfg.DATASETS.TEST[0])
-        cache = CachedFeatures(cfg, evaluation.records, model)
-        seen.append((repr(evaluation.keys(model)), cache._digest()))
+        seen.append((repr(evaluation.keys(model)), _features_key(cfg, evaluation.records, model)))
         return [len(set(kind)) for kind in zip(*seen, strict=True)]
 
     assert fingerprints() == fingerprints("OUTPUT_DIR", "elsewhere") == [1, 1]

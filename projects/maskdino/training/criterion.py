@@ -119,15 +119,11 @@ class Batch:
     """The targets and mask features (B, h, w, M) that every layer is scored against."""
 
     def __init__(
-        self,
-        targets: Sequence[Target],
-        mask_features: Tensor,
-        recipe: Recipe,
-        class_weights: Tensor | None = None,
+        self, targets: Sequence[Target], features: Tensor, recipe: Recipe, class_weights: Tensor
     ) -> None:
         self.class_weights = class_weights  # of K classes, and then of no object
-        self.targets, self.features, self.recipe = targets, mask_features, recipe
-        count = mask_features.new_tensor(sum(len(target.classes) for target in targets))
+        self.targets, self.features, self.recipe = targets, features, recipe
+        count = features.new_tensor(sum(len(target.classes) for target in targets))
         if distributed.is_initialized():
             distributed.all_reduce(count)
             count /= distributed.get_world_size()
@@ -135,7 +131,7 @@ class Batch:
         self.labels = [target.masks.float() for target in targets]
         # Masks are linear in the features, so matching reads those at its points just once.
         points = torch.rand(len(targets), recipe.points.count, 2, device=count.device)
-        self.point_features = sample_points(mask_features.detach().permute(0, 3, 1, 2), points)
+        self.point_features = sample_points(features.detach().permute(0, 3, 1, 2), points)
         self.point_labels = [
             sample_points(labels[None], image_points[None])[0]
             for labels, image_points in zip(self.labels, points, strict=True)
@@ -155,12 +151,11 @@ class Batch:
         """Return each term per target, where each target is paired `copies` times."""
         images = torch.cat([torch.full_like(pair.queries, i) for i, pair in enumerate(pairs)])
         queries = torch.cat([pair.queries for pair in pairs])
-        classes, boxes, has_box = (
-            torch.cat(
-                [getattr(t, name)[p.targets] for t, p in zip(self.targets, pairs, strict=True)]
-            )
-            for name in ("classes", "boxes", "has_box")
-        )
+        matched = [
+            (target.classes[pair.targets], target.boxes[pair.targets], target.has_box[pair.targets])
+            for target, pair in zip(self.targets, pairs, strict=True)
+        ]
+        classes, boxes, has_box = map(torch.cat, zip(*matched, strict=True))
         is_positive = torch.zeros_like(prediction.logits, dtype=torch.bool)
         is_positive[images, queries, classes] = True
         predicted = prediction.boxes[images, queries]
@@ -172,7 +167,7 @@ class Batch:
         if with_masks:
             terms["mask"], terms["dice"] = mask_losses(*self._at_points(prediction, pairs))
         losses = {name: values.sum() / (self.count * copies) for name, values in terms.items()}
-        if self.class_weights is not None and len(self.class_weights) == is_positive.shape[2]:
+        if len(self.class_weights) == is_positive.shape[2]:
             # The semantic recipe has a softmax, whose last class is no object.
             labels = classes.new_full(is_positive.shape[:2], len(self.class_weights) - 1)
             labels[images, queries] = classes

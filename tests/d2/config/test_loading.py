@@ -17,8 +17,7 @@ from tests.support.hub_models import write_sam
 from token_adapter import InputError
 from token_adapter.cli import train_net
 from token_adapter.d2 import add_token_adapter_config, load_config
-from token_adapter.d2.config.overrides import flatten
-from token_adapter.d2.config.unused_keys import TABLE
+from token_adapter.d2.config.overrides import UNUSED_KEYS, flatten
 from token_adapter.d2.config.yaml_files import read_yaml
 from token_adapter.d2.engine.training.mapper import build_mapper
 from token_adapter.d2.engine.training.records import build_sampler
@@ -236,7 +235,7 @@ def test_every_key_is_read_or_documented(tiny_config, tiny_segmenter, tmp_path, 
     build_sampler(other, [])
     monkeypatch.undo()
 
-    unused = read_yaml(TABLE)["every model of ours"]
+    unused = read_yaml(UNUSED_KEYS)["every model of ours"]
     ignored = {key for pattern in unused for key in fnmatch.filter(keys, pattern)}
     # These are read as whole sections, on a GPU, from an ONNX file, or by Detectron2's main branch.
     whole = "MODEL.TOKEN_ADAPTER.", "MODEL.TUNED.", "DATASETS.TRAIN_FILES.", "DATASETS.TEST_FILES."

@@ -40,29 +40,26 @@ def locate(source: str, key: str = "MODEL.WEIGHTS") -> Path:
         raise InputError(f"{key} is empty: name a checkpoint file or URL")
     if source.startswith(PACKAGED):
         source = str(PACKAGE / "configs" / source.removeprefix(PACKAGED))
-    if "://" not in source:
-        path = Path(source).expanduser()
-        if (path / "model.json").is_file():
-            raise InputError(f"{key}: {source} is a model folder: name it as the config")
-        if path.is_dir():
-            raise InputError(
-                f"{key}: {source} is a folder, and this model needs a checkpoint file. One that "
-                "save_pretrained wrote goes with SAM's or OWL-ViT's config, or in "
-                "MODEL.BACKBONE.WEIGHTS"
-            )
-        if not path.is_file():
-            raise InputError(f"{key}: no such file: {source}")
-        return path
-    source = hide_url((whole_url(source) or source).replace(*_MODEL_ZOO, 1))
-    if source.lower().startswith(("http://", "https://", "ftp://")):
-        return _download(source, key)
-    try:  # a scheme that the user has registered with Detectron2
-        path = Path(PathManager.get_local_path(_with_secret(source)))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{key}: cannot get {source} ({hide_secrets(str(error))})") from None
+    path = _fetch(source, key) if "://" in source else Path(source).expanduser()
+    if path.is_dir():
+        raise InputError(
+            f"{key}: {path} is a folder, and this model needs a checkpoint file. Name a model "
+            "folder as the config. One that save_pretrained wrote goes with SAM's or OWL-ViT's "
+            "config, or in MODEL.BACKBONE.WEIGHTS"
+        )
     if not path.is_file():
-        raise InputError(f"{key}: no such file: {source}")
+        raise InputError(f"{key}: no such file: {hide_url(source)}")
     return path
+
+
+def _fetch(url: str, key: str) -> Path:
+    url = hide_url((whole_url(url) or url).replace(*_MODEL_ZOO, 1))
+    if url.lower().startswith(("http://", "https://", "ftp://")):
+        return _download(url, key)
+    try:  # a scheme that the user has registered with Detectron2
+        return Path(PathManager.get_local_path(_with_secret(url)))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{key}: cannot get {url} ({hide_secrets(str(error))})") from None
 
 
 def _download(url: str, key: str) -> Path:

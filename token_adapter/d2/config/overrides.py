@@ -1,4 +1,4 @@
-"""Merging values into a config, each read as its key's type, and checking them."""
+"""Merging values into a config, each read as its key's type, and checking its keys."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,12 @@ from typing import Any
 import yaml
 from detectron2.config import CfgNode
 
-from token_adapter.d2.config.yaml_files import parse_config_text
+from token_adapter.d2.config.yaml_files import parse_config_text, read_yaml
 from token_adapter.errors import InputError
 from token_adapter.io.urls import hide_secrets, hide_url
 from token_adapter.setting import SECTION
 
+UNUSED_KEYS = Path(__file__).with_name("unused_keys.yaml")
 MAX_NAMED = 4  # unknown keys in a message
 _NULLABLE = "MODEL.SWIN.QK_SCALE", "SOLVER.WEIGHT_DECAY_BIAS", "SOLVER.BIAS_LR_FACTOR"
 _CLASSES, _CLASS_MAP = "MODEL.CLASSES", "DATASETS.CLASS_MAP"  # may be written as mappings
@@ -68,6 +70,35 @@ def with_overrides(cfg: CfgNode, overrides: Mapping[str, Any]) -> CfgNode:
 def require_choice(cfg: CfgNode, key: str, choices: Collection[Any]) -> None:
     if (value := attrgetter(key)(cfg)) not in choices:
         raise InputError(f"{key} must be {' or '.join(map(str, choices))}, got {value!r}")
+
+
+def refuse_unused_keys(cfg: CfgNode, keys: Collection[str]) -> None:
+    table, model = read_yaml(UNUSED_KEYS), cfg.MODEL.META_ARCHITECTURE
+    if model not in table:  # another library's model may read any key
+        return
+    choices = cfg.MODEL.BACKBONE.NAME, cfg.INPUT.DATASET_MAPPER_NAME, cfg.SOLVER.OPTIMIZER
+    for choice in (model, *choices, "every model of ours"):
+        for key in keys:
+            matches = [glob for glob in table.get(choice, ()) if fnmatchcase(key, glob.lstrip("!"))]
+            if not matches or matches[-1].startswith("!"):
+                continue
+            if choice == "TokenAdapterOnnx":
+                raise InputError(
+                    f"an ONNX file's setting, input size and {key} are fixed: export it again"
+                )
+            raise InputError(f"{key} has no effect with {choice}: remove it")
+
+
+def refuse_span_without_blocks(cfg: CfgNode, keys: Collection[str]) -> None:
+    """`keys` are those that were set. An explicit L_M of 0 turns a span off on purpose."""
+    section = cfg.MODEL.TOKEN_ADAPTER
+    if section.L_M or section.MORE_SPANS or f"{SECTION}.L_M" in keys:
+        return
+    working = {"ENCODER_R", "MORE_SPANS", *(["METHOD"] if section.ENCODER_R else [])}
+    if idle := [name for name in section if f"{SECTION}.{name}" in keys and name not in working]:
+        raise InputError(
+            f"{SECTION}.{idle[0]} reduces nothing without {SECTION}.L_M, the number of blocks"
+        )
 
 
 def _unknown_keys_error(unknown: list[str], known: Collection[str], file: object) -> InputError:

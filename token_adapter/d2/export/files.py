@@ -16,7 +16,7 @@ from detectron2.config import CfgNode
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from token_adapter.d2.config.stored import ONNX_FORMAT
+from token_adapter.d2.config.loading import ONNX_FORMAT
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.engine.predictor import Predictor
 from token_adapter.d2.evaluation.scores import agreement

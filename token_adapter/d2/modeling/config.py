@@ -17,8 +17,14 @@ from token_adapter.d2.checkpoint.preprocessing import IMAGENET, read_preprocessi
 from token_adapter.d2.checkpoint.pretrained import BACKBONE_KEY
 from token_adapter.d2.checkpoint.repository import is_repository
 from token_adapter.d2.config.loading import add_default_keys, find_config, read_layers
-from token_adapter.d2.config.overrides import flatten, merge, pair_up, require_choice
-from token_adapter.d2.config.unused_keys import refuse_span_without_blocks, refuse_unused_keys
+from token_adapter.d2.config.overrides import (
+    flatten,
+    merge,
+    pair_up,
+    refuse_span_without_blocks,
+    refuse_unused_keys,
+    require_choice,
+)
 from token_adapter.d2.data.metadata import is_lvis
 from token_adapter.d2.data.own_data import register_config_datasets
 from token_adapter.d2.modeling.meta_arch import architecture, own_architectures

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from functools import reduce
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ from torch import Tensor, nn
 from token_adapter.calibration.file import Calibration, check_weights
 from token_adapter.d2.checkpoint.files import RECORD_KEY
 from token_adapter.d2.checkpoint.hub import copy_pretrained
+from token_adapter.d2.config.loading import CONFIG, FORMAT, MANIFEST, read_manifest
 from token_adapter.d2.config.overrides import flatten, with_overrides
-from token_adapter.d2.config.stored import CONFIG, FORMAT, MANIFEST, read_manifest
 from token_adapter.d2.modeling.build import load_model
 from token_adapter.d2.modeling.classes import model_classes
 from token_adapter.d2.modeling.config import add_token_adapter_config
@@ -55,11 +56,8 @@ def save_model_folder(model: nn.Module, cfg: CfgNode, folder: str | Path) -> Non
 def write_model_folder(
     model: nn.Module, cfg: CfgNode, calibration: Calibration | None, folder: Path
 ) -> None:
-    folder = folder.resolve()
     check_model_folder(folder)
-    if calibration is not None:
-        check_weights(model, calibration)
-    with replacing(folder) as scratch:
+    with replacing(folder.resolve()) as scratch:
         scratch.mkdir()
         _fill(scratch, model, cfg, calibration)
 
@@ -82,7 +80,7 @@ def _fill(folder: Path, model: nn.Module, cfg: CfgNode, calibration: Calibration
     parts = {}
     for key in architecture(cfg).pretrained_keys:
         parts[key] = key.rpartition(".")[2].lower()
-        copy_pretrained(reduce(getattr, key.split("."), cfg), folder / parts[key], key)
+        copy_pretrained(attrgetter(key)(cfg), folder / parts[key], key)
     if "MODEL.WEIGHTS" not in parts:
         parts["MODEL.WEIGHTS"] = WEIGHTS
         # Detectron2's own checkpointer reads this too.
@@ -90,6 +88,7 @@ def _fill(folder: Path, model: nn.Module, cfg: CfgNode, calibration: Calibration
     elif tensors_digest(weights) != tensors_digest(_as_loaded(cfg)):
         raise InputError("the weights differ from MODEL.WEIGHTS: save them with save_pretrained")
     if calibration is not None:
+        check_weights(model, calibration)
         parts["MODEL.CALIBRATION"] = CALIBRATION
         (folder / CALIBRATION).write_bytes(calibration.to_bytes())
     cfg = with_verdict(cfg, model, valid_verdict(cfg, model))

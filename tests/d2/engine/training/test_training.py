@@ -48,7 +48,9 @@ def test_losses_equal_hand_worked_values():
         torch.tensor([[[0.1, 0.1, 0.1, 0.1], [0.5, 0.5, 0.2, 0.4]]]),
         torch.zeros(1, 2, 3),
     )
-    batch = Batch([target([1], [0.5, 0.5, 0.4, 0.4])], torch.ones(1, 2, 2, 3), Recipe())
+    batch = Batch(
+        [target([1], [0.5, 0.5, 0.4, 0.4])], torch.ones(1, 2, 2, 3), Recipe(), torch.ones(3)
+    )
     pairs = batch.match(prediction)
     assert (pairs[0].queries.tolist(), pairs[0].targets.tolist()) == ([1], [0])
     losses = batch.losses(prediction, pairs)
@@ -195,7 +197,7 @@ def test_stuff_is_matched_by_its_box_although_the_box_is_not_trained():
     boxes = torch.tensor([[[0.1, 0.1, 0.1, 0.1], [0.5, 0.5, 0.2, 0.4]]])
     prediction = Prediction(torch.zeros(1, 2, 2), boxes, torch.zeros(1, 2, 3))
     stuff = target([1], [0.5, 0.5, 0.4, 0.4])._replace(has_box=torch.tensor([False]))
-    batch = Batch([stuff], torch.ones(1, 2, 2, 3), Recipe())
+    batch = Batch([stuff], torch.ones(1, 2, 2, 3), Recipe(), torch.ones(3))
     pairs = batch.match(prediction)
     assert pairs[0].queries.tolist() == [1] and batch.losses(prediction, pairs)["bbox"] == 0
 

@@ -21,7 +21,7 @@ from token_adapter.d2.checkpoint.weights import load_weights
 from token_adapter.d2.config.overrides import require_choice, with_overrides
 from token_adapter.d2.data.classes import plain_name
 from token_adapter.d2.data.coco_json import Record
-from token_adapter.d2.engine.training.feature_cache import CachedFeatures
+from token_adapter.d2.engine.training.feature_cache import cached_batches
 from token_adapter.d2.engine.training.mapper import MAPPERS, build_mapper
 from token_adapter.d2.engine.training.optimizer import build_optimizer
 from token_adapter.d2.engine.training.records import SAMPLERS, build_sampler, training_records
@@ -144,7 +144,7 @@ class Trainer(DefaultTrainer):
         cfg = self.cfg
         self._seed()
         if cfg.DATALOADER.CACHE_FEATURES:
-            yield from CachedFeatures(cfg, self._records, self.network)
+            yield from cached_batches(cfg, self._records, self.network)
             return
         loader = build_detection_train_loader(
             self._records,
