@@ -50,10 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     configs = dict(_configure(text, args) for text in args.suite or ["instance", "panoptic"])
     with Outputs(args.output) as outputs, logging_to(args.output / "log.txt"):
+        outputs.check(*FILES)
         # A run of days must not fail on its last dataset.
         studies = {name: Study(cfg, limit=args.limit) for name, cfg in configs.items()}
         for name, study in studies.items():
-            outputs.check(*FILES, *plot_names("reproduce", (m.name for m in study.metrics), name))
+            outputs.check(*plot_names("reproduce", (m.name for m in study.metrics), name))
             locate(study.cfg.MODEL.WEIGHTS)
         skipped = [study.skipped for study in studies.values()]
         tables = {name: _run_suite(name, studies.pop(name), args) for name in configs}

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -70,7 +70,7 @@ class Screening(Trial):
         self.deadline, self.ran_out = math.inf, False
         self.running = self.base  # in the latest pass
         self._sign = -1 if metric.higher_is_better else 1
-        self._truths: dict[int, dict[str, Any]] = {}
+        self._truths: dict[int, dict[str, Any]] = {}  # without the labels, which are large
         self._failed: set[int] = set()
         self._shared = SharedBlocks()
         self._candidates: dict[Setting, Candidate] = {}
@@ -108,11 +108,11 @@ class Screening(Trial):
             if is_done(image) or image in self._failed:  # it came with an earlier batch
                 continue
             batch = self._batch(image)
-            self._shared.new_image()
+            labels = {index: self.label(batch[index]) for index in batch} if self.label else {}
             for setting, by_image in passes.items():
                 # After resuming, the unreduced model has to give the truths again.
                 if not batch.keys() <= (self._truths if setting == self.base else by_image).keys():
-                    self._run(setting, batch)
+                    self._run(setting, batch, labels)
                     batch = {index: batch[index] for index in batch if index not in self._failed}
         if not (seen := list(filter(is_done, images))):
             raise InputError(f"{text}: none of its {len(images)} images can be run")
@@ -124,7 +124,7 @@ class Screening(Trial):
         self._failed.update(set(images) - batch.keys())
         return batch
 
-    def _run(self, setting: Setting, batch: Mapping[int, Any]) -> None:
+    def _run(self, setting: Setting, batch: Mapping[int, Any], labels: Mapping[int, Any]) -> None:
         if setting not in self._candidates:
             model = self.variants.model_in(setting)
             self._shared.install(model, setting)
@@ -132,7 +132,7 @@ class Screening(Trial):
             # The first pass of a precision packs its weights. Medians absorb what else is slow.
             candidate.needs_warm_up = not setting.reduces and setting.scale == self.base.scale
         self.running, key = setting, self.key(setting)
-        self._shared.new_pass(setting)
+        self._shared.new_pass([*batch], setting.precision, setting.scale, setting.zoom)
         outputs = self._candidates[setting].timed_batch([*batch.values()])
         saved = self._shared.seconds_saved / len(batch)
         for image, (output, seconds) in zip(batch, outputs, strict=True):
@@ -140,11 +140,15 @@ class Screening(Trial):
                 self._failed.add(image)
                 continue
             if setting == self.base:
-                self._truths[image] = self.truths(batch[image], output, self.label)
-                if image not in self.screened:
-                    self._truths[image].pop(_FIDELITY, None)
+                self._truths[image] = {
+                    name: metric.as_truth(output)
+                    for name, metric in self.metrics.items()
+                    if (metric.ignores_labels or not labels)
+                    and (name != _FIDELITY or image in self.screened)
+                }
             if image not in self.passes[key]:
-                self.record(key, image, seconds + saved, output, self._truths[image])
+                truths = {self.metric.name: labels[image]} if labels else {}
+                self.record(key, image, seconds + saved, output, truths | self._truths[image])
 
     def median_seconds(self, images: Sequence[int]) -> float:
         """Run the unreduced model on `images`, and return its time."""
@@ -194,17 +198,13 @@ class Screening(Trial):
         return Trial(skipped=self.skipped).run_batches(candidates, batches)[-1]
 
 
-class _BlockOutput(NamedTuple):
-    output: Any
-    seconds: float
-    versions: list[int]
-
-
 class SharedBlocks:
-    """Holds one image's outputs of the leading blocks, for one precision and input size."""
+    """Holds one batch's outputs of the leading blocks, for one precision and input size."""
 
     def __init__(self) -> None:
-        self._outputs: dict[tuple[object, ...], _BlockOutput] = {}
+        self._inputs: object = None
+        # By block and call: the output, its seconds, and its tensors' versions.
+        self._outputs: dict[tuple[int, int], tuple[Any, float, list[int]]] = {}
         self._calls = Counter[int]()  # a sliding window calls each block several times
         self.seconds_saved = 0.0  # in this pass
 
@@ -217,39 +217,27 @@ class SharedBlocks:
         for index, block in enumerate(block for stage in backbone.stages for block in stage):
             if block in firsts:
                 break
-            block.forward = partial(self._forward, block.forward, setting, index)
+            block.forward = partial(self._forward, block.forward, index)
 
-    def new_image(self) -> None:
-        self._outputs.clear()
-
-    def new_pass(self, setting: Setting) -> None:
-        """What another precision or size left is dropped, and so is all of it after an edit."""
-        if any(
-            key[:3] != (setting.precision, setting.scale, setting.zoom)
-            or _versions(saved.output) != saved.versions
-            for key, saved in self._outputs.items()
-        ):
+    def new_pass(self, *inputs: object) -> None:
+        """Drop what other `inputs` left, and all of it if the model has edited any in place."""
+        is_edited = any(_versions(output) != saved for output, _, saved in self._outputs.values())
+        if is_edited or inputs != self._inputs:
             self._outputs.clear()
         self._calls.clear()
-        self.seconds_saved = 0.0
+        self._inputs, self.seconds_saved = inputs, 0.0
 
     def _forward(
-        self,
-        forward: Callable[..., Any],
-        setting: Setting,
-        index: int,
-        /,
-        *args: Any,
-        **kwargs: Any,
+        self, forward: Callable[..., Any], index: int, /, *args: Any, **kwargs: Any
     ) -> Any:
         self._calls[index] += 1
-        key = setting.precision, setting.scale, setting.zoom, index, self._calls[index]
-        if key in self._outputs:
-            self.seconds_saved += self._outputs[key].seconds
+        if (key := (index, self._calls[index])) in self._outputs:
+            output, seconds, _ = self._outputs[key]
+            self.seconds_saved += seconds
         else:
             output, seconds = timer.timed(partial(forward, *args, **kwargs))
-            self._outputs[key] = _BlockOutput(output, seconds, _versions(output))
-        return self._outputs[key].output
+            self._outputs[key] = output, seconds, _versions(output)
+        return output
 
 
 def _versions(output: Any) -> list[int]:
