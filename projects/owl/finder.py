@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.nn import functional as F
 
 from token_adapter.d2.checkpoint.hub import tune_linear_layers
-from token_adapter.projects.owl.inputs import OwlInputs, class_prompts, own_preprocessing, own_side
+from token_adapter.projects.owl.inputs import OwlInputs, class_prompts
 from token_adapter.projects.owl.network import load_network
 from token_adapter.projects.owl.postprocess import distinct_objects
 
@@ -19,12 +19,9 @@ class Finder:
     def __init__(self, cfg: CfgNode, source: str, key: str) -> None:
         self.device, self.detections = cfg.MODEL.DEVICE, cfg.TEST.DETECTIONS_PER_IMAGE
         self.network = load_network(source, class_prompts(cfg), key).to(self.device)
-        preprocessing = own_preprocessing(source, key)
-        self.side = own_side(preprocessing, self.network.backbone.vision.config.image_size)
-        self.mode, self.normalisation = (
-            preprocessing.mode(OwlInputs.mode),
-            preprocessing.normalisation,
-        )
+        preprocessing, self.side = OwlInputs.stored_preprocessing(source, key)
+        self.mode = preprocessing.mode(OwlInputs.mode)
+        self.normalisation = preprocessing.normalisation
         tune_linear_layers(self.network)
 
     @torch.no_grad()

@@ -10,62 +10,31 @@ from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 from torch import Tensor
 
-from token_adapter.d2.checkpoint.preprocessing import honour_normalisation
-from token_adapter.d2.checkpoint.repository import read_settings
-from token_adapter.d2.config.overrides import require_choice
-from token_adapter.d2.modeling.meta_arch import MetaArch
 from token_adapter.d2.modeling.ready import Ready, best_first, in_pixels
 from token_adapter.d2.modeling.result import Pending, Result, totals
 from token_adapter.d2.modeling.tracing import resize_pixels, sides_of
 from token_adapter.ops.sizes import free_sizes, share_of
 from token_adapter.ops.transfer import to_device
-from token_adapter.projects.owl.inputs import OwlInputs, class_prompts, own_preprocessing, own_side
+from token_adapter.projects.hub_model import HubModel
+from token_adapter.projects.owl.inputs import OwlInputs, class_prompts
 from token_adapter.projects.owl.network import Network, load_network
-from token_adapter.projects.owl.postprocess import (
-    USUAL_THRESHOLD,
-    best_pairs,
-    distinct_objects,
-    patch_importance,
-)
+from token_adapter.projects.owl.postprocess import best_pairs, distinct_objects, patch_importance
 
 
 @META_ARCH_REGISTRY.register()
-class TokenAdapterOwl(MetaArch):
+class TokenAdapterOwl(HubModel):
     """Returns `instances` without masks."""
 
-    input_maker = OwlInputs
-    borrows_blocks = loads_own_weights = open_vocabulary = runs_batches = True
-    pretrained_keys = ("MODEL.WEIGHTS",)
-    usual_threshold = USUAL_THRESHOLD
+    input_maker, runs_batches = OwlInputs, True
 
-    def build(self, cfg: CfgNode) -> None:
-        require_choice(cfg, "TEST.AUG.ENABLED", [False])
-        require_choice(cfg, "TEST.PAD_MULTIPLE", [0])  # all inputs have one size
-        network = load_network(cfg.MODEL.WEIGHTS, class_prompts(cfg))
-        self.backbone, self.sem_seg_head = network.backbone, network.head
-        require_choice(cfg, "MODEL.OWL.PATCH_SIZE", [self.backbone.patch])
-        preprocessing = own_preprocessing(cfg.MODEL.WEIGHTS)
-        own_side(preprocessing, cfg.INPUT.MAX_SIZE_TEST)  # refuses any but a square
-        honour_normalisation(self, preprocessing)
-        self.prepare.mode = preprocessing.mode(OwlInputs.mode)
-        self.size_divisibility = self.backbone.patch
+    def load_parts(self, cfg: CfgNode) -> tuple[Any, Any]:
         self.detections = cfg.TEST.DETECTIONS_PER_IMAGE
-
-    @classmethod
-    def checkpoint_keys(cls, cfg: CfgNode) -> dict[str, int]:
-        """Return the config keys that the weights decide."""
-        source = cfg.MODEL.WEIGHTS
-        vision = read_settings(source, "config.json", "MODEL.WEIGHTS").get("vision_config") or {}
-        side = own_side(own_preprocessing(source), vision.get("image_size", 768))
-        return {"INPUT.MAX_SIZE_TEST": side, "MODEL.OWL.PATCH_SIZE": vision.get("patch_size", 32)}
+        network = load_network(cfg.MODEL.WEIGHTS, class_prompts(cfg))
+        return network.backbone, network.head
 
     @classmethod
     def tasks(cls, cfg: CfgNode) -> list[str]:
         return ["detection"]
-
-    @classmethod
-    def usual_side(cls, cfg: CfgNode) -> int:
-        return cfg.INPUT.MAX_SIZE_TEST
 
     def ready(self) -> Ready:
         return ReadyOwl(self)

@@ -11,8 +11,6 @@ from detectron2.config import CfgNode
 from detectron2.structures import Boxes, BoxMode, Instances
 from numpy.typing import NDArray
 
-from token_adapter.d2.checkpoint.preprocessing import IMAGENET, Preprocessing, read_preprocessing
-from token_adapter.d2.checkpoint.repository import read_settings
 from token_adapter.d2.modeling.inputs import PatchInputs
 from token_adapter.projects.owl.finder import Finder
 from token_adapter.projects.owl.postprocess import USUAL_THRESHOLD
@@ -21,27 +19,11 @@ from token_adapter.projects.owl.postprocess import USUAL_THRESHOLD
 class SamInputs(PatchInputs):
     """A dataset's photo is prompted with its labelled boxes, and any other with OWL-ViT's."""
 
+    patch_key, stretches = "MODEL.SAM.PATCH_SIZE", False
+
     def __init__(self, cfg: CfgNode) -> None:
-        self.patch, self.cfg = cfg.MODEL.SAM.PATCH_SIZE, cfg.clone()
         super().__init__(cfg)
-
-    @classmethod
-    def own_preprocessing(cls, source: str) -> tuple[Preprocessing, int]:
-        """Return a checkpoint's image processor, and the side of the square that it makes."""
-        preprocessing = read_preprocessing(source, "MODEL.WEIGHTS", IMAGENET)
-        preprocessing.require("do_resize", True)
-        preprocessing.require("do_center_crop", False)
-        prompts = read_settings(source, "config.json", "MODEL.WEIGHTS").get("prompt_encoder_config")
-        size = preprocessing.settings.get("size")
-        side = next(filter(None, size.values()), None) if isinstance(size, dict) else size
-        side = side if isinstance(side, int) else (prompts or {}).get("image_size", 1024)
-        cls._require_square(preprocessing, side)
-        return preprocessing, side
-
-    @staticmethod
-    def _require_square(preprocessing: Preprocessing, side: int) -> None:
-        preprocessing.require("size", {"longest_edge": side}, side)
-        preprocessing.require("pad_size", {"height": side, "width": side}, side)
+        self.cfg = cfg.clone()
 
     @cached_property
     def finder(self) -> Finder:
@@ -77,12 +59,4 @@ class SamInputs(PatchInputs):
 
 
 class Sam2Inputs(SamInputs):
-    """Stretches to a square, with no padding."""
-
-    def size_at(self, height: int, width: int, long: int) -> tuple[int, int]:
-        return long, long
-
-    @staticmethod
-    def _require_square(preprocessing: Preprocessing, side: int) -> None:
-        for name in ("size", "pad_size"):
-            preprocessing.require(name, {"height": side, "width": side}, side)
+    stretches = True

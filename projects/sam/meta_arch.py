@@ -13,16 +13,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from token_adapter.d2.checkpoint.hub import load_pretrained
-from token_adapter.d2.checkpoint.preprocessing import honour_normalisation
-from token_adapter.d2.checkpoint.repository import read_settings
-from token_adapter.d2.config.overrides import require_choice
 from token_adapter.d2.modeling.inputs import channels_first
-from token_adapter.d2.modeling.meta_arch import MetaArch
 from token_adapter.d2.modeling.result import Pending, Result, totals
 from token_adapter.ops.bands import resize_matrix, row_bands, unpadding_matrix
 from token_adapter.ops.transfer import pack_bits, to_device
 from token_adapter.projects.boundaries import region_importance
-from token_adapter.projects.owl.postprocess import USUAL_THRESHOLD
+from token_adapter.projects.hub_model import HubModel
 from token_adapter.projects.sam.hiera import HieraHead, HieraTower
 from token_adapter.projects.sam.inputs import Sam2Inputs, SamInputs
 from token_adapter.projects.sam.network import Head, Network, Tower, by_name
@@ -30,7 +26,7 @@ from token_adapter.reduction.zoom import Zoom
 
 
 @META_ARCH_REGISTRY.register()
-class TokenAdapterSam(MetaArch):
+class TokenAdapterSam(HubModel):
     """Returns `instances`: for each of the input's `prompts`, its box, its class and a mask.
 
     The score is the prompt's own or, if it has none, the IoU that SAM expects. An input
@@ -38,34 +34,12 @@ class TokenAdapterSam(MetaArch):
     """
 
     input_maker: type[SamInputs] = SamInputs
-    borrows_blocks = loads_own_weights = open_vocabulary = True
     pretrained_keys = ("MODEL.WEIGHTS", "MODEL.SAM.FINDER")
-    usual_threshold = USUAL_THRESHOLD
     zooms = False
 
-    def build(self, cfg: CfgNode) -> None:
-        require_choice(cfg, "TEST.AUG.ENABLED", [False])
-        require_choice(cfg, "TEST.PAD_MULTIPLE", [0])  # all inputs have one size
-        self.backbone, self.sem_seg_head = self._parts(cfg.MODEL.WEIGHTS)
-        require_choice(cfg, "MODEL.SAM.PATCH_SIZE", [self.backbone.patch])
-        preprocessing, _ = self.input_maker.own_preprocessing(cfg.MODEL.WEIGHTS)
-        honour_normalisation(self, preprocessing)
-        self.prepare.mode = preprocessing.mode(SamInputs.mode)
-        self.size_divisibility = self.backbone.patch
-
-    @staticmethod
-    def _parts(source: str) -> tuple[Tower | HieraTower, Head]:
-        sam = load_pretrained("SamModel", source)
+    def load_parts(self, cfg: CfgNode) -> tuple[Any, Any]:
+        sam = load_pretrained("SamModel", cfg.MODEL.WEIGHTS)
         return Tower(sam.vision_encoder), Head(sam)
-
-    @classmethod
-    def checkpoint_keys(cls, cfg: CfgNode) -> dict[str, int]:
-        """Return the config keys that the weights decide."""
-        source = cfg.MODEL.WEIGHTS
-        vision = read_settings(source, "config.json", "MODEL.WEIGHTS").get("vision_config") or {}
-        patch = vision.get("patch_size", cfg.MODEL.SAM.PATCH_SIZE)
-        _, side = cls.input_maker.own_preprocessing(source)
-        return {"INPUT.MAX_SIZE_TEST": side, "MODEL.SAM.PATCH_SIZE": patch}
 
     @classmethod
     def tasks(cls, cfg: CfgNode) -> list[str]:
@@ -74,10 +48,6 @@ class TokenAdapterSam(MetaArch):
     @classmethod
     def benchmarked(cls, cfg: CfgNode) -> tuple[str, int]:
         return "backbone", cls.usual_side(cfg)
-
-    @classmethod
-    def usual_side(cls, cfg: CfgNode) -> int:
-        return cfg.INPUT.MAX_SIZE_TEST
 
     def set_zoom(self, zoom: bool) -> None:
         self.zooms = zoom
@@ -159,10 +129,9 @@ class TokenAdapterSam(MetaArch):
         output, zoom = self.output_size(item)[axis], self.zoom_of(item)
         if zoom is not None:
             return zoom[axis].unzooming(lines, output)
-        return self._unpadding(lines, self._side(item), item["image"].shape[axis + 1], output)
-
-    @staticmethod
-    def _unpadding(lines: int, padded: int, unpadded: int, output: int) -> Tensor:
+        padded, unpadded = self._side(item), item["image"].shape[axis + 1]
+        if self.input_maker.stretches and padded == unpadded:  # unless someone else resized it
+            return resize_matrix(lines, output)
         return unpadding_matrix(lines, padded, unpadded, output)
 
 
@@ -170,17 +139,9 @@ class TokenAdapterSam(MetaArch):
 class TokenAdapterSam2(TokenAdapterSam):
     input_maker = Sam2Inputs
 
-    @staticmethod
-    def _parts(source: str) -> tuple[Tower | HieraTower, Head]:
-        sam = load_pretrained("Sam2Model", source)
+    def load_parts(self, cfg: CfgNode) -> tuple[Any, Any]:
+        sam = load_pretrained("Sam2Model", cfg.MODEL.WEIGHTS)
         return HieraTower(sam), HieraHead(sam)
-
-    @staticmethod
-    def _unpadding(lines: int, padded: int, unpadded: int, output: int) -> Tensor:
-        """Only a picture that someone else has resized is padded."""
-        if padded == unpadded:
-            return resize_matrix(lines, output)
-        return unpadding_matrix(lines, padded, unpadded, output)
 
 
 def _prompts(item: dict[str, Any]) -> Instances:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from token_adapter.d2.checkpoint.preprocessing import IMAGENET, Preprocessing, read_preprocessing
+from token_adapter.d2.checkpoint.repository import read_settings
 from token_adapter.errors import InputError
 
 
@@ -87,11 +90,14 @@ class InputMaker:
 class PatchInputs(InputMaker):
     """For transformers' models: the long side is whole patches, and resizing is antialiased."""
 
-    patch: int
+    patch_key: str
+    normalisation, usual_side = IMAGENET, 1024  # where a checkpoint names none
+    paddings: tuple[bool, ...] = True, False  # values of `do_pad` that change nothing
+    stretches = True  # to a square; else the model pads it to one
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__(cfg)
-        self.side = cfg.INPUT.MAX_SIZE_TEST
+        self.side, self.patch = cfg.INPUT.MAX_SIZE_TEST, attrgetter(self.patch_key)(cfg)
         if self.reads_bgr:
             raise InputError("this model needs INPUT.FORMAT RGB")
         if self.side <= 0 or self.side % self.patch:
@@ -100,8 +106,31 @@ class PatchInputs(InputMaker):
                 f"got {self.side}"
             )
 
+    @classmethod
+    def stored_preprocessing(
+        cls, source: str, key: str = "MODEL.WEIGHTS"
+    ) -> tuple[Preprocessing, int]:
+        """Return a checkpoint's image processor, and the side of the square that it makes."""
+        preprocessing = read_preprocessing(source, key, cls.normalisation)
+        config = read_settings(source, "config.json", key)
+        sized = config.get("prompt_encoder_config") or config.get("vision_config") or {}
+        size = preprocessing.settings.get("size")
+        sides = [*size.values()] if isinstance(size, dict) else np.ravel(size).tolist()
+        numbers = (side for side in sides if isinstance(side, int) and side)
+        side = next(numbers, sized.get("image_size", cls.usual_side))
+        square = {"height": side, "width": side}
+        sizes = [square, [side, side]] if cls.stretches else [{"longest_edge": side}]
+        preprocessing.require("size", side, *sizes)
+        preprocessing.require("pad_size", square, side)
+        preprocessing.require("do_resize", True)
+        preprocessing.require("do_center_crop", False)
+        preprocessing.require("do_pad", *cls.paddings)
+        return preprocessing, side
+
     def size_at(self, height: int, width: int, long: int) -> tuple[int, int]:
         """Return the size of a photo's image, given its long side."""
+        if self.stretches:
+            return long, long
         rows, columns = (int(side * (long / max(height, width)) + 0.5) for side in (height, width))
         return max(1, rows), max(1, columns)
 
