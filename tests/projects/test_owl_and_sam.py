@@ -136,7 +136,7 @@ def test_boundaries_of_small_regions_matter_most():
     "options, message",
     [
         (["MODEL.WEIGHTS", "{}/sam"], "holds a sam model"),
-        (["MODEL.WEIGHTS", "{}"], "cannot load the folder"),
+        (["MODEL.WEIGHTS", "{}"], "a folder that save_pretrained wrote"),
         (["MODEL.WEIGHTS", "{}/owl.yaml"], "a hub model, or a folder"),
         (["MODEL.WEIGHTS", "someone/absent"], "from the model hub.*MODEL.WEIGHTS that/folder"),
         (["MODEL.CLASSES", f"[{'x' * 40}]"], "at most 32 tokens"),

@@ -23,6 +23,7 @@ from token_adapter.d2.predict.labelled_boxes import BoxFile
 from token_adapter.d2.study.examples import config_variants
 from token_adapter.io.writing import Outputs
 from token_adapter.sample.scenes import draw_scene
+from token_adapter.study.agreement import judge_of
 from token_adapter.study.candidates import AXES, SearchSpace
 from token_adapter.study.inputs import Feeder
 
@@ -307,8 +308,8 @@ def test_the_commands_take_sam2_zoomed(folder, scenes, tmp_path):
 
 def test_accelerate_judges_sam2_by_its_masks(folder, photo):
     model = transformers.Sam2Model.from_pretrained(folder / "sam2")
-    feeder = Feeder(model, None)
-    feeder._processor = processor_of("sam2", 128).image_processor
+    feeder = Feeder(model, processor=processor_of("sam2", 128))
     with torch.no_grad():
-        output = feeder.call(model, feeder._for_transformers(Image.fromarray(photo)))
+        output = feeder.call(model, given := feeder.input_of(photo))
     assert output.pred_masks.shape[:2] == (1, 16)
+    assert judge_of(model, given, output).metric.name == "IoU of the masks"
