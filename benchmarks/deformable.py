@@ -2,7 +2,7 @@
 
 Each has Swin-T and random weights, and takes one 800 x 1216 image. Every way of running it gets a
 process of its own, for its peak memory, and those take turns. Needs transformers, and Linux.
-Name models to measure only those again.
+Name models to measure only those again: the others' rows stay, if they are this processor's.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from torch import Tensor
 
 import token_adapter
 from benchmarks.saving import RESULTS, save_results
+from token_adapter.measure.environment import describe_environment
 from token_adapter.measure.timer import time_in_turns
 
 SIZE = 800, 1216
@@ -98,7 +99,12 @@ def main() -> None:
     names, rows = args.model or list(MODELS), list[dict[str, Any]]()
     if (earlier := RESULTS / "deformable.csv").exists():
         lines = earlier.read_text(encoding="utf-8").splitlines()
-        rows += [row for row in csv.DictReader(lines) if row["model"] not in names]
+        hardware = describe_environment("cpu")["hardware"]
+        rows += [
+            row
+            for row in csv.DictReader(lines)
+            if row["model"] not in names and row["processor"] == hardware
+        ]
     rows += [row for name in names for row in measure(name, args.repeats)]
     save_results("deformable", rows)
 
