@@ -119,9 +119,9 @@ def test_sam_is_prompted_with_what_owl_finds(folder, photo):
 
 def test_a_repeated_box_is_dropped_whatever_its_name():
     boxes = torch.tensor([[0.5, 0.5, 0.4, 0.4], [0.52, 0.5, 0.4, 0.4], [0.5, 0.5, 0.1, 0.1]])
-    found = distinct_objects(torch.tensor([[1.0, 0], [0, 2], [0, -1]]), boxes, 10)
-    close(found.scores, torch.tensor([2, -torch.inf, 0]).sigmoid())
-    assert found.classes.tolist() == [1, 0, 0]
+    scores, classes, _ = distinct_objects(torch.tensor([[1.0, 0], [0, 2], [0, -1]]), boxes, 10)
+    close(scores, torch.tensor([2, -torch.inf, 0]).sigmoid())
+    assert classes.tolist() == [1, 0, 0]
 
 
 def test_boundaries_of_small_regions_matter_most():
