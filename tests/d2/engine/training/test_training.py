@@ -258,6 +258,8 @@ def test_a_tiny_model_learns_and_a_stopped_run_resumes(tiny_config, tmp_path, mo
     final = torch.load(tmp_path / "model_final.pth")
     assert final["trainer"]["_trainer"]["optimizer"]["state"][0]["step"] == 300
     assert final["model"].keys() == torch.load(tiny_config.with_suffix(".pth"))["model"].keys()
+    rates = {entry["iteration"]: entry["lr"] for entry in history if "lr" in entry}
+    assert (rates[259], rates[279]) == pytest.approx((4e-3, 4e-4))  # the schedule steps at 260
     assert history[-1]["total_loss"] < 0.6 * history[0]["total_loss"]
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["segm"]["AP"] > history[0]["tiny_scenes/mask AP"] + 2
