@@ -171,6 +171,12 @@ def test_a_bad_file_is_refused_with_its_cause(text, message, tmp_path):
     assert not (tmp_path / "report").exists()
 
 
+def test_a_run_without_a_time_is_no_baseline_and_the_table_says_so(tmp_path, no_plots):
+    (path := tmp_path / "runs.csv").write_text(FORMAT_1.replace("410.07,2,", "410.07,,"))
+    assert [row[-1] for row in reported(path)[1:]] == ["1.00", "0.62", "-"]
+    assert "need both rows' im/s" in (tmp_path / "report/table.tex").read_text()
+
+
 def test_only_picks_one_dataset(tmp_path, no_plots):
     (path := tmp_path / "runs.csv").write_text(FORMAT_1.replace(",5,1,", ",100,1,", 1))
     assert reported(path, "--only", "images=5") == [FORMAT_1_TABLE[row] for row in (0, 1, 3)]

@@ -172,8 +172,14 @@ def _require_one_dataset(path: Path, rows: Sequence[Measurement]) -> None:
 
 
 def _baseline_first(rows: Sequence[Measurement]) -> list[Measurement]:
-    """The baseline is the first unreduced row, or else the first with all its tokens, or any."""
-    baseline = min(rows, key=lambda row: (row.name != UNREDUCED, "METHOD" in row.columns))
+    """The baseline is the first unreduced row, or else the first with all its tokens, or any.
+
+    A run that resumed with no image left has no im/s, so another one is better.
+    """
+    baseline = min(
+        rows,
+        key=lambda row: (row.name != UNREDUCED, "METHOD" in row.columns, math.isnan(row.seconds)),
+    )
     return [baseline, *(row for row in rows if row is not baseline)]
 
 

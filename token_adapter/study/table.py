@@ -122,6 +122,8 @@ def table_notes(rows: Sequence[Measurement]) -> list[str]:
     notes += [text for mark, text in legend.items() if mark in small_print]
     if len(rows) > 1 and " to " not in small_print:
         notes.append("A speed-up is a single ratio of times, over the first row.")
+    if any(math.isnan(row.speed_up.median) for row in rows):
+        notes.append("A speed-up, and a point in the plots, need both rows' im/s on one machine.")
     if ("ratio",) in table[0]:
         notes.append("A ratio is of im/s, over the paper's slowest row: it gives none unreduced.")
     counted = [row for row in rows if "GFLOPs" in row.columns]
