@@ -103,7 +103,7 @@ class BlockHost(Host, ABC):
             "scale": getattr(attention, "scale", getattr(attention, "scaling", None)),
             "layer_scales": _layer_scales(block),
             "drop_path": _drop_path(block) if block.training else 0.0,
-            "whole": is_hooked or not (isinstance(mlp, FeedForward) or is_library_class(mlp)),
+            "whole": is_hooked or not (isinstance(mlp, FeedForward) or is_library_class(block.mlp)),
         }
 
 

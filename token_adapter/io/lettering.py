@@ -38,7 +38,7 @@ def lettering(text: str, size: int) -> Image.Image:
 def fonts_for(text: str) -> list[str]:
     """Return font files that together have the letters of `text`. Warns if there are none."""
     missing = {letter for letter in text if unicodedata.category(letter)[0] not in "CZ"}
-    named, paths = os.environ.get(FONT_VARIABLE), []
+    named, paths = os.environ.get(FONT_VARIABLE), list[str]()
     for path in [_checked(named), *_installed()] if named else _installed():
         font = font_manager.get_font(path)
         letters = {letter for letter in missing if font.get_char_index(ord(letter))}

@@ -114,7 +114,7 @@ class PatchInputs(InputMaker):
         preprocessing = read_preprocessing(source, key, cls.normalisation)
         config = read_settings(source, "config.json", key)
         sized = config.get("prompt_encoder_config") or config.get("vision_config") or {}
-        size = preprocessing.settings.get("size")
+        size: Any = preprocessing.settings.get("size")
         sides = [*size.values()] if isinstance(size, dict) else np.ravel(size).tolist()
         numbers = (side for side in sides if isinstance(side, int) and side)
         side = next(numbers, sized.get("image_size", cls.usual_side))
