@@ -22,6 +22,7 @@ CPU_BUILDS = {*CUDA_WHEELS, "libtorch", "torchvision-extra-decoders"}
 async def create(environment_file: Path, prefix: Path, cuda: bool) -> None:
     import rattler
     import yaml
+    from rattler.exceptions import SolverError
 
     environment = yaml.safe_load(environment_file.read_text(encoding="utf-8"))
     *specs, from_pip = environment["dependencies"]
@@ -32,7 +33,7 @@ async def create(environment_file: Path, prefix: Path, cuda: bool) -> None:
             [*specs, "gcc"] if cuda else specs,
             virtual_packages=machine,
         )
-    except rattler.exceptions.SolverError as error:
+    except SolverError as error:
         cause = " ".join(str(error).split())
         sys.exit(f"error: cannot create the environment of {environment_file}: {cause:.300}")
     wheels = from_pip["pip"]

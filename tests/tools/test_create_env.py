@@ -43,7 +43,8 @@ def test_triton_is_told_of_the_environments_compiler(tmp_path):
 
 def test_a_solve_that_fails_ends_in_one_line(tmp_path, monkeypatch):
     rattler = mock.Mock(solve=mock.AsyncMock(side_effect=LookupError("No candidates\n for torch")))
-    rattler.exceptions.SolverError = LookupError
+    del rattler.exceptions  # as in the real package, that module has to be imported
+    monkeypatch.setitem(sys.modules, "rattler.exceptions", mock.Mock(SolverError=LookupError))
     monkeypatch.setitem(sys.modules, "rattler", rattler)
     create = runpy.run_path(str(ROOT / "tools/create_env.py"))["create"]
     with pytest.raises(SystemExit, match=r"^error: .*environment\.yml: No candidates for torch$"):
