@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from token_adapter.cli.arguments import add_config_arguments, load_command, positive_int
 from token_adapter.d2 import load_model
 from token_adapter.d2.config.overrides import with_overrides
+from token_adapter.d2.engine.importance import importance_maps
+from token_adapter.d2.engine.loop import Input
 from token_adapter.d2.modeling.hook import without_reduction
-from token_adapter.errors import InputError
-from token_adapter.io.photos import read_photo, readable_photos
+from token_adapter.errors import InputError, SkippedFiles
+from token_adapter.io.photos import as_pixels, find_photos
 from token_adapter.io.progress import progress
 from token_adapter.io.writing import output_file
 from token_adapter.patch.calibrate import calibrate
@@ -39,12 +42,17 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"name a .safetensors file for the calibration, not {args.output}")
     # The config may name the calibration that is about to be made, which is not read.
     inputs = [path for path in inputs if path != Path(cfg.MODEL.CALIBRATION).expanduser()]
-    outputs, paths = output_file(args.output, inputs), readable_photos(sources, args.limit)
+    outputs, paths = output_file(args.output, inputs), find_photos(sources, args.limit)
     overrides = {f"MODEL.{key}": value for key, value in _PLAIN.items()}
     model = load_model(with_overrides(without_reduction(cfg), overrides))
-    items = (model.prepare(read_photo(path)) for path in progress(paths, unit="photo", leave=False))
     stages = {cfg.MODEL.TOKEN_ADAPTER.STAGE, *(span.stage for span in setting.spans)}
-    calibration = calibrate(model, items, stage=sorted(stages))
+    skipped, photos = SkippedFiles(), progress(paths, unit="photo", leave=False)
+
+    def load(path: Path) -> Input:
+        return model.prepare(as_pixels(path)) | {"file_name": str(path)}
+
+    run_each = partial(importance_maps, model, load=load, skipped=skipped)
+    calibration = calibrate(model, photos, stage=sorted(stages), run=run_each)
     if args.trim:
         calibration = calibration.trimmed(setting.spans, bool(setting.encoder_r))
     outputs.write_bytes(args.output.name, calibration.to_bytes())
@@ -52,3 +60,4 @@ def run(args: argparse.Namespace) -> None:
         f"Saved {args.output} ({args.output.stat().st_size / 1e6:.1f} MB, {calibration.photos} "
         "photos). Name it in MODEL.CALIBRATION."
     )
+    skipped.check()

@@ -66,6 +66,8 @@ def calibrate(
             photos, has_importance = photos + len(maps), has_importance or bool(maps.any())
             for collector in collectors:
                 collector.learn(maps)
+    if not photos:
+        raise InputError("there is no photo to calibrate on")
     if not has_importance:
         raise InputError(f"the model finds nothing in these {photos} photos: calibrate on others")
     if photos < FEWEST_PHOTOS:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,12 +12,12 @@ import numpy as np
 from detectron2.config import CfgNode
 from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor
 
 from token_adapter.d2.config.overrides import with_overrides
 from token_adapter.d2.data.coco_json import Record
 from token_adapter.d2.data.datasets import read_record_photo
 from token_adapter.d2.engine.evaluation import by_shape
+from token_adapter.d2.engine.importance import importance_maps
 from token_adapter.d2.engine.loop import InferenceLoop, Outcome, batch_size, predictions
 from token_adapter.d2.evaluation.drawing import draw
 from token_adapter.d2.evaluation.evaluator import Evaluator
@@ -173,6 +173,9 @@ def config_variants(cfg: CfgNode, whole_model: bool = True) -> Variants:
     loop = InferenceLoop(batch_size(cfg))
     launch = predictions() if whole_model else _launch_features
 
+    def at_test_scale(example: Example) -> Record:
+        return base.prepare.at_test_scale(example.item)
+
     def call_batch(model: MetaArch, examples: list[Example]) -> list[Outcome]:
         with configure_torch(cfg):
             inputs = (model.prepare.at_test_scale(example.item) for example in examples)
@@ -182,14 +185,11 @@ def config_variants(cfg: CfgNode, whole_model: bool = True) -> Variants:
         base,
         lambda model, example: call_batch(model, [example])[0],
         resize=lambda example, scale: example._replace(item=base.scaled(example.item, scale)),
-        importance=_importance if cfg.MODEL.WEIGHTS else None,
+        importance=(lambda model, item: model.importance(item)) if cfg.MODEL.WEIGHTS else None,
         build_graphs=lambda model: use_graphs(model, *graphs),
         call_batch=call_batch,
+        run_each=partial(importance_maps, load=at_test_scale, skipped=SkippedFiles()),
     )
-
-
-def _importance(model: MetaArch, example: Example) -> Tensor:
-    return model.importance(model.prepare.at_test_scale(example.item))
 
 
 def with_features(model: MetaArch, example: Example, result: Result) -> Result:
