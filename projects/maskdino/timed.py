@@ -90,14 +90,14 @@ def deformable_passes(queries: int | None, dtype: torch.dtype, device: torch.dev
     if queries:
         centres = torch.rand(queries, 2, device=device)
     heights, widths, _ = point_levels(levels, 8, 4, device)
-    x, y = (
-        centres[None, :, axis, None, None] * size for axis, size in enumerate((widths, heights))
-    )
-    x, y = x + 2 * torch.randn_like(x), y + 2 * torch.randn_like(y)
-    weights = torch.randn_like(x).softmax(dim=3)
+    offsets = torch.randn(1, len(centres), 3, *widths.shape, device=device).to(dtype) * 2
+    across, down, logits = offsets.float().unbind(dim=2)
+    x = across + centres[:, 0, None, None] * widths
+    y = down + centres[:, 1, None, None] * heights
+    weights, kernel = logits.softmax(dim=3), deformable.KernelSampler(values, levels)
     passes: Passes = {
         "grid_sample": partial(deformable.sample_grids, values, levels, x, y, weights),
-        "ours": partial(deformable.sample_with_kernel, values, levels, x, y, weights),
+        "ours": partial(kernel.from_offsets, offsets.flatten(2), centres[None]),
     }
     if find_spec(ORIGINAL_OP):
         table = torch.tensor(levels, device=device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -10,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from token_adapter.blocks.modules import PatchEmbedding, VitBlock
-from token_adapter.blocks.span import Reduced, SpanState
+from token_adapter.blocks.span import SpanState
 from token_adapter.ops.windows import Size
 from token_adapter.patch.forwards import spans_in
+from token_adapter.reduction.shrunk import Shrunk
 
 
 class Vit(nn.Module):
@@ -38,7 +40,7 @@ class Vit(nn.Module):
         self.blocks = nn.ModuleList(VitBlock(width, heads) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, images: Tensor, keep_reduced: bool = False) -> Tensor | Reduced:
+    def forward(self, images: Tensor, keep_reduced: bool = False) -> Tensor | Shrunk:
         """Map normalised (B, 3, H, W) to tokens (B, P + h * w, C), the prefix tokens first.
 
         With `keep_reduced`, a span that reaches the last block is returned unrestored.
@@ -57,8 +59,8 @@ class Vit(nn.Module):
         if not last:
             return self.norm(tokens)
         views = [block.view() for block in blocks[last[0].span.l_b :]]
-        reduced = reduce(SpanState.through, views, last[0].inject(tokens, size, views)).unrestored()
-        return reduced._replace(tokens=self.norm(reduced.tokens))
+        shrunk = reduce(SpanState.through, views, last[0].inject(tokens, size, views)).shrunk
+        return replace(shrunk, tokens=self.norm(shrunk.tokens))
 
     def grid_size(self, images: Tensor) -> Size:
         return -(-int(images.shape[2]) // self.patch), -(-int(images.shape[3]) // self.patch)

@@ -7,10 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from token_adapter.blocks.modules import VitBlock
-from token_adapter.blocks.span import Reduced
-from token_adapter.blocks.vit import run_block
 from token_adapter.ops.linear import Dense, linear
 from token_adapter.projects.segmenter.encoder import Vit
+from token_adapter.reduction.shrunk import Shrunk
 
 HEAD_WIDTH = 64
 
@@ -43,7 +42,7 @@ class MaskDecoder(nn.Module):
             log_sizes = F.pad(log_sizes, (0, classes.shape[1]))
         for block in self.blocks:
             assert isinstance(block, VitBlock)
-            tokens = run_block(tokens, block.view(), log_sizes)
+            tokens = block.view().attend_among(tokens, log_sizes=log_sizes)
         tokens = self.decoder_norm(tokens)
         patches = F.normalize(linear(tokens[:, :count], Dense(self.proj_patch.t())), dim=2)
         classes = F.normalize(linear(tokens[:, count:], Dense(self.proj_classes.t())), dim=2)
@@ -69,8 +68,8 @@ class Network(nn.Module):
     def patch_logits(self, images: Tensor) -> Tensor:
         """Return (B, K, h, w), for the grid of patches."""
         encoded = self.encoder(images, self.keep_reduced)
-        if isinstance(encoded, Reduced):
-            logits = encoded.spread(self.decoder(encoded.tokens, encoded.log_sizes))
+        if isinstance(encoded, Shrunk):
+            logits = encoded.spread(self.decoder(encoded.tokens, encoded.log_sizes()))
         else:
             logits = self.decoder(encoded[:, self.encoder.prefixed :])
         return logits.unflatten(1, self.encoder.grid_size(images)).permute(0, 3, 1, 2)

@@ -250,7 +250,7 @@ def test_every_linear_layer_of_a_hosts_blocks_runs_in_int8(name, monkeypatch):
         read.update(map(id, weights))
         return weights_version(weights)
 
-    monkeypatch.setattr(int8, "weights_version", noting_version)
+    monkeypatch.setattr("token_adapter.ops.versions.weights_version", noting_version)
     apply(model, precision="int8")
     assert 1e-4 < error(run(model, images), expected) < 0.15
     blocks = find_backbone(model).stack(1)

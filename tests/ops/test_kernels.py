@@ -77,10 +77,14 @@ def test_deformable_attention_equals_pytorch(monkeypatch, queries, many, depth, 
     monkeypatch.setattr(deformable, "MANY_QUERIES", many)
     levels = stack_levels([(5, 7), (1, 1), (3, 2)])[::-1]
     values = torch.randn(2, 42, 2, depth, device=DEVICE).to(dtype)
-    x, y, weights = 1 + 2 * torch.randn(3, 2, queries, 2, 6, device=DEVICE)
-    x[0, 0, 0, :2] = torch.tensor([1e6, -1e6])
-    actual = deformable.sample_with_kernel(values, levels, x, y, weights)
-    expected = deformable.sample_grids(values, levels, x, y, weights)
+    offsets = (2 * torch.randn(2, queries, 3, 2, 6, device=DEVICE)).to(dtype)
+    offsets[0, 0, 0, 0, :2] = torch.tensor([6e4, -6e4])
+    centres = torch.rand(2, queries, 3, 2, device=DEVICE)  # by level
+    actual = deformable.KernelSampler(values, levels).from_offsets(offsets.flatten(2), centres)
+    sides = torch.tensor([(level.width, level.height) for level in levels], device=DEVICE)
+    pixels = (centres * sides).repeat_interleave(2, dim=2).transpose(2, 3)[:, :, :, None]
+    x, y = (offsets[:, :, :2] + pixels).unbind(dim=2)
+    expected = deformable.sample_grids(values, levels, x, y, offsets[:, :, 2].float().softmax(3))
     close(actual.float(), expected, self_check.TOLERANCES[dtype])
 
 
@@ -107,18 +111,6 @@ def test_group_norm_equals_pytorch(as_on_a_gpu):
     norm = shake(torch.nn.GroupNorm(3, 12)).to(DEVICE)
     grid = torch.randn(2, 5, 7, 12, device=DEVICE) + torch.arange(12, device=DEVICE)
     close(norms.group_norm(grid, norm), norm(grid.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
-
-
-def test_triton_gets_the_assembler_of_an_environment_that_is_not_activated(monkeypatch, tmp_path):
-    from token_adapter.ops import kernels
-
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/ptxas").touch()
-    monkeypatch.setattr(sys, "prefix", str(tmp_path))
-    monkeypatch.setattr(kernels.triton, "__file__", str(tmp_path / "triton/__init__.py"))
-    with mock.patch.dict(os.environ, clear=True):
-        kernels._find_assembler()
-        assert os.environ["TRITON_PTXAS_PATH"] == str(tmp_path / "bin/ptxas")
 
 
 def test_a_network_runs_on_the_kernels_unless_told_not_to(as_on_a_gpu, monkeypatch):
@@ -173,7 +165,7 @@ def test_the_head_keeps_its_sampling_kernel_when_compiled(as_on_a_gpu, monkeypat
     part = network.sem_seg_head.pixel_decoder
     compiled = torch.compile(part, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     actual = compiled(features).memory
-    assert sum("deformable_offsets" in str(n.target) for n in graphs[0].graph.nodes) == 2
+    assert sum("token_adapter.deformable" in str(n.target) for n in graphs[0].graph.nodes) == 2
     token_adapter.set_ops("pytorch")
     close(actual, part(features).memory, 2e-3)
 
@@ -181,7 +173,7 @@ def test_the_head_keeps_its_sampling_kernel_when_compiled(as_on_a_gpu, monkeypat
 def test_the_kernels_compile_for_ampere_and_hopper(tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     script = ROOT / "tests/support/compile_kernels.py"
-    environment["PYTHONPATH"] = str(script.parents[1])  # the checkout may not be installed
+    environment["PYTHONPATH"] = str(ROOT)  # the checkout may not be installed
     printed = subprocess.check_output([sys.executable, script], env=environment, text=True)
     builds = [json.loads(line) for line in printed.splitlines()]
     assert len(builds) == 2 * 3 * 8

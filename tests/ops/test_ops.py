@@ -201,11 +201,11 @@ def test_the_encoder_in_place_equals_the_differentiable_one(sizes, share, monkey
 def test_attention_in_parts_equals_that_on_the_padded_grid(grid, shift, rolls_first):
     tiling, padding = Tiling(grid, (4, 3), shift, rolls_first), torch.randn(24)
     attention = WindowAttention(tiling, torch.randn(35, 2), None if rolls_first else padding, 0.3)
-    qkv, bias = torch.randn(2, math.prod(grid), 24), attention.position_bias()
+    qkv = torch.randn(2, math.prod(grid), 24)
     for most in (1, 30, 1000):
         result = torch.full_like(qkv[..., :8], torch.nan)
         for part in grid_parts(tiling, most):
-            result[:, part.tokens] = attention.within(part.windows, qkv[:, part.tokens], bias)
+            result[:, part.tokens] = attention.in_part(part.runs, qkv[:, part.tokens])
         close(result, attention.with_pytorch(qkv, None), 1e-5)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import pytest
 import timm
@@ -12,7 +13,15 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
 import token_adapter
-from tests.support.helpers import calibration_of, close, evaluate, shake, small_network, small_swin
+from tests.support.helpers import (
+    calibration_of,
+    close,
+    command,
+    evaluate,
+    shake,
+    small_network,
+    small_swin,
+)
 from tests.support.libraries import VITS
 from token_adapter import InputError, cli
 from token_adapter.blocks.encoder import PassCache
@@ -20,7 +29,7 @@ from token_adapter.calibration.fitting import Regression, expand, fit_scorer, in
 from token_adapter.hosts.discovery import find_backbone
 from token_adapter.ops.precision import set_precision
 from token_adapter.patch.forwards import token_map
-from token_adapter.reduction.focus import score
+from token_adapter.projects.maskdino.meta_arch import TokenAdapterMaskDINO
 from token_adapter.reduction.paper import UNIQUE
 from token_adapter.reduction.shrunk import Scorer
 from token_adapter.reduction.span import Span
@@ -161,7 +170,7 @@ def test_the_regression_is_weighted_least_squares_and_survives_8_bits():
 def test_the_scorer_finds_two_opposite_kinds_which_no_linear_map_can():
     tokens = torch.randn(2, 3000, 24)
     important = tokens[..., 0].abs() > 1.7
-    scores = score(fit_scorer(tokens[0], important[0].float()), tokens[1:])[0]
+    scores = fit_scorer(tokens[0], important[0].float()).score(tokens[1:])[0]
     assert important[1][scores.topk(200).indices].float().mean() > 0.7
 
 
@@ -262,6 +271,36 @@ def test_the_command_writes_what_evaluation_reads(trained_config, scenes, tmp_pa
         cli.main([*map(str, draw), "--output", str(photo)])
     cli.main([*map(str, draw), "--ratio", "0.5", "--output", str(tmp_path / "tokens.png")])
     assert Image.open(tmp_path / "tokens.png").width > 2000
+
+
+def test_a_photo_that_fails_is_named_and_the_others_give_the_same_file(
+    trained_config, scenes, tmp_path, monkeypatch, capsys
+):
+    good = [scenes / f"images/00000{index}.png" for index in (0, 1)]
+    broken, large = tmp_path / "broken.png", tmp_path / "large.png"
+    broken.write_bytes(good[0].read_bytes()[:200])
+    Image.new("RGB", (333, 100)).save(large)
+    importance = TokenAdapterMaskDINO.importance
+
+    def in_little_memory(model, item):
+        result = importance(model, item)  # its activations must not be learnt
+        if item["width"] == 333:
+            raise MemoryError
+        return result
+
+    def calibrate(name, *photos):
+        command("calibrate", *photos, "--config", trained_config, "--output", tmp_path / name)
+
+    monkeypatch.setattr(TokenAdapterMaskDINO, "importance", in_little_memory)
+    calibrate("good.safetensors", *good)
+    with pytest.raises(SystemExit, match="2 files were skipped"):
+        calibrate("all.safetensors", good[0], broken, large, good[1])
+    assert re.search("broken.png.*not enough memory for .*large.png", capsys.readouterr().err, re.S)
+    expected, actual = (load_file(tmp_path / f"{name}.safetensors") for name in ("good", "all"))
+    close(actual, expected, 0)
+    with pytest.raises(SystemExit, match="no photo to calibrate on"):
+        calibrate("none.safetensors", broken)
+    assert not (tmp_path / "none.safetensors").exists()
 
 
 def test_photos_with_nothing_in_them_give_no_file(tiny_config, tmp_path):

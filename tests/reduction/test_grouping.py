@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import token_adapter
 from tests.support import naive
 from tests.support.helpers import close, shake, small_network
-from token_adapter.blocks import vit
 from token_adapter.blocks.encoder import EncoderCall, PassCache
 from token_adapter.blocks.modules import SwinBlock, VitBlock
 from token_adapter.blocks.queries import MergedQueries
@@ -174,7 +173,7 @@ def test_a_grouped_swin_span_equals_a_loop(method, gradients):
 def test_a_vit_group_counts_as_often_as_it_has_members():
     block, tokens, sizes = shake(VitBlock(8, 2)), torch.randn(1, 4, 8), torch.tensor([1, 3, 1, 2])
     expected = block(tokens.repeat_interleave(sizes, dim=1), (1, 7))[:, [0, 1, 4, 5]]
-    close(vit.run_block(tokens, block.view(), sizes.log()[None]), expected)
+    close(block.view().attend_among(tokens, log_sizes=sizes.log()[None]), expected)
 
 
 def test_a_paper_span_on_a_vit_equals_a_loop():

@@ -43,7 +43,7 @@ def test_rounding_is_half_to_even():
 
 
 def test_ties_go_to_the_lower_index():
-    injection = inject(torch.ones(1, 4, 2, 3), (0.25, 0), (0.6, 1))
+    injection = inject(torch.ones(1, 4, 2, 3), (0.25, 0), (0.6, 1), torch.ones(1, 4, 2) > 0)
     assert injection.labels[0, :, 0].tolist() == [REPRESENTATIVE, REPRESENTATIVE, UNIQUE, NORMAL]
     assert injection.destination[0].tolist() == [0, 1, 2, 3, 4, 5, 0, 0]
 

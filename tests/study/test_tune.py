@@ -197,7 +197,7 @@ def test_an_imported_method_is_tuned_and_compared(
     monkeypatch.setitem(methods.METHODS, "mine", None)  # so that it is removed afterwards
     (tmp_path / "my_tuned_method.py").write_text(
         "import token_adapter\nfrom token_adapter.reduction.methods import METHODS\n"
-        "token_adapter.register_method('mine', METHODS['lines'].shrink)"
+        "token_adapter.register_method('mine', METHODS['lines'])"
     )
     shared = [scenes / "images", "--import", tmp_path / "my_tuned_method.py", "--limit", 2]
     arguments = [

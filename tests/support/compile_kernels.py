@@ -26,11 +26,11 @@ def forms(dtype):
             constants,
             window_attention.OPTIONS,
         )
-    for many, reference in ((False, 0), (True, 2), (False, 4)):
-        pointers = {"values": dtype, "levels": "i64", "output": dtype, "ys": "fp32"}
-        pointers |= dict.fromkeys(("xs", "weights"), dtype if reference else "fp32")
-        constants, options = deformable.constants(many, 8, 32, 20, 4 if reference else 1)
-        constants |= {"REFERENCE": reference, "SPAN": 8}
+    for many, references, coordinates in ((True, 5, 2), (True, 1, 2), (False, 1, 4)):
+        pointers = dict.fromkeys(("values", "offsets", "output"), dtype)
+        pointers |= {"levels": "i64", "references": "fp32"}
+        constants, options = deformable.constants(many, 8, 32, 20, 4)
+        constants |= {"REFERENCES": references, "COORDINATES": coordinates}
         yield deformable.deformable_kernel, pointers, constants, options
     pointers = dict.fromkeys(("tokens", "weight", "bias"), "fp32")
     pointers |= {"update": dtype, "output": dtype}

@@ -34,7 +34,7 @@ class BoundAttention:
         """
         self.heads, self.points, self.levels = module.n_heads, module.n_points, levels
         self.output = module.output_proj
-        self.sampler: Sampler
+        self.sampler: Sampler | KernelSampler
         if canvas is None:
             self.sampler = make_sampler(
                 tokens, module.value_proj, levels, self.heads, self.points, queries, padding
@@ -57,7 +57,7 @@ class BoundAttention:
         (B, Q, 4), for offsets in 1 / (2 P) of the box. As (B, Q, L, 2 or 4) they differ by level.
         """
         offsets, is_shared = linear(queries, self.offsets_and_logits), references.dim() == 3
-        if is_shared and isinstance(self.sampler, KernelSampler):
+        if isinstance(self.sampler, KernelSampler):
             return linear(self.sampler.from_offsets(offsets, references), self.output)
         x, y, logits = offsets.float().unflatten(2, (3, self.heads, -1)).unbind(dim=2)
         if is_shared:

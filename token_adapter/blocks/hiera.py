@@ -18,7 +18,9 @@ from token_adapter.ops.backend import is_tuned_cpu
 from token_adapter.ops.global_attention import attend, by_head
 from token_adapter.ops.linear import PIECE_ROWS, linear
 from token_adapter.ops.rows import take_rows
-from token_adapter.ops.windows import Size
+from token_adapter.ops.window_attention import with_padding_row
+from token_adapter.ops.windows import Size, Tiling, whole_grid
+from token_adapter.reduction.paper import join_windows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,9 +33,8 @@ class HieraView(MixedView):
         tile = window or self.window
 
         def run(band: Tensor) -> Tensor:
-            rows = band.flatten(1, 2)
-            attended = self._attend(self.before_attention(rows).unflatten(1, band.shape[1:3]), tile)
-            return self.after_attention(rows, attended.flatten(1, 2)).view_as(band)
+            band_size = int(band.shape[1]), int(band.shape[2])
+            return MixedView.on_grid(self, band.flatten(1, 2), band_size, tile).view_as(band)
 
         return self._by_bands(run, tokens.unflatten(1, size), tile).flatten(1, 2)
 
@@ -43,8 +44,7 @@ class HieraView(MixedView):
         def run(band: Tensor) -> Tensor:
             normalised = self.norm1(band)
             rest = _pooled(linear(normalised, shortcut), stride).to(band.dtype)
-            tile = self.window or (int(band.shape[1]), int(band.shape[2]))
-            attended = self._attend(linear(normalised, self.qkv), tile, stride)
+            attended = self._attend_pooled(linear(normalised, self.qkv), stride)
             return self.after_attention(rest.flatten(1, 2), attended.flatten(1, 2)).view_as(rest)
 
         return run(grid) if self.window is None else self._by_bands(run, grid, self.window)
@@ -56,35 +56,20 @@ class HieraView(MixedView):
         bands, windows = -(-batch * height * width // PIECE_ROWS), -(-height // window[0])
         return torch.cat([run(band) for band in grid.split(-(-windows // bands) * window[0], 1)], 1)
 
-    def _in_windows(
-        self, qkv: Tensor, size: Size, window: Size, rows: Tensor | None = None
-    ) -> Tensor:
-        qkv = qkv if rows is None else take_rows(qkv, rows)
-        return self._attend(qkv.unflatten(1, size), window).flatten(1, 2)
-
-    def _attend(self, qkv: Tensor, window: Size, stride: Size = (1, 1)) -> Tensor:
-        """Map (B, H, W, 3 C) to (B, H / s, W / s, C)."""
-        batch, height, width, channels = map(int, qkv.shape)
+    def _attend_pooled(self, qkv: Tensor, stride: Size) -> Tensor:
+        """Map (B, H, W, 3 C) to (B, H / s, W / s, C), with each window's queries pooled."""
+        _, height, width, channels = map(int, qkv.shape)
+        window = self.window or (height, width)
+        source = whole_grid(Tiling((height, width), window), qkv.device).source
+        table = with_padding_row(qkv.flatten(1, 2), self.qkv.bias)
+        windows = take_rows(table, source.flatten()).view(-1, *window, channels)
+        queries = _pooled(windows[..., : channels // 3], stride)
+        (q,) = by_head(queries.flatten(1, 2), 1, self.heads)
+        _, k, v = by_head(windows.flatten(1, 2), 3, self.heads)
+        attended = attend(q, k, v, None, self.scale).reshape(queries.shape)
         down, across = -(-height // window[0]), -(-width // window[1])
-        below, beside = down * window[0] - height, across * window[1] - width
-        if below or beside:
-            # Padding is zero after the first norm, so its q, k and v are the projection's bias.
-            assert self.qkv.bias is not None
-            bias = self.qkv.bias.to(qkv.dtype)
-            qkv = torch.cat([qkv, bias.expand(batch, height, beside, -1)], dim=2)
-            qkv = torch.cat([qkv, bias.expand(batch, below, width + beside, -1)], dim=1)
-        windows = qkv.reshape(batch * down, window[0], across, window[1], channels).transpose(1, 2)
-        windows = windows.reshape(-1, *window, channels)
-        q, k, v = by_head(windows.flatten(1, 2), 3, self.heads)
-        if stride != (1, 1):
-            queries = _pooled(windows[..., : channels // 3], stride)
-            (q,) = by_head(queries.flatten(1, 2), 1, self.heads)
-        rows, columns = window[0] // stride[0], window[1] // stride[1]
-        attended = attend(q, k, v, None, self.scale).reshape(
-            -1, across, rows, columns, channels // 3
-        )
-        attended = attended.transpose(1, 2).reshape(batch, down * rows, across * columns, -1)
-        return attended[:, : height // stride[0], : width // stride[1]]
+        grid = join_windows(attended, (down * queries.shape[1], across * queries.shape[2]))
+        return grid[:, : height // stride[0], : width // stride[1]]
 
 
 def _pooled(grid: Tensor, stride: Size) -> Tensor:

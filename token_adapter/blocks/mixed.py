@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,10 +19,11 @@ from token_adapter.ops.relative_attention import (
     line_codes,
 )
 from token_adapter.ops.rows import take_rows
+from token_adapter.ops.window_attention import with_padding_row
 from token_adapter.ops.windows import Size, Tiling, whole_grid
 from token_adapter.reduction.groups import Groups
 
-WINDOWS_AT_ONCE = 2  # on CPU, so that their logits stay in cache
+WINDOWS_AT_ONCE = 2  # on CPU, so that their relative positions' terms stay in cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,19 +89,15 @@ class MixedView(View):
         self, qkv: Tensor, size: Size, window: Size, rows: Tensor | None = None
     ) -> Tensor:
         """Return (B, N, C). A cell reads the row of `qkv` that `rows` (B, N) names, if given."""
-        batch, count, width = map(int, qkv.shape)
-        windows = whole_grid(Tiling(size, window), qkv.device)
-        # Padding is zero after the first norm, so its q, k and v are the projection's bias.
-        padding = qkv.new_zeros(width) if self.qkv.bias is None else self.qkv.bias.to(qkv.dtype)
-        qkv = torch.cat([qkv, padding.expand(batch, 1, width)], dim=1)
-        source = windows.source.expand(batch, -1, -1)
+        windows, pieces = whole_grid(Tiling(size, window), qkv.device), []
+        source = windows.source.expand(int(qkv.shape[0]), -1, -1)
         if rows is not None:
-            source = F.pad(rows, (0, 1), value=count)[:, windows.source]
-
-        def attended() -> Iterator[Tensor]:
-            for sources in source.split(WINDOWS_AT_ONCE, dim=1) if is_tuned_cpu(qkv) else [source]:
-                slots = take_rows(qkv, sources.flatten(1)).view(-1, window[0] * window[1], width)
-                result = attend_in_windows(slots, self.heads, self.positions, window, self.scale)
-                yield result.reshape(batch, -1, width // 3)
-
-        return take_rows(torch.cat(list(attended()), dim=1), windows.slot)
+            source = F.pad(rows, (0, 1), value=int(qkv.shape[1]))[:, windows.source]
+        if size[0] % window[0] or size[1] % window[1]:
+            qkv = with_padding_row(qkv, self.qkv.bias)
+        is_split = is_tuned_cpu(qkv) and self.positions is not None
+        for sources in source.split(WINDOWS_AT_ONCE, dim=1) if is_split else [source]:
+            slots = take_rows(qkv, sources.flatten(1)).view(-1, window[0] * window[1], qkv.shape[2])
+            result = attend_in_windows(slots, self.heads, self.positions, window, self.scale)
+            pieces.append(result.reshape(qkv.shape[0], -1, result.shape[2]))
+        return take_rows(torch.cat(pieces, dim=1) if len(pieces) > 1 else pieces[0], windows.slot)

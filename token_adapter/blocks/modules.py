@@ -120,14 +120,11 @@ class VitBlock(nn.Module):
         self.mlp = Mlp(width, 4 * width)
 
     def view(self) -> vit.VitView:
-        return vit.VitView(
-            **_parts(self),
-            heads=self.heads,
-        )
+        return vit.VitView(**_parts(self), heads=self.heads)
 
     def forward(self, tokens: Tensor, size: Size) -> Tensor:
         """Map (B, T, C) to the same shape. Only a reduced span needs the grid's `size`."""
-        return vit.run_block(tokens, self.view())
+        return self.view().attend_among(tokens)
 
 
 class StopsEarly(nn.Module):

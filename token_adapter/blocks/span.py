@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,16 +14,6 @@ from token_adapter.ops.backend import reduction_work, without_autocast
 from token_adapter.ops.windows import Size
 from token_adapter.reduction.methods import METHODS
 from token_adapter.reduction.shrunk import Shrunk, Site
-
-
-class Reduced(NamedTuple):
-    """What the reduced blocks made of a grid, with the ways back to its N positions."""
-
-    prefix: Tensor  # (B, P, C)
-    tokens: Tensor  # (B, M, C)
-    log_sizes: Tensor | None  # (B, M), for methods that weigh groups by their size
-    restore: Callable[[Tensor], Tensor]  # from the blocks' output (B, M, C) to (B, N, C)
-    spread: Callable[[Tensor], Tensor]  # from any values (B, M, D) to (B, N, D)
 
 
 class SpanState(NamedTuple):
@@ -38,7 +28,7 @@ class SpanState(NamedTuple):
         """Start a span on `tokens` (B, P + N, C)."""
         prefix_length = int(tokens.shape[1] - site.size[0] * site.size[1])
         with reduction_work(), without_autocast(tokens):
-            shrunk = METHODS[site.span.method].shrink(tokens[:, prefix_length:], site)
+            shrunk = METHODS[site.span.method](tokens[:, prefix_length:], site)
         return cls(tokens[:, :prefix_length], shrunk)
 
     def through(self, block: View) -> SpanState:
@@ -50,14 +40,6 @@ class SpanState(NamedTuple):
     def eject(self) -> Tensor:
         """Return all the tokens, (B, P + N, C)."""
         return self._prefixed(self.shrunk.restore())
-
-    def unrestored(self) -> Reduced:
-        shrunk = self.shrunk
-
-        def restore(outputs: Tensor) -> Tensor:
-            return replace(shrunk, tokens=outputs).restore()
-
-        return Reduced(self.prefix, shrunk.tokens, shrunk.log_sizes(), restore, shrunk.spread)
 
     def _prefixed(self, grid: Tensor) -> Tensor:
         return torch.cat([self.prefix, grid], dim=1) if self.prefix.shape[1] else grid

@@ -64,11 +64,11 @@ def run_block(grid: Tensor, block: SwinView) -> Tensor:
         return block.after_attention(tokens, attended).view(grid.shape)
     # Windows are independent, so a few go through the whole block while they are in cache.
     note("window attention", "PyTorch")
-    tokens, bias = tokens.contiguous(), attention.position_bias()
+    tokens = tokens.contiguous()
     result = torch.empty_like(tokens)
     for part in grid_parts(attention.tiling, max(1, PIECE_ROWS // batch)):
         piece = take_rows(tokens, part.tokens)
-        attended = attention.within(part.windows, block.before_attention(piece), bias)
+        attended = attention.in_part(part.runs, block.before_attention(piece))
         result.index_copy_(1, part.tokens, block.after_attention(piece, attended))
     return result.view(grid.shape)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ from token_adapter.ops.norms import layer_norm
 from token_adapter.ops.rows import flat_index
 from token_adapter.ops.sizes import length
 from token_adapter.ops.windows import Size
-from token_adapter.reduction.groups import Groups
+from token_adapter.reduction.shrunk import Block
 
 
 @dataclass(eq=False)
@@ -32,11 +31,8 @@ class FeedForward:
 
 
 @dataclass(frozen=True, kw_only=True)
-class View(ABC):
-    """Names the parts of a pre-norm block, wherever its library keeps them.
-
-    Each layout's subclass is a `reduction.shrunk.Block`.
-    """
+class View(Block):
+    """Names the parts of a pre-norm block, wherever its library keeps them."""
 
     norm1: Callable[[Tensor], Tensor]
     qkv: Layer
@@ -59,12 +55,8 @@ class View(ABC):
 
     def _add(self, tokens: Tensor, update: Tensor, branch: int) -> Tensor:
         is_fresh = branch == 0 or isinstance(self.mlp, FeedForward)  # so it may be overwritten
-        if (
-            is_fresh
-            and not self.drop_path
-            and update.dtype == tokens.dtype
-            and is_tuned_cpu(tokens)
-        ):
+        is_plain_sum = not self.drop_path and update.dtype == tokens.dtype
+        if is_fresh and is_plain_sum and is_tuned_cpu(tokens):
             if self.layer_scales is None:
                 return update.add_(tokens)
             return torch.addcmul(tokens, update, self.layer_scales[branch], out=update)
@@ -73,19 +65,6 @@ class View(ABC):
         if self.drop_path:
             update = update * F.dropout(update.new_ones(len(update), 1, 1), self.drop_path)
         return tokens + update
-
-    @abstractmethod
-    def on_grid(
-        self, tokens: Tensor, size: Size, window: Size | None = None, cells: Tensor | None = None
-    ) -> Tensor: ...
-
-    @abstractmethod
-    def on_groups(self, tokens: Tensor, size: Size, groups: Groups) -> Tensor: ...
-
-    @abstractmethod
-    def on_chosen(
-        self, tokens: Tensor, size: Size, cells: Tensor, others: Sequence[Tensor]
-    ) -> Tensor: ...
 
     @property
     def tile(self) -> Size | None:
@@ -125,9 +104,6 @@ def in_grid_order(qkv: Tensor, cells: Tensor, others: Sequence[Tensor]) -> Tenso
     parts = qkv, *others
     lengths = [length(part.shape[1]) for part in parts]
     for part, part_cells in zip(parts, cells.split(lengths, dim=1), strict=True):
-        channels, index = (
-            table[:, width - int(part.shape[2]) :],
-            flat_index(part_cells, batch, count),
-        )
-        channels.index_copy_(0, index, part.flatten(0, 1).to(qkv.dtype))
+        channels = table[:, width - int(part.shape[2]) :]
+        channels.index_copy_(0, flat_index(part_cells, batch, count), part.flatten(0, 1).to(qkv))
     return table.view(batch, count, width)

@@ -46,10 +46,8 @@ class VitView(View):
         chosen = count - sum(int(other.shape[1]) for other in others)
         table = torch.cat([qkv[..., width:], *[other.to(qkv.dtype) for other in others]], dim=1)
         (q,), (k, v) = by_head(qkv[..., :width], 1, self.heads), by_head(table, 2, self.heads)
-        q, k = (
-            _with_rotary(q, self._rotary_of(cells[:, :chosen])),
-            _with_rotary(k, self._rotary_of(cells)),
-        )
+        q = _with_rotary(q, self._rotary_of(cells[:, :chosen]))
+        k = _with_rotary(k, self._rotary_of(cells))
         return self.finish(tokens, attend(q, k, v, None, self.scale))
 
     def attention_paid(self, tokens: Tensor, shares: Tensor) -> Tensor:
@@ -62,24 +60,17 @@ class VitView(View):
         return (shares[:, None] @ weights.mean(dim=1))[:, 0, -count:]
 
     def attend_among(
-        self, tokens: Tensor, rotary: Tensor | None, log_sizes: Tensor | None = None
+        self, tokens: Tensor, rotary: Tensor | None = None, log_sizes: Tensor | None = None
     ) -> Tensor:
-        """Run the block on `tokens` that attend to each other alone."""
+        """Run the block on (B, T, C). A token of size n is attended to like n equal tokens."""
         q, k, v = by_head(self.before_attention(tokens), 3, self.heads)
-        attended = attend(
-            _with_rotary(q, rotary), _with_rotary(k, rotary), v, log_sizes, self.scale
-        )
-        return self.finish(tokens, attended)
+        q, k = _with_rotary(q, rotary), _with_rotary(k, rotary)
+        return self.finish(tokens, attend(q, k, v, log_sizes, self.scale))
 
     def _rotary_of(self, cells: Tensor | None) -> Tensor | None:
         if self.rotary is None or cells is None:
             return self.rotary
         return take_rows(self.rotary.expand(cells.shape[0], -1, -1), cells)
-
-
-def run_block(tokens: Tensor, block: VitView, log_sizes: Tensor | None = None) -> Tensor:
-    """Map (B, T, C) to the same shape. A token of size n is attended to like n equal tokens."""
-    return block.attend_among(tokens, block.rotary, log_sizes)
 
 
 def _with_rotary(vectors: Tensor, rotary: Tensor | None) -> Tensor:

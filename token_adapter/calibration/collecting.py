@@ -71,27 +71,22 @@ class Collector(ABC):
             # A few tokens change a hundred times more than the rest, and would be all that fits.
             update = tokens[index + 1] - tokens[index]
             lengths = torch.linalg.vector_norm(update, dim=1, keepdim=True).clamp(min=1e-12)
-            change.add(
-                normalised[index], update, (lengths.median() / lengths).clamp(max=1).square()
-            )
+            weights = (lengths.median() / lengths).clamp(max=1).square()
+            change.add(normalised[index], update, weights)
             if self.selects_again and index + 1 < len(self.blocks):
                 to_next.add(normalised[index], normalised[index + 1])
-            samples = self._samples[index]
-            if (self.selects_again or not index) and sum(
-                len(rows) for rows, _ in samples
-            ) < MOST_SAMPLES:
+            samples, is_scored = self._samples[index], self.selects_again or index == 0
+            if is_scored and sum(len(rows) for rows, _ in samples) < MOST_SAMPLES:
                 target = importance + ATTENTION_WEIGHT * attention[index:].mean(dim=0)
                 samples.append((normalised[index].half().cpu(), target[:, cells].flatten().cpu()))
 
     def solve(self) -> Iterator[tuple[str, Tensor]]:
-        for index, ((to_next, change), samples) in enumerate(
-            zip(self._fits, self._samples, strict=True)
-        ):
+        for index, (to_next, change) in enumerate(self._fits):
             name = f"{self.name}.{index}"
             yield from in_8_bits(f"{name}.change", change.solve(PENALTY)).items()
             if self.selects_again and index + 1 < len(self.blocks):
                 yield from in_8_bits(f"{name}.next", to_next.solve(PENALTY)).items()
-            if samples:
+            if samples := self._samples[index]:
                 scorer = fit_scorer(*map(torch.cat, zip(*samples, strict=True)))
                 parts = scorer._replace(kinds=scorer.kinds.half())._asdict()
                 yield from ((f"{name}.{part}", values) for part, values in parts.items())

@@ -37,7 +37,7 @@ class Folded(ABC):
 
     def __call__(self, blocks: Sequence[nn.Module]) -> Selections:
         """Return the selections for `blocks`. Training keeps those of the weights it began with."""
-        layer = _first_layer(blocks[0])
+        layer = next(part for part in blocks[0].modules() if isinstance(part, nn.Linear))
         cached_version, selections = self._cache.get(layer.weight.device, (None, {}))
         if selections and (is_recording() or blocks[0].training):
             return selections
@@ -52,17 +52,12 @@ class Folded(ABC):
                 without_autocast(layer.weight),
                 without_autocast(torch.empty(0)),  # the maps are multiplied on the CPU
             ):
-                selections = {
-                    step: self._fold(step, blocks[step:], layer) for step in self._steps()
-                }
+                selections = self._fold(blocks, layer)
             self._cache[layer.weight.device] = version, selections
         return selections
 
-    def _steps(self) -> list[int]:
-        return [0]
-
     @abstractmethod
-    def _fold(self, step: int, blocks: Sequence[nn.Module], template: nn.Linear) -> Selection: ...
+    def _fold(self, blocks: Sequence[nn.Module], template: nn.Linear) -> Selections: ...
 
 
 @dataclass(eq=False)
@@ -74,10 +69,11 @@ class FoldedSpan(Folded):
         if not self.calibration.serves(self.span):
             raise InputError(f"the calibration does not cover {self.span}. Make one: {HOW}")
 
-    def _steps(self) -> list[int]:
-        return selection_steps(self.span)
+    def _fold(self, blocks: Sequence[nn.Module], template: nn.Linear) -> Selections:
+        steps = selection_steps(self.span)
+        return {step: self._selection(step, blocks[step:], template) for step in steps}
 
-    def _fold(self, step: int, blocks: Sequence[nn.Module], template: nn.Linear) -> Selection:
+    def _selection(self, step: int, blocks: Sequence[nn.Module], template: nn.Linear) -> Selection:
         maps = self.calibration.maps
         width = len(maps[self._name(step, "change")])
         to_input = torch.eye(width + 1, width)  # to a block's normalised input
@@ -116,15 +112,11 @@ class FoldedEncoder(Folded):
         if f"{ENCODER}.0.kinds" not in self.calibration.maps:
             raise InputError(f"the calibration does not cover ENCODER_R. Make one: {HOW}")
 
-    def _fold(self, step: int, blocks: Sequence[nn.Module], template: nn.Linear) -> Selection:
+    def _fold(self, blocks: Sequence[nn.Module], template: nn.Linear) -> Selections:
         maps = self.calibration.maps
         changes = [expand(f"{ENCODER}.{index}.change", maps) for index in range(len(blocks))]
         scorer = self.calibration.scorer(f"{ENCODER}.0.", template.weight.device)
-        return Selection(scorer, [], [_layer(change, template) for change in changes])
-
-
-def _first_layer(block: nn.Module) -> nn.Linear:
-    return next(layer for layer in block.modules() if isinstance(layer, nn.Linear))
+        return {0: Selection(scorer, [], [_layer(change, template) for change in changes])}
 
 
 def _values(tensor: Tensor) -> Tensor:

@@ -97,7 +97,7 @@ def _speed_up(measured: Measurement) -> str:
 
 
 def _screening(study: Study, log: Path) -> Screening:
-    sources = [inspect.getfile(inspect.getmodule(m.shrink) or inspect) for m in METHODS.values()]
+    sources = [inspect.getfile(inspect.getmodule(m) or inspect) for m in METHODS.values()]
     if passes := study.resume_log(log, study.metric.name, sources):
         print(f"Resuming with {len(passes)} passes from {log}")
     scoring = study.variants, study.examples, study.metric, study.label

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import accumulate, pairwise
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -9,6 +11,8 @@ from torch.nn import functional as F
 from token_adapter.ops.backend import shape_cache
 from token_adapter.ops.levels import Levels, point_levels
 from token_adapter.ops.linear import PIECE_ROWS, linear
+
+FRAME = 3  # a line of zeros before a level, and two after: a clamped point still reads its next
 
 
 class Canvas:
@@ -22,12 +26,12 @@ class Canvas:
         """Make room for as many values as `tokens` (B, S, C). `paint` fills it."""
         batch, _, channels = tokens.shape
         self.levels, self.heads = levels, heads
-        self.pitch, self.height, corners = _pack(levels)
-        canvas = tokens.new_empty(batch, self.height, self.pitch, channels, dtype=dtype)
+        self.pitch, tops = _layout(levels)
+        canvas = tokens.new_empty(batch, tops[-1], self.pitch, channels, dtype=dtype)
         self.table, self.targets = canvas.view(-1, channels // heads), []
-        for level, (top, left) in zip(levels, corners, strict=True):
+        for level, (top, bottom) in zip(levels, pairwise(tops), strict=True):
             # No sample reads beyond its level's frame, so the rest of the canvas is never touched.
-            framed = canvas[:, top : top + level.height + 3, left : left + level.width + 3]
+            framed = canvas[:, top:bottom, : level.width + FRAME]
             for border in (framed[:, :1], framed[:, -2:], framed[:, :, :1], framed[:, :, -2:]):
                 border.zero_()
             self.targets.append(framed[:, 1:-2, 1:-2])
@@ -74,23 +78,16 @@ def _corners(pitch: int, heads: int, points: int) -> Tensor:
     return steps[:, None].repeat(1, points)
 
 
-def _pack(levels: Levels) -> tuple[int, int, list[tuple[int, int]]]:
-    """Put the levels on shelves. Returns the pitch, the height and each border's top left."""
-    # A coordinate clamped to the far border still reads the pixel after it, with weight 0.
-    pitch = max(level.width for level in levels) + 3
-    corners, top, left, bottom = [], 0, 0, 0
-    for level in levels:
-        if left + level.width + 3 > pitch:
-            top, left = bottom, 0
-        corners.append((top, left))
-        left, bottom = left + level.width + 3, max(bottom, top + level.height + 3)
-    return pitch, bottom, corners
+def _layout(levels: Levels) -> tuple[int, list[int]]:
+    """Stack the framed levels. Returns the pitch, and each frame's top and then the height."""
+    tops = accumulate((level.height + FRAME for level in levels), initial=0)
+    return max(level.width for level in levels) + FRAME, list(tops)
 
 
 @shape_cache
 def _canvas_points(levels: Levels, heads: int, points: int) -> tuple[Tensor, Tensor]:
     """Return each point's largest y and x (2, H, L * P), and its first table row (H, L * P)."""
-    pitch, _, corners = _pack(levels)
+    pitch, tops = _layout(levels)
     limits = point_levels(levels, heads, points, torch.device("cpu"))[:2] + 1.0
-    pixels = torch.tensor([top * pitch + left for top, left in corners]).repeat_interleave(points)
+    pixels = torch.tensor(tops[:-1]).repeat_interleave(points) * pitch
     return limits, (pixels * heads + torch.arange(heads)[:, None]).int()

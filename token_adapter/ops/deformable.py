@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +35,7 @@ def make_sampler(
     points: int,
     queries: int,
     padding: Tensor | None = None,
-) -> Sampler:
+) -> Sampler | KernelSampler:
     """Prepare to sample `projection(tokens)`, for `queries` queries in any number of calls.
 
     Values are zero where `padding` (B, S) is true.
@@ -53,10 +52,9 @@ def make_sampler(
     values = linear(tokens, projection).unflatten(2, (heads, -1))
     if padding is not None:
         values = values.masked_fill(padding[..., None, None], 0)
-    form = heads, int(values.shape[3]), len(levels), points, queries >= MANY_QUERIES
-    chosen = backend.wants_triton(values) and _kernel_passes(values.dtype, values.device, *form)
-    backend.note("deformable attention", "Triton" if chosen else "PyTorch")
-    if chosen:
+    shape = heads, int(values.shape[3]), len(levels), points, queries >= MANY_QUERIES
+    form = values.dtype, values.device, *shape
+    if self_check.uses_kernel("deformable attention", probe_kernel, values, *form):
         return KernelSampler(values, levels)
     if values.requires_grad and not backend.is_recording():
         # The samples are 8 times the size of all that they come from, so backward takes them again.
@@ -69,18 +67,16 @@ class KernelSampler:
     values: Tensor  # (B, S, H, D)
     levels: Levels
 
-    def __call__(self, x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
-        return sample_with_kernel(self.values, self.levels, x, y, weights)
-
     def from_offsets(self, offsets: Tensor, references: Tensor) -> Tensor:
         """Place the points, weigh them and sample, with no coordinates ever written to memory.
 
         `offsets` (B, Q, 3 H L P) are all x offsets, all y offsets and all logits. They count pixels
-        from relative centres (B, Q, 2), or 1 / (2 P) of relative boxes (B, Q, 4).
+        from relative centres (B, Q, 2), or 1 / (2 P) of relative boxes (B, Q, 4). As
+        (B, Q, L, 2 or 4) the references differ by level.
         """
         from token_adapter.ops.kernels import deformable as kernel
 
-        launch = kernel.offsets_operator if backend.needs_operator() else kernel.launch_offsets
+        launch = kernel.operator if backend.needs_operator() else kernel.launch_offsets
         heads = self.values.shape[2]
         points = offsets.shape[2] // (3 * heads * len(self.levels))
         table = point_levels(self.levels, heads, points, offsets.device)
@@ -97,16 +93,6 @@ def point_weights(logits: Tensor) -> Tensor:
     totals = weights @ weights.new_ones(weights.shape[3])
     least, most = totals.aminmax()
     return weights.div_(totals[..., None]) if least > 1e-25 and most < 1e25 else logits.softmax(3)
-
-
-def sample_with_kernel(
-    values: Tensor, levels: Levels, x: Tensor, y: Tensor, weights: Tensor
-) -> Tensor:
-    from token_adapter.ops.kernels import deformable as kernel
-
-    launch = kernel.operator if backend.needs_operator() else kernel.launch
-    table = point_levels(levels, x.shape[2], x.shape[3] // len(levels), x.device)
-    return launch(values, table, x, y, weights, x.shape[1] >= MANY_QUERIES)
 
 
 def sample_grids(values: Tensor, levels: Levels, x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
@@ -165,11 +151,6 @@ def _neighbours(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
     return pixels * inside, torch.stack([1 - fraction, fraction], dim=-1) * inside
 
 
-@torch.compiler.assume_constant_result
-def _kernel_passes(dtype: torch.dtype, *form: Any) -> bool:
-    return self_check.passes("deformable attention", probe_kernel, dtype, *form)
-
-
 def probe_kernel(
     dtype: torch.dtype,
     device: torch.device,
@@ -179,31 +160,25 @@ def probe_kernel(
     points: int,
     many: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Run the kernel in each of its forms, and PyTorch, with many points across the borders."""
+    """Run the kernel and PyTorch on shared centres and on boxes by level, across the borders."""
     random = self_check.random_source(device)
     levels = stack_levels([(2 + index, 7 - index % 3) for index in range(level_count)])
     tokens = sum(level.height * level.width for level in levels)
     sampler = KernelSampler(random(2, tokens, heads, depth).to(dtype), levels)
     queries = MANY_QUERIES + 3 if many else 11
     offsets = (2 * random(2, queries, 3, heads, level_count * points)).to(dtype)
-    boxes = random(2, queries, 4).sigmoid()
+    boxes = random(2, queries, level_count, 4).sigmoid()
 
     heights, widths, _ = point_levels(levels, heads, points, device)
     across, down, logits = offsets.float().unbind(dim=2)
-    x, y, width, height = boxes[..., None, None].unbind(dim=2)
-    around_centres = x * widths + across, y * heights + down
+    x, y, width, height = boxes.repeat_interleave(points, dim=2)[:, :, None].unbind(dim=4)
+    around_centres = x[..., :1] * widths + across, y[..., :1] * heights + down
     within_boxes = (
         (x + across * width / (2 * points)) * widths,
         (y + down * height / (2 * points)) * heights,
     )
-    weights = logits.softmax(dim=3)
-    first, second = (
-        sample_grids(sampler.values, levels, *where, weights)
-        for where in (around_centres, within_boxes)
-    )
-    actual = [
-        sampler(*around_centres, weights),
-        sampler.from_offsets(offsets.flatten(2), boxes[..., :2]),
-        sampler.from_offsets(offsets.flatten(2), boxes),
-    ]
-    return torch.stack(actual), torch.stack([first, first, second])
+    actual, expected = [], []
+    for references, where in ((boxes[:, :, 0, :2], around_centres), (boxes, within_boxes)):
+        actual.append(sampler.from_offsets(offsets.flatten(2), references))
+        expected.append(sample_grids(sampler.values, levels, *where, logits.softmax(dim=3)))
+    return torch.stack(actual), torch.stack(expected)

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.weak import WeakIdKeyDictionary
 
 from token_adapter.errors import InputError
 from token_adapter.ops import backend
@@ -24,11 +23,9 @@ from token_adapter.ops.quantised import (
     rotate,
     round_weight,
 )
-from token_adapter.ops.versions import weights_version
+from token_adapter.ops.versions import cached_copy, copies
 
 _MARK = "token_adapter_int8"  # an attribute, so that it survives copying and pickling
-# From a weight to its int8 copy and its version. Models that share weights share their copies.
-_copies = WeakIdKeyDictionary()
 
 
 def require_support(device: torch.device | str = "cpu") -> None:
@@ -43,7 +40,7 @@ def enable(layer: nn.Module, enabled: bool) -> None:
     if enabled:
         vars(layer)[_MARK] = True
     elif vars(layer).pop(_MARK, False):
-        _copies.pop(layer.weight, None)
+        copies.pop(layer.weight, None)
 
 
 def is_marked(layer: Any) -> bool:
@@ -66,12 +63,11 @@ def quantised(layer: Any, after_relu: bool = False) -> QuantisedWeight | None:
     parts = _parts(layer)
     if not (is_marked(layer) and _may_run(parts[0])):
         return None
-    version = weights_version(part.weight for part in parts), after_relu
-    copy, copied_version = _copies.get(parts[0].weight, (None, None))
-    if copied_version != version:
-        copy = QuantisedWeight(_in_bfloat16_steps(layer.weight), after_relu)
-        _copies[parts[0].weight] = copy, version
-    return copy
+    return cached_copy(
+        [part.weight for part in parts],
+        ("int8", after_relu),
+        lambda: QuantisedWeight(_in_bfloat16_steps(layer.weight), after_relu),
+    )
 
 
 def _parts(layer: Any) -> Sequence[Any]:
@@ -103,13 +99,12 @@ def _in_bfloat16_steps(weight: Tensor) -> Tensor:
 def exported(x: Tensor, layer: Any) -> Tensor:
     """Multiply (..., in) by `layer` in ONNX's integer operations, while a file is traced."""
     with backend.untraced():
-        width = layer.weight.shape[1]
         integers, steps = round_weight(rotate(_in_bfloat16_steps(layer.weight)))
         integers, rotation = integers.t().contiguous(), hadamard()
-        rotated_width = len(integers)
+        missing = len(integers) - layer.weight.shape[1]
         bias = None if layer.bias is None else layer.bias.detach().clone()
-    if rotated_width > width:
-        x = F.pad(x, (0, rotated_width - width))
+    if missing:
+        x = F.pad(x, (0, missing))
     x = (x.reshape(-1, GROUP) @ rotation).view_as(x)
     # ONNX finds one scale for all the tokens, so they are first made equally large.
     sizes = x.abs().amax(dim=-1, keepdim=True) + LEAST_STEP

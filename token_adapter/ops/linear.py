@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple, NoReturn
 
 import torch
@@ -14,15 +15,17 @@ from token_adapter.errors import UnsupportedModelError
 from token_adapter.ops import int8
 from token_adapter.ops.backend import (
     fuses_activation,
+    has_avx512,
     is_exporting,
     is_tuned_cpu,
     multiplies_in_float32,
     note,
     uses_onednn,
 )
-from token_adapter.ops.packing import packed, prefers_mkl
+from token_adapter.ops.versions import cached_copy, is_trusted
 
 PIECE_ROWS = 2592  # enough to repay oneDNN's repacking of the weights; temporaries stay small
+MOST_PACKED_ROWS = 1536  # with more, repacking is cheap and a copy is not worth its memory
 INT8_VALUES_AT_ONCE, FEWEST_INT8_ROWS = 2**21, 768
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "quick_gelu"]
 
@@ -71,7 +74,7 @@ def linear(x: Tensor, layer: Layer, activation: Activation = "none") -> Tensor:
         if is_exporting():
             return activate(int8.exported(x, layer), activation)
         if x.numel() and (quantised := int8.quantised(layer)):
-            y = quantised.multiply(_float_rows(x), layer.bias)
+            y = quantised.multiply(x.reshape(-1, x.shape[-1]).float(), layer.bias)
             return activate(y, activation, in_place=True).view(*x.shape[:-1], -1)
     if isinstance(layer, Joined):
         return torch.cat([linear(x, part, activation) for part in layer.parts], dim=-1)
@@ -82,11 +85,10 @@ def linear(x: Tensor, layer: Layer, activation: Activation = "none") -> Tensor:
         x = x.to(weight.dtype)
     if weight.dtype != torch.float32 and multiplies_in_float32(weight):
         return linear(x.float(), Dense(*_widened(layer)), activation).to(weight.dtype)
-    if not prefers_mkl(weight) and uses_onednn(weight) and x.numel():
+    if uses_onednn(weight) and x.numel() and (operand := _for_onednn(weight, x)) is not None:
         note("linear layers", "oneDNN")
         name, variant = FUSED.get(activation, FUSED["none"])
-        weight = packed(weight, x.numel() // x.shape[-1])
-        y = torch.ops.mkldnn._linear_pointwise(x, weight, bias, name, [], variant)
+        y = torch.ops.mkldnn._linear_pointwise(x, operand, bias, name, [], variant)
         return y if activation in FUSED else activate(y, activation, in_place=True)
     note("linear layers", "PyTorch")
     if bias is not None and _suits_cublas(activation, x.dtype) and fuses_activation(x):
@@ -94,6 +96,21 @@ def linear(x: Tensor, layer: Layer, activation: Activation = "none") -> Tensor:
         y = torch._addmm_activation(bias, rows, weight.t(), use_gelu=is_gelu)
         return y.view(*x.shape[:-1], -1)
     return activate(F.linear(x, weight, bias), activation, activation != "none" and is_tuned_cpu(x))
+
+
+def _for_onednn(weight: Tensor, x: Tensor) -> Tensor | None:
+    """Return the form of `weight` that oneDNN is to multiply `x` with, or None if MKL is faster.
+
+    oneDNN repacks a plain weight in every call, which takes much of the time of a few tokens.
+    """
+    if weight.dtype != torch.float32:
+        return weight
+    if not (is_trusted(weight) or has_avx512()):  # checking a copy would cost more than it saves
+        return weight if torch.get_num_threads() > 1 else None
+    if not isinstance(weight, nn.Parameter) or x.numel() > MOST_PACKED_ROWS * x.shape[-1]:
+        return weight
+    pack = partial(torch.ops.mkldnn._reorder_linear_weight, weight.detach(), MOST_PACKED_ROWS)
+    return cached_copy([weight], "packed", pack)
 
 
 def _suits_cublas(activation: Activation, dtype: torch.dtype) -> bool:
@@ -119,7 +136,7 @@ def two_layers(x: Tensor, first: Layer, activation: Activation, second: Layer) -
     contract = int8.quantised(second, after_relu=activation == "relu") if expand else None
     if expand is None or contract is None:
         return linear(linear(x, first, activation), second)
-    rows = _float_rows(x)
+    rows = x.reshape(-1, x.shape[-1]).float()
     result = rows.new_empty(len(rows), contract.out_features)
     # Several passes go over the hidden tokens, best in the cache.
     rows_at_once = max(FEWEST_INT8_ROWS, INT8_VALUES_AT_ONCE // expand.out_features)
@@ -128,10 +145,6 @@ def two_layers(x: Tensor, first: Layer, activation: Activation, second: Layer) -
         hidden = activate(expand.multiply(piece, first.bias), activation, in_place=True)
         contract.multiply(hidden, second.bias, out)
     return result.view(*x.shape[:-1], -1)
-
-
-def _float_rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1]).float()
 
 
 def convolve(grid: Tensor, layer: nn.Conv2d) -> Tensor:

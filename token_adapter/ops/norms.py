@@ -23,16 +23,9 @@ def layer_norm(
     if _may_fuse(tokens, norm, update):
         assert isinstance(norm, nn.LayerNorm)
         dtype = read_as if read_as in self_check.TOLERANCES else tokens.dtype
-        form = (
-            dtype,
-            tokens.device,
-            tokens.shape[-1],
-            None if update is None else update.dtype,
-            tokens.dtype,
-        )
-        chosen = self_check.passes("layer norm", probe_kernel, *form)
-        backend.note("layer norm", "Triton" if chosen else "PyTorch")
-        if chosen:
+        update_dtype = None if update is None else update.dtype
+        form = dtype, tokens.device, tokens.shape[-1], update_dtype, tokens.dtype
+        if self_check.uses_kernel("layer norm", probe_kernel, tokens, *form):
             from token_adapter.ops.kernels import layer_norm as kernel
 
             launch = kernel.operator if backend.needs_operator() else kernel.launch
@@ -99,7 +92,7 @@ def group_norm(grid: Tensor, norm: nn.GroupNorm) -> Tensor:
     variance, mean = _group_moments(groups)
     scale = norm.weight.view(norm.num_groups, -1) * (variance + norm.eps).rsqrt()
     shift = torch.addcmul(norm.bias.view(norm.num_groups, -1), mean, scale, value=-1)
-    return torch.addcmul(shift, groups, scale, out=torch.empty_like(groups)).flatten(3)
+    return torch.addcmul(shift, groups, scale, out=groups.new_empty(groups.shape)).flatten(3)
 
 
 def _group_moments(groups: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ LEAST_STEP = 1e-30
 # converting then take two fast passes.
 _ROUNDER = 1.5 * 2**23
 _FLOAT_OUTPUT = 1.0, 0, torch.float32, "none", [], ""  # oneDNN's scale, zero, type and activation
+
+Product = Callable[[Tensor, Tensor | None], Tensor]  # bytes (N, in) and a bias to float32 (N, out)
 
 
 @functools.cache
@@ -57,39 +60,33 @@ def round_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     return (weight / steps[:, None]).round_().to(torch.int8), steps
 
 
-class _MatrixProduct:
-    """An int8 weight (out, in), in a layout of oneDNN's that serves any number of tokens."""
+def _matrix_product(integers: Tensor, steps: Tensor) -> Product:
+    """Pack an int8 weight (out, in), in a layout of oneDNN's that serves any number of tokens."""
+    packed = torch.ops.onednn.qlinear_prepack(integers, None)
+    weight = packed, steps, torch.zeros_like(steps, dtype=torch.long)
 
-    def __init__(self, integers: Tensor, steps: Tensor) -> None:
-        self._scaling = steps, torch.zeros_like(steps, dtype=torch.long)
-        self._packed = torch.ops.onednn.qlinear_prepack(integers, None)
+    def product(tokens: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.ops.onednn.qlinear_pointwise(tokens, 1.0, 0, *weight, bias, *_FLOAT_OUTPUT)
 
-    def __call__(self, tokens: Tensor, bias: Tensor | None) -> Tensor:
-        """Map bytes (N, in) to float32 (N, out)."""
-        operands = tokens, 1.0, 0, self._packed, *self._scaling, bias
-        return torch.ops.onednn.qlinear_pointwise(*operands, *_FLOAT_OUTPUT)
+    return product
 
 
-class _ConvolutionProduct:
+def _convolution_product(integers: Tensor, steps: Tensor) -> Product:
     """The same as a 1 x 1 convolution, which is faster on plain AVX2.
 
     With newer instructions its layout follows the input's shape, and oneDNN would reorder the
     weight in every call.
     """
+    geometry = [1, 1], [0, 0], [1, 1], 1  # stride, padding, dilation and groups
+    packed = torch.ops.onednn.qconv_prepack(integers[..., None, None], steps, 1, 0, *geometry, None)
+    weight = packed, steps, torch.zeros_like(steps, dtype=torch.long)
 
-    _GEOMETRY = [1, 1], [0, 0], [1, 1], 1  # stride, padding, dilation and groups
-
-    def __init__(self, integers: Tensor, steps: Tensor) -> None:
-        self._scaling = steps, torch.zeros_like(steps, dtype=torch.long)
-        self._packed = torch.ops.onednn.qconv_prepack(
-            integers[..., None, None], steps, 1.0, 0, *self._GEOMETRY, None
-        )
-
-    def __call__(self, tokens: Tensor, bias: Tensor | None) -> Tensor:
+    def product(tokens: Tensor, bias: Tensor | None) -> Tensor:
         maps = tokens[None, None].permute(0, 3, 1, 2)  # (1, in, 1, N), channels last
-        operands = maps, 1.0, 0, self._packed, *self._scaling, bias
-        maps = torch.ops.onednn.qconv2d_pointwise(*operands, *self._GEOMETRY, *_FLOAT_OUTPUT)
-        return maps[0, :, 0].t()
+        operands = maps, 1.0, 0, *weight, bias, *geometry, *_FLOAT_OUTPUT
+        return torch.ops.onednn.qconv2d_pointwise(*operands)[0, :, 0].t()
+
+    return product
 
 
 @functools.cache
@@ -99,7 +96,7 @@ def _is_plain_avx2() -> bool:
     integers = torch.full((side, side), 127, dtype=torch.int8, device="cpu")
     tokens = torch.full((side, side), 255, dtype=torch.uint8, device="cpu")
     steps = torch.ones(side, dtype=torch.float32, device="cpu")
-    sums = _MatrixProduct(integers, steps)(tokens, None)
+    sums = _matrix_product(integers, steps)(tokens, None)
     return not has_avx512() and bool((sums < side * 255 * 127).any())
 
 
@@ -115,7 +112,7 @@ class QuantisedWeight:
         integers, steps = round_weight(weight if after_relu else rotate(weight))
         zero_point, self._levels = (0, 255) if after_relu else (128, 127)
         steps /= self._levels
-        product = _ConvolutionProduct if _is_plain_avx2() else _MatrixProduct
+        product = _convolution_product if _is_plain_avx2() else _matrix_product
         self._product = product(integers, steps)
         self._offset = -zero_point * integers.sum(dim=1, dtype=torch.int32) * steps
         # A whole row, since addcdiv is slow when two of its operands are single values.

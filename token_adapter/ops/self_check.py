@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+from token_adapter.ops import backend
+
 logger = logging.getLogger(__name__)
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -25,6 +27,14 @@ def deviation(probe: Probe, *form: Hashable) -> float:
     return float((actual.float() - expected).abs().max() / expected.abs().max())
 
 
+def uses_kernel(name: str, probe: Probe, tensor: Tensor, *form: Hashable) -> bool:
+    """Whether the operation `name` runs on `tensor` by its kernel. The choice is logged."""
+    chosen = backend.wants_triton(tensor) and passes(name, probe, *form)
+    backend.note(name, "Triton" if chosen else "PyTorch")
+    return chosen
+
+
+@torch.compiler.assume_constant_result
 def passes(name: str, probe: Probe, dtype: torch.dtype, *form: Hashable) -> bool:
     if torch.device("meta") in form:  # nothing runs there
         return True

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 WHOLE_ROW_EVERY = 251
 _TRUSTED = "token_adapter_trusted"
+# From a weight to its versions and copies, by form. Models that share weights share their copies.
+copies = WeakIdKeyDictionary()
 
 
 def trust_versions(model: nn.Module) -> None:
@@ -33,6 +37,14 @@ def weights_version(weights: Iterable[Tensor], reads_values: bool = True) -> lis
         if reads_values and weight.is_cpu and weight.is_floating_point() and not is_trusted(weight):
             version.append(_checksum(weight))
     return version
+
+
+def cached_copy(weights: Sequence[Tensor], form: Hashable, build: Callable[[], Any]) -> Any:
+    """Return what `build` makes of `weights`. It is built again once any of them changes."""
+    version, by_form = weights_version(weights), copies.setdefault(weights[0], {})
+    if form not in by_form or by_form[form][0] != version:
+        by_form[form] = version, build()
+    return by_form[form][1]
 
 
 def _checksum(weight: Tensor) -> bytes:

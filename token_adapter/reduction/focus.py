@@ -15,12 +15,13 @@ from token_adapter.ops.linear import linear
 from token_adapter.ops.rows import take_rows
 from token_adapter.ops.sizes import length, share_of
 from token_adapter.reduction.paper import NORMAL, UNIQUE
-from token_adapter.reduction.shrunk import Block, Scorer, Shrunk, Site, TokenMap
+from token_adapter.reduction.shrunk import Block, Scorer, Selection, Shrunk, Site, TokenMap
 from token_adapter.reduction.span import Span
 
 
 class _Stopped(NamedTuple):
     step: int  # the first block that they skip
+    selection: Selection
     tokens: Tensor  # (B, n, C)
     normalised: Tensor  # (B, n, C)
 
@@ -36,15 +37,9 @@ def standardise(tokens: Tensor) -> Tensor:
     return F.layer_norm(tokens.float(), (int(tokens.shape[-1]),))
 
 
-def score(scorer: Scorer, normalised: Tensor) -> Tensor:
-    """Map (B, n, C) to (B, n)."""
-    width = int(normalised.shape[2])
-    return normalised @ scorer.weights[:width] + scorer.hidden(normalised) @ scorer.weights[width:]
-
-
 def ranked(normalised: Tensor, scorer: Scorer) -> Tensor:
     """Order tokens (B, n, C) by their predicted importance, highest first. Returns (B, n)."""
-    scores = score(scorer, normalised.detach())
+    scores = scorer.score(normalised.detach())
     return scores.topk(length(scores.shape[1]), dim=1).indices
 
 
@@ -70,26 +65,21 @@ class Focused(Shrunk):
             cells = torch.cat([self.cells.gather(1, order), self.cells[:, going:]], dim=1)
             if count < going:
                 rest = take_rows(normalised, order[:, count:])
-                stopped = (_Stopped(step, tokens[:, count:], rest), *stopped)
+                stopped = (_Stopped(step, fitted[step], tokens[:, count:], rest), *stopped)
         return Focused(tokens[:, :count], self.site, cells, stopped, step)
 
     def run(self, block: Block, tokens: Tensor) -> Tensor:
-        fitted = self.site.fitted
-        assert fitted is not None
         keys_values = [
-            linear(group.normalised, fitted[group.step].keys_values[self.step - group.step])
+            linear(group.normalised, group.selection.keys_values[self.step - group.step])
             for group in self.stopped
         ]
         return block.on_chosen(tokens, self.site.size, self.cells, keys_values)
 
     def restore(self) -> Tensor:
-        fitted, parts = self.site.fitted, [self.tokens]
-        assert fitted is not None
+        parts = [self.tokens]
         with reduction_work():
             for group in self.stopped:
-                change = linear(
-                    group.normalised, fitted[group.step].changes[self.step - group.step]
-                )
+                change = linear(group.normalised, group.selection.changes[self.step - group.step])
                 parts.append((group.tokens + change).to(self.tokens.dtype))
             return take_rows(torch.cat(parts, dim=1), self._rows())
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -17,17 +16,11 @@ from token_adapter.reduction.shrunk import Shrunk, Site
 
 Shrink = Callable[[Tensor, Site], Shrunk]  # takes the grid's tokens, (B, N, C)
 
-
-class Method(NamedTuple):
-    shrink: Shrink
-    calibrated: bool = False
-
-
-METHODS = {
-    "paper": Method(shrink_paper),
-    "lines": Method(shrink_lines),
-    "adaptive": Method(shrink_adaptive),
-    "focus": Method(shrink_focus, calibrated=True),
+METHODS: dict[str, Shrink] = {
+    "paper": shrink_paper,
+    "lines": shrink_lines,
+    "adaptive": shrink_adaptive,
+    "focus": shrink_focus,
 }
 _BUILT_IN = frozenset(METHODS)
 
@@ -38,11 +31,11 @@ def register_method(name: str, shrink: Shrink) -> None:
         raise InputError(f"a method's name is one word of letters, digits and _, got {name!r}")
     if name.lower() in _BUILT_IN:
         raise InputError(f"{name} is a built-in method: choose another name")
-    METHODS[name.lower()] = Method(shrink)
+    METHODS[name.lower()] = shrink
 
 
 def is_calibrated(name: str) -> bool:
     """Whether the method `name` needs a calibration. An unknown one is refused."""
     if name not in METHODS:
         raise InputError(f"METHOD must be one of {', '.join(METHODS)}, got {name!r}")
-    return METHODS[name].calibrated
+    return name == "focus"

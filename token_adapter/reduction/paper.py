@@ -27,7 +27,7 @@ class Injection:
     labels: Tensor  # (G, h, w): NORMAL, UNIQUE or REPRESENTATIVE
     destination: Tensor  # (G, N): the reduced token that each original one went into
     similarity: Tensor  # (G, N, K): cosine of each original token and each reduced one
-    kept: Tensor | None = None  # (G, K): the original token in each reduced one's place
+    kept: Tensor  # (G, K): the original token in each reduced one's place
 
 
 def kept_lines(lines: int, ratio: float) -> int:
@@ -35,15 +35,13 @@ def kept_lines(lines: int, ratio: float) -> int:
 
 
 def inject(
-    grids: Tensor, r: tuple[float, float], rp: tuple[float, float], real: Tensor | None = None
+    grids: Tensor, r: tuple[float, float], rp: tuple[float, float], real: Tensor
 ) -> Injection:
     """Remove the lowest-scoring rows and columns of `grids` (G, h, w, C).
 
     `real` (G, h, w) is false on padding, which must be whole lines at the bottom and right.
     """
-    count, (height, width, channels) = length(grids.shape[0]), map(int, grids.shape[1:])
-    if real is None:
-        real = grids.new_ones(count, height, width, dtype=torch.bool)
+    count, (_, width, channels) = length(grids.shape[0]), map(int, grids.shape[1:])
     scores = grids.detach().amax(dim=3).masked_fill(~real, -torch.inf)
     row_labels, rows = _label_lines(scores.amax(dim=2), r[0], rp[0])
     column_labels, columns = _label_lines(scores.amax(dim=1), r[1], rp[1])
@@ -107,40 +105,9 @@ def _cosine(tokens: Tensor, targets: Tensor, allowed: Tensor) -> Tensor:
     """Compare (G, N, C) with those of (G, K, C) that are `allowed` (G, K). Returns (G, N, K)."""
     tokens, targets = tokens.detach(), targets.detach()
     with without_autocast(tokens):
-        products = tokens @ torch.nn.functional.normalize(targets, dim=2).transpose(1, 2)
+        products = tokens @ F.normalize(targets, dim=2).transpose(1, 2)
     lengths = torch.linalg.vector_norm(tokens, dim=2, keepdim=True).clamp(min=1e-12)
     return (products / lengths).masked_fill(~allowed[:, None, :], _NO_MATCH)
-
-
-@dataclass(frozen=True)
-class WindowInjection:
-    tokens: Tensor  # (B, H', W', C): the reduced grid, without the padding that survived
-    window: Size  # the reduced window
-    original: Size  # H, W
-    per_window: Injection
-
-
-def inject_windows(
-    grid: Tensor, window: Size, r: tuple[float, float], rp: tuple[float, float]
-) -> WindowInjection:
-    """Reduce every window of `grid` (B, H, W, C)."""
-    size = length(grid.shape[1]), length(grid.shape[2])
-    real = split_windows(torch.ones_like(grid[..., :1]), window)[..., 0] > 0
-    injection = inject(split_windows(grid, window), r, rp, real)
-    kept = int(injection.tokens.shape[1]), int(injection.tokens.shape[2])
-    # Padding ranks last, so what survives of it is still at the bottom and right. Cropped here,
-    # it comes back as each block's own padding.
-    height, width = (
-        lines // side * keep + at_most(lines % side, keep)
-        for lines, side, keep in zip(size, window, kept, strict=True)
-    )
-    return WindowInjection(join_windows(injection.tokens, (height, width)), kept, size, injection)
-
-
-def eject_windows(outputs: Tensor, injection: WindowInjection, threshold: float = 1.0) -> Tensor:
-    """Restore `outputs` (B, H', W', C) to (B, H, W, C)."""
-    restored = eject(split_windows(outputs, injection.window), injection.per_window, threshold)
-    return join_windows(restored, injection.original)
 
 
 def split_windows(grid: Tensor, window: Size) -> Tensor:
@@ -165,22 +132,21 @@ class Injected(Shrunk):
     site: Site
     size: Size  # of the smaller grid
     injection: Injection
-    windows: WindowInjection | None  # None where the whole grid was reduced as one
+    window: Size  # the smaller one; under global attention, the whole smaller grid
 
     def run(self, block: Block, tokens: Tensor) -> Tensor:
-        if self.windows is None:
+        if self.site.window is None:
             return block.on_grid(tokens, self.size, cells=self.injection.kept)
-        return block.on_grid(tokens, self.size, self.windows.window)
+        return block.on_grid(tokens, self.size, self.window)
 
     def restore(self) -> Tensor:
         return self.spread(self.tokens)
 
     def spread(self, values: Tensor) -> Tensor:
-        grid, threshold = values.unflatten(1, self.size), self.site.span.eject_threshold
         with reduction_work():
-            if self.windows is None:
-                return eject(grid, self.injection, threshold).flatten(1, 2)
-            return eject_windows(grid, self.windows, threshold).flatten(1, 2)
+            windows = split_windows(values.unflatten(1, self.size), self.window)
+            restored = eject(windows, self.injection, self.site.span.eject_threshold)
+            return join_windows(restored, self.site.size).flatten(1, 2)
 
     def token_map(self) -> TokenMap:
         injection = self.injection
@@ -192,12 +158,15 @@ class Injected(Shrunk):
 
 
 def shrink_paper(tokens: Tensor, site: Site) -> Injected:
-    grid, span, windows = tokens.unflatten(1, site.size), site.span, None
-    if site.window is None:
-        injection = inject(grid, span.r, span.rp)
-        smaller = injection.tokens
-    else:
-        windows = inject_windows(grid, site.window, span.r, span.rp)
-        injection, smaller = windows.per_window, windows.tokens
-    size = length(smaller.shape[1]), length(smaller.shape[2])
-    return Injected(smaller.flatten(1, 2), site, size, injection, windows)
+    grid, window = tokens.unflatten(1, site.size), site.window or site.size
+    real = split_windows(torch.ones_like(grid[..., :1]), window)[..., 0] > 0
+    injection = inject(split_windows(grid, window), site.span.r, site.span.rp, real)
+    kept = int(injection.tokens.shape[1]), int(injection.tokens.shape[2])
+    # Padding ranks last, so what survives of it is still at the bottom and right. Cropped here,
+    # it comes back as each block's own padding.
+    height, width = (
+        lines // side * keep + at_most(lines % side, keep)
+        for lines, side, keep in zip(site.size, window, kept, strict=True)
+    )
+    smaller = join_windows(injection.tokens, (height, width)).flatten(1, 2)
+    return Injected(smaller, site, (height, width), injection, kept)

@@ -28,6 +28,11 @@ class Scorer(NamedTuple):
     def hidden(self, normalised: Tensor) -> Tensor:
         return linear(normalised, Dense(self.kinds, self.offsets), "relu")
 
+    def score(self, normalised: Tensor) -> Tensor:
+        """Map (B, n, C) to (B, n)."""
+        width = int(normalised.shape[2])
+        return normalised @ self.weights[:width] + self.hidden(normalised) @ self.weights[width:]
+
 
 @dataclass(frozen=True, eq=False)
 class Selection:

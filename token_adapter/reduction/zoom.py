@@ -15,10 +15,8 @@ from token_adapter.ops.bands import CPU_BAND_VALUES, row_bands
 
 BINS = 512  # per axis; the magnification is constant within each
 # docs/method.md says how these were chosen.
-REACH, LEAST_REACH = (
-    0.15,
-    0.01,
-)  # how far around a box it asks for lines: of its extent, of the side
+# How far around a box it asks for lines: of its extent, and of the side.
+REACH, LEAST_REACH = 0.15, 0.01
 LEAST_EXTENT = 0.004
 FAR = 0.35  # the density away from all boxes; one that fills the side asks for 1
 BLUR = 0.03

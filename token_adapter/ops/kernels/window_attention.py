@@ -11,22 +11,6 @@ from torch import Tensor
 
 
 @triton.jit
-def _source_line(
-    position: tl.tensor,
-    size: tl.tensor,
-    padded: tl.tensor,
-    shift: tl.tensor,
-    ROLLS_FIRST: tl.constexpr,
-) -> tl.tensor:
-    """Map a line of the shifted, padded grid to the input's; `size` or more is padding."""
-    if ROLLS_FIRST:
-        line = tl.where(position < size, (position + shift) % size, size)
-    else:
-        line = (position + shift) % padded
-    return line
-
-
-@triton.jit
 def _locate(
     slots: tl.tensor,
     groups: tl.tensor,
@@ -44,8 +28,12 @@ def _locate(
     padded_h, padded_w = tl.cdiv(height, WINDOW_H) * WINDOW_H, across * WINDOW_W
     y = tl.program_id(0) // across * WINDOW_H + slots // WINDOW_W
     x = tl.program_id(0) % across * WINDOW_W + slots % WINDOW_W
-    source_y = _source_line(y, height, padded_h, shift_y, ROLLS_FIRST)
-    source_x = _source_line(x, width, padded_w, shift_x, ROLLS_FIRST)
+    # The lines of the input, from those of the shifted grid. Its size or more is padding.
+    if ROLLS_FIRST:
+        source_y = tl.where(y < height, (y + shift_y) % height, height)
+        source_x = tl.where(x < width, (x + shift_x) % width, width)
+    else:
+        source_y, source_x = (y + shift_y) % padded_h, (x + shift_x) % padded_w
     real = (slots < WINDOW_H * WINDOW_W) & (source_y < height) & (source_x < width)
     row = (source_y * width + source_x).to(tl.int64)
     if GROUPED:
@@ -147,9 +135,7 @@ def constants(heads: int, depth: int, window: list[int], rolls_first: bool, grou
         "ROLLS_FIRST": rolls_first,
         "GROUPED": grouped,
         "BLOCK_Q": min(64, padded_slots),
-        "BLOCK_K": padded_slots
-        if slots <= 64
-        else 32,  # 144 slots fill blocks of 32 better than of 64
+        "BLOCK_K": padded_slots if slots <= 64 else 32,  # 144 slots fill 32s better than 64s
         "BLOCK_D": max(16, triton.next_power_of_2(depth)),
     }
 
