@@ -12,7 +12,8 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -70,11 +71,18 @@ def write_ours(run: Run, image: Tensor, folder: Path) -> None:
 
 def open_file(path: Path) -> Run:
     if path.suffix == ".xml":
-        options = {"INFERENCE_NUM_THREADS": torch.get_num_threads()}
+        options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
         model = openvino.Core().compile_model(path, "CPU", options)
         return lambda images: torch.from_numpy(model(images.numpy())[0])
     session = open_session(path)
     return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+
+
+def with_pauses(turns: Iterable[str]) -> Iterator[str]:
+    """A runtime's threads spin on after its pass, which would count against the next runtime."""
+    for turn in turns:
+        time.sleep(0.3)
+        yield turn
 
 
 def swin_base_errors(folder: Path) -> dict[str, float]:
@@ -110,7 +118,8 @@ def main() -> None:
     if args.prepare:
         return
     runs = {"Token Adapter": ours} | {name: open_file(large / FILES[name]) for name in FILES}
-    latencies = time_in_turns({name: partial(run, image) for name, run in runs.items()}, TURNS)
+    passes = {name: partial(run, image) for name, run in runs.items()}
+    latencies = time_in_turns(passes, TURNS, progress=with_pauses)
     errors = json.loads(errors_file.read_text())
     rows = [
         {"runtime": name}

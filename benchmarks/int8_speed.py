@@ -1,4 +1,8 @@
-"""MaskDINO with Swin-L, with random weights, on one 800 x 1199 photo: int8 and fp32, in turns."""
+"""MaskDINO with Swin-L, with random weights, on one 800 x 1199 photo: int8 and fp32, in turns.
+
+The results are named for the instruction set. A newer processor stands in for AVX2 with
+ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 ATEN_CPU_CAPABILITY=avx2.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from token_adapter.patch.apply import apply_setting
 from token_adapter.patch.copies import twin
 from token_adapter.setting import Setting
 
-SIZE, TURNS = (800, 1199), 3
+SIZE, TURNS = (800, 1199), 5
 
 
 def main() -> None:
@@ -33,7 +37,7 @@ def main() -> None:
         | {"threads": torch.get_num_threads()}
         for precision, latency in latencies.items()
     ]
-    save_results("int8_speed", rows)
+    save_results(f"int8_speed_{torch.backends.cpu.get_cpu_capability().lower()}", rows)
 
 
 if __name__ == "__main__":
