@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 from functools import partial
 from pathlib import Path
 
@@ -58,8 +59,9 @@ def _draw(cfg: CfgNode, path: Path, args: argparse.Namespace) -> Image.Image:
     ratios = args.ratio or ([] if only_zooms else PAPER_RATIOS)
     if ratios and not cfg.MODEL.TOKEN_ADAPTER.L_M:
         depth = stack_depth(cfg, model)
-        cfg = last_blocks(cfg, depth, -(-depth // 2))
-        print(f"The config has no span, so this shows the last {-(-depth // 2)} of {depth} blocks.")
+        count = math.ceil(depth / 2)
+        cfg = last_blocks(cfg, depth, count)
+        print(f"The config has no span, so this shows the last {count} of {depth} blocks.")
     settings = [changed(cfg, R_H=rows, R_W=columns) for rows, columns in ratios]
     item = model.prepare(photo)
     if (candidates := item.get("candidates")) is not None:  # a zoom follows those that are drawn

@@ -148,7 +148,7 @@ class Study:
 
     def worst_sheet(self, picks: Sequence[tuple[Candidate, int]]) -> Image.Image:
         """Show each candidate's result on its image, beside the unreduced model's."""
-        unreduced, rows = self.variants.candidate(self.variants.base), []
+        unreduced, rows = self.variants.candidate(self.variants.base, self.model), []
         for candidate, image in picks:
             example = self.examples[image]
             title = f"{Path(example.record['file_name']).name}: {UNREDUCED}"
