@@ -84,7 +84,7 @@ def test_a_fine_tuned_model_travels(tiny_config, tmp_path, monkeypatch, capfd):
         "--output",
         "model.onnx",
     )
-    recipe = re.search(r"```python\n(import json.*?)```", DOCS, re.DOTALL)[1]
+    recipe = re.search(r"```python\n(import json\nimport numpy.*?)```", DOCS, re.DOTALL)[1]
 
     for size in ((96, 96), (301, 240), (60, 80)):
         two_blocks().resize(size).save("photo.jpg", quality=98)

@@ -17,7 +17,8 @@ def describe_environment(device: str | torch.device) -> dict[str, Any]:
         hardware = torch.cuda.get_device_name(device)
     else:
         hardware = f"{_processor()} ({torch.backends.cpu.get_cpu_capability()})"
-        hardware += f", {torch.get_num_threads()} threads"
+        threads = torch.get_num_threads()
+        hardware += f", {threads} threads" if threads > 1 else ", 1 thread"
     return {
         "device": str(device),
         "processor": _processor(),
