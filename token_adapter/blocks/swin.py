@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from token_adapter.blocks.view import View, in_grid_order
-from token_adapter.ops.backend import is_tuned_cpu, note
+from token_adapter.ops.backend import is_tuned_cpu, keep_freed_memory, note
 from token_adapter.ops.linear import PIECE_ROWS
 from token_adapter.ops.rows import take_rows
 from token_adapter.ops.sizes import length
@@ -64,6 +64,7 @@ def run_block(grid: Tensor, block: SwinView) -> Tensor:
         return block.after_attention(tokens, attended).view(grid.shape)
     # Windows are independent, so a few go through the whole block while they are in cache.
     note("window attention", "PyTorch")
+    keep_freed_memory()
     tokens = tokens.contiguous()
     result = torch.empty_like(tokens)
     for part in grid_parts(attention.tiling, max(1, PIECE_ROWS // batch)):

@@ -76,10 +76,12 @@ def is_tuned_cpu(tensor: Tensor) -> bool:
     return tensor.device.type == TUNED_DEVICE and _may_tune() and not is_recording()
 
 
+@functools.cache
 def keep_freed_memory() -> None:
     """Have glibc reuse the pieces' temporaries: fresh memory costs a fault per page.
 
     It keeps up to twice the largest block under 32 MB that was ever freed. This one is not touched.
+    It waits for the first pass: weights that were made after it would leave holes once freed.
     """
     torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
@@ -251,6 +253,3 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
 def reduction_work() -> AbstractContextManager[Any]:
     """Mark shrinking and restoring for the profiler, so that benchmarks can state their cost."""
     return nullcontext() if is_recording() else torch.profiler.record_function(REDUCTION_LABEL)
-
-
-keep_freed_memory()

@@ -18,6 +18,7 @@ from token_adapter.ops.backend import (
     has_avx512,
     is_exporting,
     is_tuned_cpu,
+    keep_freed_memory,
     multiplies_in_float32,
     note,
     uses_onednn,
@@ -174,7 +175,9 @@ def in_pieces(
     With `reuse` the result may overwrite the first table: fresh memory costs a fault per page.
     """
     batch, count = tables[0].shape[:2]
-    if not is_tuned_cpu(tables[0]) or batch * count <= rows:
+    if is_tuned := is_tuned_cpu(tables[0]):
+        keep_freed_memory()
+    if not is_tuned or batch * count <= rows:
         return function(*tables)
     pieces = -(-batch * count // rows)
     step = -(-count // pieces)

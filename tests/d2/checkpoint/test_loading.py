@@ -33,7 +33,10 @@ def load(tiny_config, source, *options):
     return load_model(load_config(tiny_config, ["MODEL.WEIGHTS", source, *options])).state_dict()
 
 
-def test_every_usual_file_format_loads(tiny_config, weights, tmp_path):
+@pytest.mark.parametrize("parts", [1, 3])
+def test_every_usual_file_format_loads(tiny_config, weights, tmp_path, parts, monkeypatch):
+    size = sum(tensor.nbytes for tensor in weights.values())
+    monkeypatch.setattr("token_adapter.d2.checkpoint.weights.BYTES_PER_MAPPING", size // parts)
     torch.save({"model": weights, "best": np.float64(1), "step": np.int64(2)}, tmp_path / "a.pth")
     torch.save({f"module.{key}": value for key, value in weights.items()}, tmp_path / "b.pth")
     arrays = {key: value.numpy() for key, value in weights.items()}
@@ -43,6 +46,13 @@ def test_every_usual_file_format_loads(tiny_config, weights, tmp_path):
     safetensors.torch.save_file(dict(once.values()), tmp_path / "e.safetensors")
     for path in tmp_path.iterdir():
         close(load(tiny_config, path), weights, 0)
+
+
+def test_a_large_checkpoint_is_read_from_one_mapping_after_another(monkeypatch):
+    monkeypatch.setattr("token_adapter.d2.checkpoint.weights.BYTES_PER_MAPPING", 10)
+    layer, first = torch.nn.Linear(4, 1), {"weight": torch.ones(1, 4), "bias": torch.ones(1)}
+    load_weights(layer, first, "file", remap=lambda: {key: 2 * first[key] for key in first})
+    assert layer.weight.tolist() == [[1] * 4] and layer.bias.tolist() == [2]
 
 
 def test_missing_and_misshapen_keys_are_named(tiny_config, weights, tmp_path):

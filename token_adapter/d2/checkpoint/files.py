@@ -73,6 +73,13 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         return {**contents, "model": _bare_weights(contents)}
 
 
+def mapped_weights(path: Path) -> dict[str, Tensor]:
+    """Map the weights of a checkpoint into memory anew. Empty if its format cannot be mapped."""
+    with _reading(path):
+        contents = _read(path) if path.suffix == ".safetensors" or is_zipfile(path) else None
+        return _bare_weights(contents) if isinstance(contents, Mapping) else {}
+
+
 def read_record(path: Path) -> Mapping[str, Any]:
     """Return what we saved beside the weights, if `path` is such a file. No weight is read."""
     if not (path.is_file() and (path.suffix == ".safetensors" or is_zipfile(path))):

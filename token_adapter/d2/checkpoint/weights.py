@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from token_adapter.errors import InputError
 from token_adapter.ops.precision import unrounded
 
+BYTES_PER_MAPPING = 200_000_000
 # Derived from the config, or read only in training.
 _OPTIONAL = (
     "relative_position_index",
@@ -27,9 +28,16 @@ _UNREAD = re.compile(r"^criterion\.|^pixel_(mean|std)$|\.attn_mask$")
 
 
 def load_weights(
-    model: nn.Module, weights: Mapping[str, Tensor], source: str, ignored: Sequence[str] = ()
+    model: nn.Module,
+    weights: Mapping[str, Tensor],
+    source: str,
+    ignored: Sequence[str] = (),
+    remap: Callable[[], Mapping[str, Tensor]] = dict,
 ) -> None:
-    """A tensor that the model lacks means another model, unless it has an `ignored` prefix."""
+    """A tensor that the model lacks means another model, unless it has an `ignored` prefix.
+
+    `remap` maps the file of `weights` into memory again, so that it is never there whole.
+    """
     state = model.state_dict(keep_vars=True)
     aliases = defaultdict(list)  # a tensor that has several names needs only one of them
     for key, tensor in state.items():
@@ -51,7 +59,11 @@ def load_weights(
         if not (key in state or key.endswith(_OPTIONAL) or key.startswith(prefixes))
         and not _UNREAD.search(key)
     ]
-    damaged = [key for key in usable if not usable[key].sum(dtype=torch.float32).isfinite()]
+    damaged = [
+        key
+        for key, tensor in _in_turn(usable, remap)
+        if not tensor.sum(dtype=torch.float32).isfinite()
+    ]
     faults = {
         "missing": missing,
         "mis-shaped": misshapen,
@@ -76,8 +88,20 @@ def load_weights(
     _check_normalisation(model, weights, source)
     with torch.no_grad(), unrounded(model):
         targets = model.state_dict()
-        for key, tensor in usable.items():
+        for key, tensor in _in_turn(usable, remap):
             targets[key].copy_(tensor)
+
+
+def _in_turn(
+    weights: Mapping[str, Tensor], remap: Callable[[], Mapping[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the items. Pages that were read stay as long as their mapping, so that is renewed."""
+    mapped, bytes_read = weights, 0
+    for key, tensor in weights.items():
+        if bytes_read > BYTES_PER_MAPPING:
+            mapped, bytes_read = remap(), 0
+        bytes_read += tensor.nbytes
+        yield key, mapped.get(key, tensor)
 
 
 def _window_advice(weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,7 +14,12 @@ from detectron2.modeling import BACKBONE_REGISTRY, build_model
 from torch import Tensor, nn
 
 from token_adapter.blocks.modules import SwinBlock
-from token_adapter.d2.checkpoint.files import CLASSES_KEY, RECORD_KEY, read_checkpoint
+from token_adapter.d2.checkpoint.files import (
+    CLASSES_KEY,
+    RECORD_KEY,
+    mapped_weights,
+    read_checkpoint,
+)
 from token_adapter.d2.checkpoint.locating import locate
 from token_adapter.d2.checkpoint.pretrained import (
     check_backbone_preprocessing,
@@ -61,7 +67,8 @@ def load_model(cfg: CfgNode | str | Path) -> MetaArch:
         recorded = [category["name"] for category in contents.get(CLASSES_KEY, [])]
         if recorded != classes.names and sorted(recorded) == sorted(classes.names):
             raise InputError(f"{path} has the same classes in another order: remove MODEL.CLASSES")
-        load_weights(model, weights, str(path), cfg.MODEL.IGNORED_WEIGHTS)
+        remap = partial(mapped_weights, path)
+        load_weights(model, weights, str(path), cfg.MODEL.IGNORED_WEIGHTS, remap)
         del weights, contents  # folding a calibration needs memory of its own
     check_calibration(model)
     return model
