@@ -109,9 +109,9 @@ def main() -> None:
     if not errors_file.exists():
         errors_file.write_text(json.dumps(swin_base_errors(args.folder / "swin_base")))
     if not (large / "nncf.xml").exists():
-        options = {"img_size": SIDE, "num_classes": 0, "global_pool": ""}
         name = "swin_large_patch4_window12_384"
-        write_peers(timm.create_model(name, **options).eval(), image, large)
+        backbone = timm.create_model(name, img_size=SIDE, num_classes=0, global_pool="")
+        write_peers(backbone.eval(), image, large)
     ours = our_swin_large()
     if not (large / "ours.onnx").exists():
         write_ours(lambda images: ours(images)["res5"], image, large)

@@ -35,7 +35,7 @@ class Prediction(NamedTuple):
     boxes: Tensor  # (B, Q, 4), relative to the padded image
     mask_embeddings: Tensor  # (B, Q, M); mask logits are their products with the mask features
 
-    def __getitem__(self, index: Any) -> Any:  # type: ignore[override]
+    def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
             raise InputError(NOT_THE_ORIGINALS_HEAD)
         return tuple.__getitem__(self, index)

@@ -84,7 +84,7 @@ class Calibration:
 
         tensors = {f"maps/{name}": value for name, value in self.maps.items()}
         tensors["signatures"] = torch.stack(list(self.signatures.values()))
-        facts = {"photos": self.photos, "staged": self.staged}
+        facts: dict[str, object] = {"photos": self.photos, "staged": self.staged}
         facts |= {"version": VERSION, "weights": list(self.signatures)}
         facts["digest"] = tensors_digest(tensors)
         return save(tensors, {FORMAT: json.dumps(facts)})

@@ -14,6 +14,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,8 @@ LEAST_STEP = 1e-30
 # Added to a small float32, this leaves the nearest integer in the lowest bits: rounding and
 # converting then take two fast passes.
 _ROUNDER = 1.5 * 2**23
-_FLOAT_OUTPUT = 1.0, 0, torch.float32, "none", [], ""  # oneDNN's scale, zero, type and activation
+# oneDNN's scale, zero, type and activation
+_FLOAT_OUTPUT: tuple[Any, ...] = 1.0, 0, torch.float32, "none", [], ""
 
 Product = Callable[[Tensor, Tensor | None], Tensor]  # bytes (N, in) and a bias to float32 (N, out)
 

@@ -53,7 +53,7 @@ def calibrate(
 
     with ExitStack() as context:
         before = applied_to(model)
-        context.callback(apply_setting, model, *before)
+        context.callback(apply_setting, model, before.setting, before.calibration)
         unreduced = replace(before.setting.unreduced(), every_block=backbone is not None)
         context.enter_context(evaluating(apply_setting(model, unreduced)))
         for collector in collectors:
