@@ -1,4 +1,4 @@
-# For a GPU: half precision, CUDA graphs and no reduction. docs/gpu.md has the timings.
+# For a GPU: half precision, CUDA graphs for small batches, and no reduction. See docs/gpu.md.
 # Its accuracy has not been measured on the official weights.
 _BASE_: swin_large.yaml
 MODEL:
