@@ -50,8 +50,8 @@ def at_the_floors(prefix: Path, python: str) -> list[str]:
     specs += ["detectron2 * cpu*", "torchvision * cpu*"]
     del oldest["torchvision"]  # conda-forge has only later ones for that Python and torch
     del oldest["onnxruntime"]  # which needs a later Python: the last for this one stands in
-    # OpenCV's packages have a fourth number.
-    pins = [f"{name}=={version}{'.*' * (name == OPENCV)}" for name, version in oldest.items()]
+    oldest[OPENCV] += ".*"  # its packages have a fourth number
+    pins = [f"{name}=={version}" for name, version in oldest.items()]
     with tempfile.TemporaryDirectory() as folder:
         environment = {
             "channels": ["conda-forge"],
