@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import logging
+import platform
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -84,6 +86,12 @@ def keep_freed_memory() -> None:
     It waits for the first pass: weights that were made after it would leave holes once freed.
     """
     torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+
+
+def return_freed_memory() -> None:
+    """Have glibc give the holes in its heap back to the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def wants_triton(tensor: Tensor) -> bool:

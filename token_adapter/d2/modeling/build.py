@@ -37,7 +37,8 @@ from token_adapter.d2.modeling.record import check_record
 from token_adapter.errors import InputError
 from token_adapter.hosts.versions import COMPILING_TORCH
 from token_adapter.io.urls import hide_url
-from token_adapter.ops.backend import configure_ops
+from token_adapter.ops import int8
+from token_adapter.ops.backend import configure_ops, return_freed_memory
 from token_adapter.ops.graphs import use_graphs
 from token_adapter.ops.int8 import require_support
 from token_adapter.ops.precision import compact
@@ -184,6 +185,8 @@ def configure_torch(cfg: CfgNode) -> ExitStack:
 def free_memory(model: MetaArch) -> MetaArch:
     """For a command that only runs its model: drop the weights that a lower precision replaced."""
     compact(model, [part for part in model.modules() if isinstance(part, SwinBlock)])
+    if any(map(int8.is_compact, model.modules())):  # the head's large maps cannot use Swin's holes
+        model.backbone.register_forward_hook(lambda *_: return_freed_memory())
     return model
 
 
