@@ -134,7 +134,8 @@ def number_in(row: Mapping[str, Any], column: str, default: float = math.nan) ->
 
 def _from_row(row: Mapping[str, str], number: int) -> Measurement:
     if number_in(row, "format") > FORMAT:
-        raise InputError(f"it has format {row['format']}: update Token Adapter")
+        advice = "update Token Adapter or, if it is a row of totals, remove it"
+        raise InputError(f"it has format {row['format']}: {advice}")
     if not 0 < number_in(row, "im/s", 1) < math.inf:
         raise InputError(f"im/s must be above 0, got {row['im/s']}")
     span = ", ".join(f"{key} {row[key]}" for key in SPAN_KEYS if key in row)
