@@ -7,6 +7,7 @@ import re
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode
@@ -182,7 +183,7 @@ def configure_torch(cfg: CfgNode) -> ExitStack:
     return undo
 
 
-def free_memory(model: MetaArch) -> MetaArch:
+def free_memory(model: Any) -> MetaArch:
     """For a command that only runs its model: drop the weights that a lower precision replaced."""
     compact(model, [part for part in model.modules() if isinstance(part, SwinBlock)])
     if any(map(int8.is_compact, model.modules())):  # the head's large maps cannot use Swin's holes
