@@ -21,6 +21,7 @@ from token_adapter.d2.engine.evaluation import Evaluation
 from token_adapter.d2.evaluation.scores import SCORES
 from token_adapter.d2.modeling.build import build_untrained
 from token_adapter.d2.modeling.meta_arch import MetaArch
+from token_adapter.d2.study.examples import Study
 from token_adapter.d2.study.grids import parse_grid
 from token_adapter.errors import InputError
 from token_adapter.measure import timer
@@ -276,6 +277,23 @@ def test_a_truncated_photo_and_one_without_memory_are_named_and_the_rest_are_sco
         assert [row["images"] for row in report["results"]] == [3, 3]
     else:
         assert report["confirmed"]["images"] + report["search"][-1]["images"] == 3
+
+
+def test_a_photo_without_memory_in_a_studys_calibration_fails_the_command(tiny_config, monkeypatch):
+    study = Study(load_config(tiny_config), limit=2)
+    kind, examples = type(study.model), [study.examples[0], study.examples[1]]
+    importance = kind.importance
+
+    def without_memory(model, item):
+        if item["file_name"] == examples[0].item["file_name"]:
+            raise MemoryError
+        return importance(model, item) + 1
+
+    monkeypatch.setattr(kind, "importance", without_memory)
+    study.variants.calibrate(examples, 3)
+    assert study.variants.calibration.photos == 1
+    with pytest.raises(InputError, match="1 file was skipped"):
+        study.skipped.check()
 
 
 def test_a_full_disk_under_the_log_is_one_line(tmp_path, monkeypatch, capsys):

@@ -112,7 +112,7 @@ class Study:
 
     @cached_property
     def variants(self) -> Variants:
-        return config_variants(self.cfg, self.whole_model)
+        return config_variants(self.cfg, self.whole_model, self.skipped)
 
     @property
     def model(self) -> Any:
@@ -157,10 +157,13 @@ class Study:
         return contact_sheet(rows)
 
 
-def config_variants(cfg: CfgNode, whole_model: bool = True) -> Variants:
+def config_variants(
+    cfg: CfgNode, whole_model: bool = True, skipped: SkippedFiles | None = None
+) -> Variants:
     """Load the config's unreduced model. Its variants take an `Example`, and give its outcome.
 
     Without `whole_model`, only the backbone runs. A search builds no graphs: each candidate would.
+    A photo that fails in a calibration goes to `skipped`.
     """
     if whole_model and not cfg.MODEL.WEIGHTS:
         raise InputError("a setting's config names no MODEL.WEIGHTS")
@@ -188,7 +191,7 @@ def config_variants(cfg: CfgNode, whole_model: bool = True) -> Variants:
         importance=(lambda model, item: model.importance(item)) if cfg.MODEL.WEIGHTS else None,
         build_graphs=lambda model: use_graphs(model, *graphs),
         call_batch=call_batch,
-        run_each=partial(importance_maps, load=at_test_scale, skipped=SkippedFiles()),
+        run_each=partial(importance_maps, load=at_test_scale, skipped=skipped or SkippedFiles()),
     )
 
 
